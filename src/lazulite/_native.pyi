@@ -1,0 +1,469 @@
+"""The native half of the core: arrays, graph nodes, the evaluator and the kernels.
+
+Programs use `lazulite.core`. The builders here take arrays only, place their node on the default
+stream, and validate all that guards memory. Axes may be negative. Each builder's comment gives the
+node's `op` and its inputs; its other arguments come back by name in `Node.attributes`.
+"""
+
+import builtins
+import enum
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar
+
+_Tree = TypeVar("_Tree")
+_Dims: TypeAlias = Sequence[SupportsIndex]
+_Axes: TypeAlias = int | Sequence[int] | None
+_On: TypeAlias = Stream | Device | DeviceType | None
+_Type: TypeAlias = tuple[tuple[int, ...], Dtype]
+
+class OutOfRangeError(IndexError, ValueError):
+    """An index or an axis lies outside the array."""
+
+# Data types
+
+class Dtype:
+    """A data type. There is one object for each, so `is` compares them."""
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str:
+        """NumPy's letter: "b", "u", "i", "f" or "c"."""
+
+bool_: Dtype
+uint8: Dtype
+uint16: Dtype
+uint32: Dtype
+uint64: Dtype
+int8: Dtype
+int16: Dtype
+int32: Dtype
+int64: Dtype
+float16: Dtype
+bfloat16: Dtype
+float32: Dtype
+float64: Dtype
+complex64: Dtype
+
+def promote_types(a: Dtype, b: Dtype) -> Dtype: ...
+
+# Devices and streams
+
+class DeviceType(enum.Enum):
+    cpu = 0
+    gpu = 1
+
+class Device:
+    def __init__(self, type: DeviceType, index: int = 0) -> None: ...
+    @property
+    def type(self) -> DeviceType: ...
+
+class Stream:
+    @property
+    def device(self) -> Device: ...
+
+def default_device() -> Device: ...
+def set_default_device(device: Device | DeviceType) -> None: ...
+def default_stream(device: Device | DeviceType) -> Stream: ...
+def set_default_stream(stream: Stream) -> None: ...
+def new_stream(device: Device | DeviceType) -> Stream: ...
+def is_available(device: Device | DeviceType) -> bool: ...
+def synchronize(stream: _On = None) -> None: ...
+
+class StreamContext:
+    """Makes a stream, and its device, this thread's default inside a `with` block."""
+
+    def __init__(self, s: _On) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...
+
+# Arrays
+
+class array:
+    def __init__(self, val: object, dtype: Dtype | None = None) -> None: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def dtype(self) -> Dtype: ...
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def T(self) -> array: ...
+    def astype(self, dtype: Dtype, stream: _On = None) -> array: ...
+    def reshape(self, *shape: SupportsIndex | _Dims, stream: _On = None) -> array: ...
+    def transpose(self, *axes: SupportsIndex | _Dims, stream: _On = None) -> array: ...
+    def swapaxes(self, axis1: int, axis2: int, *, stream: _On = None) -> array: ...
+    def item(self) -> Any: ...
+    def tolist(self) -> Any: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: object) -> array: ...
+    def __setitem__(self, index: object, value: object) -> None: ...
+    def __bool__(self) -> bool: ...
+    def __int__(self) -> int: ...
+    def __index__(self) -> int: ...
+    def __float__(self) -> float: ...
+    def __hash__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __neg__(self) -> array: ...
+    def __pos__(self) -> array: ...
+    def __abs__(self) -> array: ...
+    def __invert__(self) -> array: ...
+    def __eq__(self, other: object) -> array: ...  # type: ignore[override]
+    def __ne__(self, other: object) -> array: ...  # type: ignore[override]
+    def __lt__(self, other: object) -> array: ...
+    def __le__(self, other: object) -> array: ...
+    def __gt__(self, other: object) -> array: ...
+    def __ge__(self, other: object) -> array: ...
+    def __add__(self, other: object) -> array: ...
+    def __radd__(self, other: object) -> array: ...
+    def __iadd__(self, other: object) -> Self: ...
+    def __sub__(self, other: object) -> array: ...
+    def __rsub__(self, other: object) -> array: ...
+    def __isub__(self, other: object) -> Self: ...
+    def __mul__(self, other: object) -> array: ...
+    def __rmul__(self, other: object) -> array: ...
+    def __imul__(self, other: object) -> Self: ...
+    def __truediv__(self, other: object) -> array: ...
+    def __rtruediv__(self, other: object) -> array: ...
+    def __itruediv__(self, other: object) -> Self: ...
+    def __floordiv__(self, other: object) -> array: ...
+    def __rfloordiv__(self, other: object) -> array: ...
+    def __ifloordiv__(self, other: object) -> Self: ...
+    def __mod__(self, other: object) -> array: ...
+    def __rmod__(self, other: object) -> array: ...
+    def __imod__(self, other: object) -> Self: ...
+    def __pow__(self, other: object) -> array: ...
+    def __rpow__(self, other: object) -> array: ...
+    def __ipow__(self, other: object) -> Self: ...
+    def __matmul__(self, other: object) -> array: ...
+    def __rmatmul__(self, other: object) -> array: ...
+    def __imatmul__(self, other: object) -> Self: ...
+    def __and__(self, other: object) -> array: ...
+    def __rand__(self, other: object) -> array: ...
+    def __iand__(self, other: object) -> Self: ...
+    def __or__(self, other: object) -> array: ...
+    def __ror__(self, other: object) -> array: ...
+    def __ior__(self, other: object) -> Self: ...
+    def __xor__(self, other: object) -> array: ...
+    def __rxor__(self, other: object) -> array: ...
+    def __ixor__(self, other: object) -> Self: ...
+    def __lshift__(self, other: object) -> array: ...
+    def __rlshift__(self, other: object) -> array: ...
+    def __ilshift__(self, other: object) -> Self: ...
+    def __rshift__(self, other: object) -> array: ...
+    def __rrshift__(self, other: object) -> array: ...
+    def __irshift__(self, other: object) -> Self: ...
+
+    # `lazulite.core` attaches the rest when it is imported.
+    def __iter__(self) -> Iterator[array]: ...
+    def sum(self, axis: _Axes = None, keepdims: bool = False, *, stream: _On = None) -> array: ...
+
+def as_array(value: object, like: Dtype | None = None) -> array:
+    """An array as it is, or anything else converted. Scalars are weak: they adapt to `like`."""
+
+def share(source: object, copy: bool | None = None) -> array:
+    """The memory of a buffer or DLPack producer, with its dtype and strides.
+
+    It is copied where it cannot be shared (read-only, unaligned, complex128), or always if `copy`
+    is true; if `copy` is false, that is a `ValueError`.
+    """
+
+def map_file(descriptor: int) -> array:
+    """A whole file as uint8, mapped copy-on-write. The descriptor may be closed afterwards."""
+
+def rebind(handle: array, value: array) -> None:
+    """Makes `handle` stand for `value`, as `+=` does."""
+
+def set_advanced_indexing(
+    read: Callable[[array, object], array], write: Callable[[array, object, object], array]
+) -> None:
+    """Handlers for indices that hold more than ints, slices, `...` and `None`.
+
+    `write` returns the updated array, and the caller rebinds the handle.
+    """
+
+def basic_index(a: array, index: object) -> array:
+    """`a[index]` for ints, slices, `...` and `None` alone."""
+
+def eval(*args: object) -> None: ...
+
+# Builders
+
+elementwise_ops: dict[str, Callable[..., array]]
+"""The public elementwise functions by name, which is also their node's `op`."""
+
+def cast(a: array, dtype: Dtype) -> array: ...  # "cast" [a]; no node if the dtype is a's
+def copy(a: array) -> array: ...  # "copy" [a]: fresh memory, fused like any elementwise op
+def identity(a: array) -> array: ...  # "identity" [a]
+def stop_gradient(a: array) -> array: ...  # "stop_gradient" [a]
+def contiguous(a: array) -> array: ...  # "contiguous" [a]: row-major, copied only if need be
+def reshape(a: array, shape: _Dims) -> array: ...  # "reshape" [a]; one size may be -1
+def flatten(a: array, start_axis: int, end_axis: int) -> array: ...  # "flatten" [a]; inclusive
+def unflatten(a: array, axis: int, shape: _Dims) -> array: ...  # "unflatten" [a]
+def expand_dims(a: array, axes: _Dims) -> array: ...  # "expand_dims" [a]; axes of the result
+def squeeze(a: array, axes: _Dims) -> array: ...  # "squeeze" [a]
+def transpose(a: array, axes: _Dims) -> array: ...  # "transpose" [a]
+def broadcast(a: array, shape: _Dims) -> array: ...  # "broadcast" [a]
+def view(a: array, dtype: Dtype) -> array: ...  # "view" [a]: the same bytes
+def as_strided(a: array, shape: _Dims, strides: _Dims, offset: int) -> array: ...  # "as_strided"
+def slice(a: array, starts: _Dims, stops: _Dims, steps: _Dims) -> array:
+    """ "slice" [a]. One entry an axis, read as Python reads a slice; `slice.unpack`'s huge bounds
+    stand for an open end, and `builtins.slice(start, stop, step)` gives the same elements."""
+
+def slice_update(a: array, update: array, starts: _Dims, stops: _Dims, steps: _Dims) -> array:
+    """ "slice_update" [a, update]. `update` is cast to a's dtype, and broadcasts to the slice."""
+
+def dynamic_slice(a: array, starts: array, axes: _Dims, shape: _Dims) -> array:
+    """ "dynamic_slice" [a, starts]. `shape` is the whole result's."""
+
+def dynamic_slice_update(a: array, update: array, starts: array, axes: _Dims) -> array:
+    """ "dynamic_slice_update" [a, update, starts]. `update` has a's rank."""
+
+def concatenate(arrays: Sequence[array], axis: int) -> array: ...  # "concatenate"; promotes
+def arange(start: float, step: float, count: int, dtype: Dtype) -> array: ...  # "arange" []
+def gather(a: array, indices: Sequence[array], axes: _Dims, position: int) -> array:
+    """ "gather" [a, *indices], where `indices[i]` picks along `axes[i]`, negative from the end.
+
+    The indices broadcast together. The result has a's other axes in their order, with the indices'
+    shape put in after the first `position` of them.
+    """
+
+def scatter(
+    op: str, a: array, updates: array, indices: Sequence[array], axes: _Dims, position: int
+) -> array:
+    """ "scatter", "scatter_add", "scatter_prod", "scatter_max" or "scatter_min"
+    [a, updates, *indices]. `updates` is cast to a's dtype, and broadcasts to what `gather` would
+    give. Repeated indices apply in row-major order."""
+
+def reduce(op: str, a: array, axes: _Dims | SupportsIndex | None, keepdims: bool) -> array:
+    """ "sum", "prod", "max", "min", "all" or "any" [a]; None is every axis. Sums and products of
+    bool and of narrow integers are cast to 32 bits first."""
+
+def arg_reduce(op: str, a: array, axis: int, keepdims: bool) -> array:
+    """ "argmax" or "argmin" [a], as uint32."""
+
+def scan(op: str, a: array, axis: int, reverse: bool, inclusive: bool) -> array:
+    """ "cumsum", "cumprod", "cummax", "cummin" or "logcumsumexp" [a]."""
+
+def sort(op: str, a: array, axis: int) -> array:
+    """ "sort" or "argsort" [a]: stable, NaN last, indices as uint32."""
+
+def partition(op: str, a: array, kth: int, axis: int) -> array:
+    """ "partition" or "argpartition" [a]; the first is a gathered by the second."""
+
+def softmax(a: array) -> array: ...  # "softmax" [a], over the last axis
+def logsumexp(a: array) -> array: ...  # "logsumexp" [a], over the last axis, which stays as 1
+def matmul(a: array, b: array) -> array:
+    """ "matmul" [a, b]. The node's inputs have two axes or more, and their batches broadcast."""
+
+def convolution(
+    input: array,
+    weight: array,
+    stride: _Dims,
+    padding_low: _Dims,
+    padding_high: _Dims,
+    kernel_dilation: _Dims,
+    input_dilation: _Dims,
+    groups: int,
+    flip: bool,
+) -> array:
+    """ "convolution" [input (N, ..., C), weight (O, ..., C / groups)]. Padding may be negative."""
+
+def random_bits(key: array, shape: _Dims, width: int) -> array:
+    """ "random_bits" [key]: Threefry-2x32 as unsigned integers of `width` (1, 2 or 4) bytes.
+    A key of shape (..., 2) gives (..., *shape)."""
+
+def lu_factor(a: array) -> list[array]:
+    """ "lu_factor" [a (..., m, n)]: packed L and U, and uint32 (..., min(m, n)) row swaps."""
+
+def solve_triangular(a: array, b: array, upper: bool, unit_diagonal: bool) -> array:
+    """ "solve_triangular" [a (..., n, n), b (..., n, k)], with equal batch shapes."""
+
+# Fused ops take one real floating dtype, to which their builders cast. Optional inputs that are
+# None are left out of the node, and `has_<name>` attributes say which are there.
+
+def rms_norm(x: array, weight: array | None, eps: float) -> array: ...  # "rms_norm"
+def layer_norm(x: array, weight: array | None, bias: array | None, eps: float) -> array: ...
+def norm_backward(
+    x: array, cotangent: array, weight: array | None, eps: float, centered: bool
+) -> list[array]:
+    """ "norm_backward": the cotangents of x and of the weight; `centered` means layer norm."""
+
+def rope(
+    x: array, positions: array, frequencies: array, dims: int, traditional: bool, scale: float
+) -> array:
+    """ "rope" [x (B, ..., T, D), positions, frequencies (dims / 2,)].
+
+    Step t turns pair i by `(positions + t) * scale * frequencies[i]`. `positions` is an integer
+    scalar or has shape (B,). A negative scale undoes the rotation.
+    """
+
+def attention(
+    q: array,
+    k: array,
+    v: array,
+    mask: array | None,
+    sinks: array | None,
+    length: array | None,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> array:
+    """ "attention" [q (B, H, Tq, D), k (B, Hkv, Tk, D), v (B, Hkv, Tk, Dv), ...].
+
+    `mask` is boolean or additive, and broadcasts to (B, H, Tq, Tk). `sinks` (H,) are extra logits
+    with no value. `length`, an integer scalar or (B,), is how many keys count. The last query lines
+    up with the last such key, for `causal` and for `window` (keys nearer than it; 0 is none).
+    A wholly masked row gives zeros.
+    """
+
+def attention_backward(
+    q: array,
+    k: array,
+    v: array,
+    cotangent: array,
+    mask: array | None,
+    sinks: array | None,
+    length: array | None,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> list[array]:
+    """ "attention_backward": the cotangents of q, k and v."""
+
+def cross_entropy(logits: array, targets: array) -> array:
+    """ "cross_entropy" [logits (..., V), integer targets (...)]: float32, or float64 for it."""
+
+def cross_entropy_backward(logits: array, targets: array, cotangent: array) -> array: ...
+
+class HostRoutine(Protocol):
+    """Python code that runs, with the GIL, when its node is evaluated."""
+
+    def output_types(self, inputs: list[_Type]) -> Sequence[_Type]: ...
+    def __call__(self, *inputs: array) -> Sequence[object]:
+        """Returns a buffer or an array for each output, which is cast to the promised dtype."""
+
+def host(routine: HostRoutine, inputs: Sequence[array]) -> list[array]: ...  # "host"
+def custom(rules: object, outputs: Sequence[array], inputs: Sequence[array]) -> list[array]:
+    """ "custom" [*outputs, *inputs]: `outputs` again, once `inputs` are computed too. It carries
+    `rules` for the transforms, and `count`, the number of outputs."""
+
+# Transforms
+
+def primitives() -> list[tuple[str, bool]]:
+    """The name of every primitive, and whether it is elementwise."""
+
+class Trace:
+    """Inside its `with` block, what derives from its arrays keeps its history when evaluated."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...
+    def watch(self, a: array) -> array:
+        """`a` behind a fresh "identity" node."""
+
+    def placeholder(self, shape: _Dims, dtype: Dtype) -> array:
+        """A "placeholder" with no data; evaluating what derives from it is a `ValueError`."""
+
+def is_traced(a: array) -> bool: ...
+def value_id(a: array) -> int:
+    """Names the value behind a handle; later values have larger ids."""
+
+class Node:
+    @property
+    def op(self) -> str: ...
+    @property
+    def inputs(self) -> list[array]: ...
+    @property
+    def outputs(self) -> list[array]: ...
+    @property
+    def input_ids(self) -> list[int]: ...
+    @property
+    def output_ids(self) -> list[int]: ...
+    @property
+    def attributes(self) -> dict[str, Any]: ...
+    @property
+    def stream(self) -> Stream: ...
+    def with_inputs(self, inputs: Sequence[array]) -> list[array]:
+        """The same op on other inputs of the same dtypes; shapes are inferred again."""
+
+def tape(outputs: Sequence[array], sources: Sequence[array] | None = None) -> list[Node]:
+    """The nodes behind `outputs`, inputs first: all, or those that derive from `sources`.
+
+    An elementwise node's inputs have one dtype (but for `where`'s condition), and broadcast.
+    """
+
+class Plan:
+    """The graph from placeholders to outputs, folded, merged and fused."""
+
+    def __init__(self, inputs: Sequence[array], outputs: Sequence[array]) -> None: ...
+    def __call__(self, inputs: Sequence[array]) -> list[array]:
+        """One "compiled" node; or the graph's own nodes, for traced inputs or other shapes."""
+
+    @property
+    def captures_tracers(self) -> bool:
+        """Whether it holds arrays of an enclosing transform, and so serves one call only."""
+
+    @property
+    def ops(self) -> list[str]:
+        """The op of each step that a replay runs; a fused step joins its ops with "+"."""
+
+def flatten_tree(tree: object, with_shapes: bool = True) -> tuple[list[array], Hashable]:
+    """The arrays in nested lists, tuples and dicts, and a key for all else about the tree: its
+    structure, its other leaves with their types, and each array's dtype, rank and shape."""
+
+def rebuild_tree(template: _Tree, arrays: Sequence[array]) -> _Tree:
+    """A copy of `template`, with `arrays` in the places of its own."""
+
+def refill_tree(tree: object, arrays: Sequence[array]) -> None:
+    """Puts `arrays` into the lists and dicts of `tree` itself; tuples in them are replaced."""
+
+# The runtime
+
+def get_active_memory() -> int: ...
+def get_peak_memory() -> int: ...
+def reset_peak_memory() -> None: ...
+def get_cache_memory() -> int: ...
+def get_memory_limit() -> int: ...
+def set_memory_limit(limit: int) -> int: ...
+def set_cache_limit(limit: int) -> int: ...
+def clear_cache() -> None: ...
+def get_copied_bytes() -> int:
+    """The bytes that updates have copied so far because their target could not be donated."""
+
+def get_num_threads() -> int: ...
+def set_num_threads(count: int) -> None: ...
+def instruction_set() -> str: ...
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, best first. `LAZULITE_ISA` forces one at start-up."""
+
+def set_instruction_set(name: str) -> None: ...
+def set_fusion(enabled: builtins.bool) -> bool:
+    """Switches elementwise fusion, which changes no bit, and returns the former setting."""

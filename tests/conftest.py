@@ -1,0 +1,47 @@
+import importlib
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-models", action="store_true", help="also run the tests that download a model"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--real-models"):
+        unwanted = [item for item in items if item.get_closest_marker("real_model")]
+        items[:] = [item for item in items if not item.get_closest_marker("real_model")]
+        config.hook.pytest_deselected(items=unwanted)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Import a package of the `reference` extra. Without it the test skips, or fails in CI."""
+
+    def load(name):
+        if os.environ.get("LAZULITE_REQUIRE_REFERENCES"):
+            return importlib.import_module(name)
+        return pytest.importorskip(name)
+
+    return load
+
+
+@pytest.fixture
+def instruction_set(request):
+    """Run the test once on each instruction set that this machine has."""
+    from lazulite import _native
+
+    former = _native.instruction_set()
+    _native.set_instruction_set(request.param)
+    yield request.param
+    _native.set_instruction_set(former)
+
+
+def pytest_generate_tests(metafunc):
+    if "instruction_set" in metafunc.fixturenames:
+        from lazulite import _native
+
+        metafunc.parametrize("instruction_set", _native.instruction_sets(), indirect=True)
