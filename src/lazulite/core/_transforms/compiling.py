@@ -1,0 +1,229 @@
+"""Compilation: a function is traced once into a native plan, which later calls replay."""
+
+import contextlib
+import enum
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from lazulite import _native as native
+from lazulite._native import Plan, Trace, array, flatten_tree, rebuild_tree, refill_tree, value_id
+from lazulite.core import _sizes
+from lazulite.core._transforms.building import fresh_handle
+from lazulite.core._transforms.trees import (
+    arrays_of,
+    containers,
+    contents,
+    leaves,
+    set_contents,
+    skeleton,
+    wraps,
+)
+from lazulite.core._transforms.walks import current_stream
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# A plan is chosen by the values of these, so none of them may be able to change.
+_CONSTANTS = (
+    *(type(None), int, float, complex, str, bytes, enum.Enum),
+    *(native.Dtype, native.Device, native.Stream),
+)
+
+_enabled = not {"LAZULITE_DISABLE_COMPILE", "MLX_DISABLE_COMPILE"} & os.environ.keys()
+
+
+def enable_compile() -> None:
+    """Let compiled functions use their plans, whatever `LAZULITE_DISABLE_COMPILE` says."""
+    global _enabled
+    _enabled = True
+
+
+def disable_compile() -> None:
+    """Make compiled functions run their Python code on each call, as is handy for debugging."""
+    global _enabled
+    _enabled = False
+
+
+def compile(
+    fun: Callable[P, R], inputs: object = None, outputs: object = None, shapeless: bool = False
+) -> Callable[P, R]:
+    """Return a function that records `fun` once, and replays the optimised graph on later calls.
+
+    The arguments are trees of arrays and constants. `fun` is recorded again for each new structure,
+    dtype, shape or constant; with `shapeless`, a new shape of the same rank reuses the recording.
+
+    Arrays that `fun` captures are constants, unless they are in `inputs`: a list or dict that is
+    read on each call. The arrays that `fun` stores in `outputs` are written on each call.
+    """
+    return Compiled(fun, inputs, outputs, shapeless)
+
+
+class _Recording(NamedTuple):
+    plan: Plan
+    result: Any  # The skeleton of what the function returns.
+    returned: int  # How many of the plan's outputs it returns; the others are state.
+    state_key: Hashable  # The structure in which the function left `outputs`.
+    fixes_sizes: bool
+
+
+class _State:
+    """The `inputs` or the `outputs` of a compiled function."""
+
+    def __init__(self, parameter: str, tree: object) -> None:
+        _require_replaceable(parameter, tree)
+        self.given = tree
+        self.find_per_thread_parts()
+
+    def find_per_thread_parts(self) -> None:
+        """Such a part, as `random.state` is, is a leaf whose `tree()` holds its arrays."""
+        self._parts = [leaf for leaf in leaves(self.given) if hasattr(leaf, "tree")]
+
+    def tree(self) -> list[object]:
+        return [self.given, *[part.tree() for part in self._parts]]
+
+
+class _Snapshot:
+    """What a tree's lists, dicts and array handles hold at one moment."""
+
+    def __init__(self, tree: object) -> None:
+        self._contents = [(container, contents(container)) for container in containers(tree)]
+        self._values = [(handle, fresh_handle(handle)) for handle in arrays_of(tree)]
+
+    def restore_containers(self) -> None:
+        for container, entries in self._contents:
+            set_contents(container, entries)
+
+    def restore(self) -> None:
+        self.restore_containers()
+        for handle, value in self._values:
+            native.rebind(handle, value)
+
+
+class Compiled:
+    """A compiled function. Its plans live as long as it does."""
+
+    def __init__(
+        self, fun: Callable[..., Any], inputs: object, outputs: object, shapeless: bool
+    ) -> None:
+        wraps("compile", fun)(self)
+        self._fun = fun
+        self._inputs = _State("inputs", inputs)
+        self._outputs = _State("outputs", outputs)
+        self._has_state = inputs is not None or outputs is not None
+        self._shapeless = shapeless
+        self._recordings: dict[Hashable, _Recording] = {}
+        # Recording puts placeholders into the state, which no other call may see.
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not _enabled:
+            return self._fun(*args, **kwargs)
+        if not self._has_state:
+            return self._run((args, kwargs), None, None)
+        with self._lock:
+            return self._run((args, kwargs), self._inputs.tree(), self._outputs.tree())
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Copy and pickle as a function does, by name, so that a module may hold one."""
+        name: str | None = getattr(self, "__qualname__", None)
+        arguments = (self._fun, self._inputs.given, self._outputs.given, self._shapeless)
+        return name or (Compiled, arguments)
+
+    def _run(self, arguments: _Arguments, inputs: object, outputs: object) -> Any:
+        arrays, tree_key = flatten_tree((arguments, inputs), not self._shapeless)
+        key = (tree_key, current_stream())
+        recording = self._recordings.get(key)
+        if recording is None and self._shapeless:
+            recording = self._recordings.get((key, *[a.shape for a in arrays]))
+        if recording is None or (outputs and recording.state_key != _structure(outputs)):
+            if self._has_state:
+                self._inputs.find_per_thread_parts()
+                self._outputs.find_per_thread_parts()
+                inputs, outputs = self._inputs.tree(), self._outputs.tree()
+            recording, arrays = self._record(arguments, inputs, outputs)
+
+        if recording.fixes_sizes:
+            _sizes.fix_sizes()
+        results = recording.plan(arrays)
+        if outputs:
+            refill_tree(outputs, results[recording.returned :])
+            del results[recording.returned :]
+        return rebuild_tree(recording.result, results)
+
+    def _record(
+        self, arguments: _Arguments, inputs: object, outputs: object
+    ) -> tuple[_Recording, list[array]]:
+        """Trace the function, and return the recording with the arrays to run it on.
+
+        `outputs` is left with its new structure, ready to be refilled.
+        """
+        _require_constants(arguments)
+        arrays, tree_key = flatten_tree((arguments, inputs), not self._shapeless)
+        arrays = [fresh_handle(a) for a in arrays]
+        count = len(arrays_of(arguments))
+        before = _Snapshot((inputs, outputs))
+        sizes = _sizes.ShapelessTrace()
+        try:
+            with Trace() as trace, sizes if self._shapeless else contextlib.nullcontext():
+                placeholders = [trace.placeholder(a.shape, a.dtype) for a in arrays]
+                handles = [fresh_handle(placeholder) for placeholder in placeholders]
+                if inputs:
+                    refill_tree(inputs, handles[count:])
+                args, kwargs = rebuild_tree(arguments, handles[:count])
+                result = self._fun(*args, **kwargs)
+                results = arrays_of((result, outputs))
+                if arrays[count:]:
+                    _require_reads_through_state(results, arrays[count:], value_id(placeholders[0]))
+                plan = Plan(placeholders, results)
+            fixes_sizes = sizes.fixes_sizes or not self._shapeless
+            returned = len(arrays_of(result))
+            recording = _Recording(
+                plan, skeleton(result), returned, _structure(outputs), fixes_sizes
+            )
+            after = _Snapshot(outputs)
+        finally:
+            before.restore()
+        after.restore_containers()
+
+        if not plan.captures_tracers:
+            key = (tree_key, current_stream())
+            shapes = [a.shape for a in arrays]
+            self._recordings[(key, *shapes) if sizes.fixes_sizes else key] = recording
+        return recording, arrays
+
+
+def _structure(tree: object) -> Hashable:
+    return flatten_tree(tree, False)[1]
+
+
+def _require_replaceable(parameter: str, tree: object) -> None:
+    if isinstance(tree, array):
+        raise ValueError(
+            f"[compile] The arrays of `{parameter}` must be in a list or dict, and the function "
+            "must reach them through it."
+        )
+    for child in tree if isinstance(tree, tuple) else ():
+        _require_replaceable(parameter, child)
+
+
+def _require_constants(arguments: object) -> None:
+    for leaf in leaves(arguments):
+        if not isinstance(leaf, (array, *_CONSTANTS)):
+            raise ValueError(
+                "[compile] Arguments must be trees of arrays and constants (numbers, strings, "
+                f"dtypes or None), but one holds {type(leaf).__name__}."
+            )
+
+
+def _require_reads_through_state(outputs: list[array], state: list[array], start: int) -> None:
+    """An array of the state that is used by another name would be frozen at its first value."""
+    state_ids = {value_id(a) for a in state}
+    for node in native.tape(outputs, state):
+        if node.output_ids[0] > start and not state_ids.isdisjoint(node.input_ids):
+            raise ValueError(
+                "[compile] The function uses an array of `inputs` through a variable of its own. "
+                "Read it from `inputs` on each call."
+            )

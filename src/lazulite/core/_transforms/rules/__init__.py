@@ -1,0 +1,25 @@
+"""The rules of the built-in primitives, by family. Importing a family registers it."""
+
+from lazulite.core._transforms.rules import (
+    convolution,
+    custom,
+    elementwise,
+    fused,
+    indexing,
+    matrices,
+    reductions,
+    scans,
+    views,
+)
+
+__all__ = [
+    "convolution",
+    "custom",
+    "elementwise",
+    "fused",
+    "indexing",
+    "matrices",
+    "reductions",
+    "scans",
+    "views",
+]
