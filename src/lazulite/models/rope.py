@@ -1,0 +1,138 @@
+"""Rotary position embeddings, and the ways in which models stretch them over longer contexts."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import lazulite.core as mx
+from lazulite.formats import Settings
+
+_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_STRETCHED = {"factor", "original_max_position_embeddings"}
+_YARN = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
+_SETTINGS = {
+    "default": _COMMON,
+    "linear": _COMMON | _STRETCHED,
+    "dynamic": _COMMON | _STRETCHED,
+    "llama3": _COMMON | _STRETCHED | {"low_freq_factor", "high_freq_factor"},
+    "yarn": _COMMON | _STRETCHED | _YARN | {"finetuned"},
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns pair i of a head's features by `frequencies[i]` radians for each position.
+
+    It serves `context_length` positions, and attention scores are multiplied by `score_scale`.
+    """
+
+    frequencies: tuple[float, ...]
+    context_length: int
+    traditional: bool = False
+    score_scale: float = 1.0
+
+    @classmethod
+    def from_settings(cls, config: Settings, head_dim: int) -> Self:
+        """The embedding that a model's config.json describes."""
+        scaling = config.section(
+            "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        )
+        kind = _checked_kind(config, scaling)
+        theta = scaling.number("rope_theta", config.number("rope_theta", 10_000.0))
+        context = config.integer(
+            "max_position_embeddings", config.integer("max_sequence_length", 2048)
+        )
+        rope = cls(
+            tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2)),
+            context,
+            config.flag("rope_traditional", False),
+        )
+        if kind == "linear":
+            return rope._slowed([1.0] * len(rope.frequencies), scaling.number("factor"))
+        if kind == "llama3":
+            return rope._llama3(scaling)
+        if kind == "yarn":
+            return rope._yarn(scaling, theta)
+        # Dynamic scaling changes nothing within the context that the model was trained on.
+        return rope
+
+    def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
+        """Rotate `x` (batch, heads, length, head_dim), whose first position is `offset`."""
+        return mx.fast.rope(
+            x,
+            x.shape[-1],
+            traditional=self.traditional,
+            base=None,
+            scale=1.0,
+            offset=offset,
+            freqs=self._positions_per_radian,
+        )
+
+    @cached_property
+    def _positions_per_radian(self) -> mx.array:
+        return mx.array([1 / frequency for frequency in self.frequencies], mx.float32)
+
+    def _slowed(self, shares: list[float], factor: float) -> Self:
+        """Each pair turning `factor` times slower (share 1), as before (share 0), or in between."""
+        frequencies = tuple(
+            frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
+            for frequency, share in zip(self.frequencies, shares, strict=True)
+        )
+        return replace(self, frequencies=frequencies)
+
+    def _llama3(self, scaling: Settings) -> Self:
+        """Pairs that turned few times in the original context slow down, and the others stay."""
+        original = scaling.integer("original_max_position_embeddings", self.context_length)
+        low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+        if high <= low:
+            raise scaling.error("high_freq_factor", "it must be above low_freq_factor")
+        turns = [original * frequency / math.tau for frequency in self.frequencies]
+        return self._slowed([(high - n) / (high - low) for n in turns], scaling.number("factor"))
+
+    def _yarn(self, scaling: Settings, theta: float) -> Self:
+        """Like LLaMA 3's, but the blend is linear in the pair's index, and scores are sharpened."""
+        if theta <= 1:
+            raise ValueError(f"{scaling.origin} asks for YaRN, which needs a rope_theta above 1.")
+        original = scaling.integer("original_max_position_embeddings", self.context_length)
+        factor = scaling.number("factor", self.context_length / original)
+        pairs = len(self.frequencies)
+
+        def pair_with(turns: float) -> float:
+            return pairs * math.log(original / (turns * math.tau), theta)
+
+        def gain(strength: float) -> float:
+            return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+        first = pair_with(scaling.number("beta_fast", 32))
+        last = pair_with(scaling.number("beta_slow", 1))
+        if scaling.flag("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        shares = [(pair - first) / (last - first or 0.001) for pair in range(pairs)]
+
+        magnitude = gain(1)
+        if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+            magnitude = gain(scaling.number("mscale")) / gain(scaling.number("mscale_all_dim"))
+        return replace(
+            self._slowed(shares, factor),
+            context_length=max(self.context_length, int(factor * original)),
+            # It lengthens queries and keys alike.
+            score_scale=scaling.number("attention_factor", magnitude) ** 2,
+        )
+
+
+def _checked_kind(config: Settings, scaling: Settings) -> str:
+    key = "rope_type" if "rope_type" in scaling else "type"
+    kind = scaling.text(key, "default")
+    if kind not in _SETTINGS:
+        raise scaling.error(key, f"the supported RoPE types are {', '.join(_SETTINGS)}")
+    for name in scaling.values:
+        if name in scaling and name not in _SETTINGS[kind]:
+            raise scaling.error(name, f"{kind} RoPE has no such setting")
+    for settings in (config, scaling):
+        if settings.number("partial_rotary_factor", 1) != 1:
+            raise settings.error("partial_rotary_factor", "only whole heads can be rotated")
+    if config.flag("rope_interleaved", False):
+        raise config.error("rope_interleaved", "that layout is not supported")
+    return kind
