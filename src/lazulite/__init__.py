@@ -1,0 +1,25 @@
+"""LLaMA models on a fast, lazy array core.
+
+`load`, `generate` and `stream_generate` turn prompts into text. Arrays are in `lazulite.core`.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lazulite.text import generate, load, stream_generate
+
+__version__ = "0.1.0"
+__all__ = ["generate", "load", "stream_generate"]
+
+if not TYPE_CHECKING:
+    # Imported on first use, so that `lazulite --help` and array programs do not wait for them.
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'lazulite' has no attribute {name!r}")
+        from lazulite import text
+
+        return getattr(text, name)
+
+    def __dir__():
+        return [*globals(), *__all__]

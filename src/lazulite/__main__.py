@@ -1,0 +1,3 @@
+from lazulite.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""The command line. Each command is in `lazulite.commands`, and imports the library as it runs."""
+
+import contextlib
+import os
+import sys
+import traceback
+from typing import Any
+
+import click
+
+from lazulite import __version__
+from lazulite.commands.chat import chat
+from lazulite.commands.doctor import doctor
+from lazulite.commands.generate import generate
+from lazulite.commands.shared import debug_option, describe, start_reporting
+
+
+class _Lazulite(click.Group):
+    """Turns whatever ends a command early into a short message and an exit code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:
+            # The reader has all that it wanted.
+            _discard_output()
+            ctx.exit(0)
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            ctx.exit(130)
+        except Exception as error:
+            if ctx.meta.get("debug"):
+                traceback.print_exc()
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _discard_output()
+            raise click.ClickException(describe(error)) from error
+
+
+def _discard_output() -> None:
+    """Keep Python's last flush from failing again on its way out."""
+    with contextlib.suppress(OSError):
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@click.group(
+    "lazulite",
+    cls=_Lazulite,
+    commands=[generate, chat, doctor],
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "show_default": True,
+        "max_content_width": 100,
+    },
+    epilog="""\b
+Example:
+  lazulite generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
+""",
+)
+@click.version_option(__version__, message="%(prog)s %(version)s", prog_name="lazulite")
+@debug_option
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Run LLaMA models on a fast, lazy array core."""
+    start_reporting(ctx)

@@ -1,0 +1,247 @@
+"""What `generate` and `chat` have in common."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lazulite.commands.shared import Number, compute_options, note, options, use_hardware
+
+if TYPE_CHECKING:
+    from lazulite.models import Llama
+    from lazulite.text import Piece, Tokenizer
+    from lazulite.text.generation import Options
+    from lazulite.text.messages import Message
+
+
+class Text(click.types.StringParamType):
+    """An argument that may hold bytes in another encoding than the locale's."""
+
+    name = "text"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            from lazulite.formats.textfile import decode_text
+
+            return decode_text(os.fsencode(value), param.opts[0] if param else "An argument")
+        return value
+
+
+def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    from lazulite.formats.textfile import parse_object
+
+    try:
+        variables = parse_object(text, "It")
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if "messages" in variables:
+        raise click.BadParameter("It cannot set messages. Use --messages.")
+    return variables
+
+
+def _token_limit(_: click.Context, __: click.Parameter, limit: int) -> int:
+    if limit < 1 and limit != -1:
+        raise click.BadParameter(f"{limit} is neither 1 or more, nor -1 for no limit.")
+    return limit
+
+
+def _stop_strings(_: click.Context, __: click.Parameter, stops: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(stops):
+        raise click.BadParameter("A stop string cannot be empty.")
+    return stops
+
+
+def _sampling_option(flag: str, kind: Number | click.IntRange, neutral: int, meaning: str) -> Any:
+    return click.option(
+        flag, type=kind, metavar="N", show_default=f"the model's, or {neutral}", help=meaning
+    )
+
+
+model_option = click.option(
+    "--model", required=True, metavar="MODEL", help="A Hugging Face name, a folder or a file."
+)
+prompting_options = options(
+    click.option(
+        "--messages",
+        type=click.Path(allow_dash=True, readable=False),
+        metavar="FILE",
+        help='A conversation to go on from, as JSON: [{"role": "user", "content": "Hi"}].',
+    ),
+    click.option("--system-prompt", type=Text(), help="Instructions that open the conversation."),
+    click.option(
+        "--chat-template-config",
+        metavar="JSON",
+        callback=_json_object,
+        help="Variables for the chat template, as a JSON object.",
+    ),
+    click.option(
+        "--ignore-chat-template", is_flag=True, help="Have the model continue the text as it is."
+    ),
+    click.option(
+        "--max-tokens",
+        "-m",
+        default=512,
+        metavar="N",
+        callback=_token_limit,
+        help="The most tokens in a reply; -1 for no limit but the context.",
+    ),
+    _sampling_option("--temp", Number(min=0), 0, "Temperature; 0 always takes the best token."),
+    _sampling_option(
+        "--top-p", Number(0, 1), 1, "Keep the best tokens that make up this much probability."
+    ),
+    _sampling_option("--top-k", click.IntRange(min=0), 0, "Keep this many tokens; 0 keeps all."),
+    _sampling_option(
+        "--min-p", Number(0, 1), 0, "Drop tokens less likely than this fraction of the best."
+    ),
+    _sampling_option(
+        "--repetition-penalty",
+        Number(min=0, min_open=True),
+        1,
+        "Above 1, discourages the tokens that came before.",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**64 - 1),
+        metavar="N",
+        show_default="random",
+        help="Makes sampling repeatable.",
+    ),
+    click.option(
+        "--stop",
+        "--extra-eos-token",
+        "stop",
+        type=Text(),
+        multiple=True,
+        callback=_stop_strings,
+        help="End the reply before this text. May be repeated.",
+    ),
+    click.option("--ignore-eos", is_flag=True, help="Go on past the model's end tokens."),
+    click.option(
+        "--tokenizer",
+        metavar="MODEL",
+        show_default="the model's",
+        help="Where to take the tokenizer from.",
+    ),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "float16", "bfloat16"]),
+        show_default="as stored",
+        help="The type of the weights and activations.",
+    ),
+    compute_options,
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The values of `model_option` and `prompting_options`."""
+
+    model: str
+    messages: str | None
+    system_prompt: str | None
+    chat_template_config: dict[str, Any]
+    ignore_chat_template: bool
+    max_tokens: int
+    temp: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: tuple[str, ...]
+    ignore_eos: bool
+    tokenizer: str | None
+    dtype: str | None
+    threads: int | None
+    device: str
+
+    def __post_init__(self) -> None:
+        if self.ignore_chat_template and self.needs_template:
+            raise click.UsageError(
+                "--messages, --system-prompt and --chat-template-config work through the chat "
+                "template, so they cannot go with --ignore-chat-template."
+            )
+
+    @property
+    def needs_template(self) -> bool:
+        """Whether any flag has meaning only in a conversation."""
+        return bool(self.messages or self.system_prompt is not None or self.chat_template_config)
+
+    @property
+    def options(self) -> Options:
+        """The keywords for `stream_generate`."""
+        return {
+            "max_tokens": self.max_tokens,
+            "temp": self.temp,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "seed": self.seed,
+            "stop": self.stop,
+            "ignore_eos": self.ignore_eos,
+        }
+
+    def opening_messages(self) -> list[Message]:
+        """The conversation that `--system-prompt` and `--messages` give."""
+        from lazulite.text.messages import parse_messages, read_messages
+
+        messages: list[Message] = []
+        if self.messages == "-":
+            messages = parse_messages(read_stdin(), "stdin")
+        elif self.messages is not None:
+            messages = read_messages(self.messages)
+        if self.system_prompt is None:
+            return messages
+        if messages and messages[0]["role"] == "system":
+            raise click.UsageError(
+                f"{self.messages} has a system message already. Leave out --system-prompt."
+            )
+        return [{"role": "system", "content": self.system_prompt}, *messages]
+
+    def load(self) -> tuple[Llama, Tokenizer]:
+        """The model and the tokenizer, on the chosen hardware."""
+        from lazulite.text import load
+
+        use_hardware(self.threads, self.device)
+        model, tokenizer = load(self.model, tokenizer=self.tokenizer, dtype=self.dtype)
+        filtered = any(value is not None for value in (self.top_p, self.top_k, self.min_p))
+        if filtered and self.temp is None and tokenizer.default_sampling.temp == 0:
+            note("--top-p, --top-k and --min-p change nothing at temperature 0. Add --temp.")
+        return model, tokenizer
+
+    def note_ending(self, last: Piece) -> None:
+        """Say so if the reply was cut off."""
+        if last.finish_reason != "length":
+            return
+        if last.generation_tokens == self.max_tokens:
+            note(f"Stopped at --max-tokens {self.max_tokens}.")
+        else:
+            length = last.prompt_tokens + last.generation_tokens
+            note(f"Stopped at the end of the model's context, {length} tokens.")
+
+
+def read_stdin() -> str:
+    """All of standard input, as text."""
+    from lazulite.formats.textfile import decode_text, read_stream
+
+    if sys.stdin is None:
+        raise ValueError("There is no stdin to read.")
+    return decode_text(read_stream(sys.stdin.buffer, "stdin"), "stdin")
+
+
+def print_reply(pieces: Iterable[Piece]) -> Piece:
+    """Print text as it comes, end its line, and return the last piece."""
+    for piece in pieces:
+        print(piece.text, end="", flush=True)
+    print(flush=True)
+    return piece

@@ -1,0 +1,149 @@
+"""A description of this installation, and quick checks of its kernels against plain Python."""
+
+import math
+import platform
+import random
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from typing import TypeAlias, TypedDict
+
+import lazulite.core as mx
+from lazulite import __version__
+from lazulite.formats import Settings
+from lazulite.models import Llama, LlamaConfig
+
+__all__ = ["Report", "diagnose"]
+
+_Rows: TypeAlias = list[list[float]]
+_PACKAGES = ("numpy", "tokenizers", "sentencepiece", "safetensors", "huggingface_hub", "jinja2")
+
+
+class Report(TypedDict):
+    """What `diagnose` finds. A check's result is "ok", or else says what went wrong."""
+
+    versions: dict[str, str | None]
+    platform: str
+    instruction_set: str
+    instruction_sets: list[str]
+    threads: int
+    devices: list[str]
+    checks: dict[str, str]
+
+
+def diagnose() -> Report:
+    """Versions, hardware, and the results of the self-checks on the default device."""
+    checks: dict[str, Callable[[], None]] = {
+        "matmul float32": partial(_check_matmul, mx.float32, 1e-5),
+        "matmul float16": partial(_check_matmul, mx.float16, 2e-3),
+        "matmul bfloat16": partial(_check_matmul, mx.bfloat16, 1e-2),
+        "rms_norm": _check_rms_norm,
+        "rope": _check_rope,
+        "attention": _check_attention,
+        "random bits": _check_random_bits,
+        "cached decoding": _check_cached_decoding,
+    }
+    return {
+        "versions": {
+            "lazulite": __version__,
+            "python": platform.python_version(),
+            **{name: _installed_version(name) for name in _PACKAGES},
+        },
+        "platform": platform.platform(),
+        "instruction_set": mx.instruction_set(),
+        "instruction_sets": mx.instruction_sets(),
+        "threads": mx.get_num_threads(),
+        "devices": [kind.name for kind in (mx.cpu, mx.gpu) if mx.is_available(mx.Device(kind))],
+        "checks": {name: _outcome(check) for name, check in checks.items()},
+    }
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _outcome(check: Callable[[], None]) -> str:
+    try:
+        check()
+    except Exception as error:
+        return f"failed: {error}"
+    return "ok"
+
+
+def _sample(rows: int, columns: int, seed: int, dtype: mx.Dtype = mx.float32) -> mx.array:
+    generator = random.Random(seed)
+    values = [[generator.uniform(-1, 1) for _ in range(columns)] for _ in range(rows)]
+    return mx.array(values).astype(dtype)
+
+
+def _dot(a: list[float], b: list[float]) -> float:
+    return sum(x * y for x, y in zip(a, b, strict=True))
+
+
+def _compare(result: mx.array, expected: _Rows, tolerance: float = 1e-5) -> None:
+    wanted = [value for row in expected for value in row]
+    allowed = tolerance * max(map(abs, wanted))
+    for got, value in zip(result.reshape(-1).tolist(), wanted, strict=True):
+        if not abs(got - value) <= allowed:
+            raise ArithmeticError(f"got {got} where {value} is right")
+
+
+def _check_matmul(dtype: mx.Dtype, tolerance: float) -> None:
+    x, weight = _sample(19, 131, 0, dtype), _sample(70, 131, 1, dtype)
+    outputs = weight.tolist()
+    expected = [[_dot(row, output) for output in outputs] for row in x.tolist()]
+    # One row and many take different kernels.
+    _compare(x[:1] @ weight.T, expected[:1], tolerance)
+    _compare(x @ weight.T, expected, tolerance)
+
+
+def _check_rms_norm() -> None:
+    x = _sample(3, 67, 2)
+    expected = [[v / math.sqrt(_dot(row, row) / 67 + 1e-5) for v in row] for row in x.tolist()]
+    _compare(mx.fast.rms_norm(x, None, 1e-5), expected)
+
+
+def _check_rope() -> None:
+    x = _sample(5, 32, 3)
+    expected = []
+    for position, row in enumerate(x.tolist(), start=7):
+        angles = [position * 10_000 ** (-pair / 16) for pair in range(16)]
+        turned = [
+            complex(row[pair], row[pair + 16]) * complex(math.cos(angle), math.sin(angle))
+            for pair, angle in enumerate(angles)
+        ]
+        expected.append([z.real for z in turned] + [z.imag for z in turned])
+    result = mx.fast.rope(x[None], 32, traditional=False, base=10_000.0, scale=1.0, offset=7)
+    _compare(result, expected)
+
+
+def _check_attention() -> None:
+    queries, keys, values = (_sample(21, 32, seed) for seed in (4, 5, 6))
+    expected = []
+    for count, query in enumerate(queries.tolist(), start=1):
+        weights = [math.exp(_dot(query, key) / 4) for key in keys[:count].tolist()]
+        expected.append([_dot(weights, v) / sum(weights) for v in values[:count].T.tolist()])
+    result = mx.fast.scaled_dot_product_attention(
+        queries[None, None], keys[None, None], values[None, None], scale=1 / 4, mask="causal"
+    )
+    _compare(result, expected)
+
+
+def _check_random_bits() -> None:
+    # Splitting the zero key encrypts the counters 0 to 3 with Threefry-2x32.
+    keys = mx.random.split(mx.random.key(0)).tolist()
+    if keys != [[4146024105, 967050713], [2718843009, 1272950319]]:
+        raise ArithmeticError(f"the zero key split into {keys}")
+
+
+def _check_cached_decoding() -> None:
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    model = Llama(LlamaConfig.from_settings(Settings("doctor", sizes | heads)))
+    tokens = mx.array([[3, 14, 15, 9, 26, 5]])
+    cache = model.make_cache()
+    steps = [model(tokens[:, index : index + 1], cache) for index in range(tokens.size)]
+    _compare(mx.concatenate(steps, axis=1), model(tokens)[0].tolist(), 1e-4)

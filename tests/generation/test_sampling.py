@@ -1,0 +1,85 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import lazulite.core as mx
+from lazulite.text.sampling import Sampler, Sampling, candidates
+
+FILTERS = [
+    {"top_k": k, "top_p": p, "min_p": m}
+    for k, p, m in itertools.product([0, 2, 400, 10**6], [1.0, 0.0, 0.3, 0.9], [0.0, 0.002, 0.2, 1])
+]
+
+
+def kept(scores, **filters):
+    tokens, _ = candidates(mx.array(scores), Sampling(temp=1.0, **filters))
+    return set(range(len(scores)) if tokens is None else tokens.tolist())
+
+
+def random_scores(spread):
+    scores = np.random.default_rng(0).normal(0, spread, 5000).astype(np.float32)
+    return scores - scores.max()
+
+
+@pytest.mark.parametrize("spread", [0.5, 2, 6])
+def test_filters_keep_what_a_full_sort_keeps(spread):
+    scores = random_scores(spread)
+    for filters in FILTERS:
+        order = np.argsort(-scores)[: filters["top_k"] or None]
+        weights = np.exp(scores[order].astype(np.float64))
+        before = (np.cumsum(weights) - weights) / weights.sum()
+        passes = (before < filters["top_p"]) | (filters["top_p"] == 1)
+        expected = {order[0], *order[passes & (weights >= filters["min_p"])]}
+        assert kept(scores, **filters) == expected, filters
+
+
+def test_filters_and_the_penalty_agree_with_transformers(reference):
+    torch, transformers = reference("torch"), reference("transformers")
+    scores = random_scores(2) + 4
+    prompt = np.argsort(-scores)[:600:3].tolist()
+    steps = [
+        transformers.RepetitionPenaltyLogitsProcessor(1.5),
+        transformers.TemperatureLogitsWarper(0.7),
+        transformers.TopKLogitsWarper(40),
+        transformers.TopPLogitsWarper(0.6),
+        transformers.MinPLogitsWarper(0.1),
+    ]
+    processed = transformers.LogitsProcessorList(steps)(
+        torch.tensor([prompt]), torch.tensor(scores[None])
+    )
+    expected = processed.softmax(-1)[0].numpy()
+    sampling = Sampling(repetition_penalty=1.5, temp=0.7, top_k=40, top_p=0.6, min_p=0.1)
+    drawn = [Sampler(sampling, prompt, seed)(mx.array(scores)) for seed in range(600)]
+    assert set(drawn) == set(np.flatnonzero(expected))
+    np.testing.assert_allclose(np.bincount(drawn, minlength=5000) / 600, expected, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(temp=1.0), [1, 4, 2, 3, 0]),
+        (Sampling(temp=0.5), [1, 16, 4, 9, 0]),
+        (Sampling(temp=1.0, top_p=0.8), [0, 4, 2, 3, 0]),
+        (Sampling(temp=1.0, top_k=1, top_p=0.5), [0, 1, 0, 0, 0]),
+        (Sampling(temp=1e-40), [0, 1, 0, 0, 0]),
+        (Sampling(top_k=3), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(sampling, weights):
+    sampler, logits = Sampler(sampling, [0], seed=0), mx.log(mx.array([1.0, 4, 2, 3, 0]))
+    shares = np.bincount([sampler(logits) for _ in range(2000)], minlength=5) / 2000
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.035)
+    assert list(shares > 0) == [weight > 0 for weight in weights]
+
+
+def test_the_penalty_lowers_the_prompt_and_the_output_once():
+    for logits in ([4.0, 3.5, 3.0, 1.0], [-1.0, -1.2, -1.5, -9.0]):
+        sampler = Sampler(Sampling(repetition_penalty=2.0), [0, 0, 0], seed=None)
+        assert [sampler(mx.array(logits)) for _ in range(4)] == [1, 2, 0, 0]
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    for broken in (float("nan"), float("inf")):
+        with pytest.raises(ValueError, match=f"logits hold {broken}"):
+            Sampler(Sampling(), [0], seed=0)(mx.array([0.0, broken, 1.0]))
