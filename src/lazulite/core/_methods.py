@@ -1,0 +1,151 @@
+"""The part of the array type that is written in Python, attached when this module is imported."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol, Self, runtime_checkable
+
+from lazulite import _native
+from lazulite._native import Dtype, array, bfloat16, uint8
+from lazulite.core import _joining, _math, _matrices, _reductions, _scans, _shapes
+from lazulite.core._arguments import flatten_all, new_handle
+from lazulite.core._array_api import __array_api_version__
+from lazulite.core._creation import zeros
+from lazulite.core._indexing import ArrayAt
+from lazulite.core._op import StreamOrDevice
+from lazulite.core._printing import array_format, array_repr
+from lazulite.core._sizes import fixed_shape
+
+__all__ = ["ArrayIterator", "ArrayLike"]
+
+
+@runtime_checkable
+class ArrayLike(Protocol):
+    """An object that ops accept in the place of an array."""
+
+    def __mlx_array__(self) -> array: ...
+
+
+class ArrayIterator:
+    """Yields the rows that an array had when the iteration began."""
+
+    __slots__ = ("_array", "_places")
+
+    def __init__(self, a: array) -> None:
+        if a.ndim == 0:
+            raise TypeError("[iter] A 0-d array has no axis to iterate over.")
+        self._array = new_handle(a)
+        self._places = iter(range(fixed_shape(a)[0]))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> array:
+        return self._array[next(self._places)]
+
+
+def _to_bytes(a: array) -> bytes:
+    if a.size == 0:
+        return b""
+    return memoryview(_native.view(_native.contiguous(flatten_all(a)), uint8)).tobytes()
+
+
+def _from_bytes(data: bytes, dtype: Dtype, shape: tuple[int, ...]) -> array:
+    """Stored pickles name this function, so it must stay where it is."""
+    if not data:
+        return zeros(shape, dtype)
+    return _native.reshape(_native.view(_native.share(data, True), dtype), shape)
+
+
+def _to_numpy(a: array, dtype: Any = None, copy: bool | None = None) -> Any:
+    import numpy as np
+
+    if a.dtype is bfloat16:
+        raise TypeError("[array] NumPy has no bfloat16; convert with astype(float32) first.")
+    return np.array(memoryview(a), dtype=dtype, copy=copy)
+
+
+def _namespace(a: array, api_version: str | None = None) -> ModuleType:
+    if api_version not in (None, __array_api_version__):
+        raise ValueError(
+            f"[array] Only version {__array_api_version__} of the array API is offered, "
+            f"but {api_version!r} was asked for."
+        )
+    return sys.modules["lazulite.core"]
+
+
+def _elementwise_method(name: str) -> Callable[..., array]:
+    """Native functions do not bind to an instance, as Python's do."""
+    function = _native.elementwise_ops[name]
+
+    def method(self: array, *, stream: StreamOrDevice = None) -> array:
+        return function(self) if stream is None else function(self, stream=stream)
+
+    method.__name__, method.__qualname__, method.__doc__ = name, f"array.{name}", function.__doc__
+    return method
+
+
+_OPS: list[Callable[..., object]] = [
+    _joining.split,
+    _math.reciprocal,
+    _math.round,
+    _matrices.diag,
+    _matrices.diagonal,
+    _reductions.all,
+    _reductions.any,
+    _reductions.argmax,
+    _reductions.argmin,
+    _reductions.logsumexp,
+    _reductions.max,
+    _reductions.mean,
+    _reductions.min,
+    _reductions.prod,
+    _reductions.std,
+    _reductions.sum,
+    _reductions.var,
+    _scans.cummax,
+    _scans.cummin,
+    _scans.cumprod,
+    _scans.cumsum,
+    _scans.logcumsumexp,
+    _shapes.flatten,
+    _shapes.moveaxis,
+    _shapes.squeeze,
+    _shapes.view,
+]
+_ELEMENTWISE = [
+    "abs",
+    "cos",
+    "exp",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "square",
+]
+_MEMBERS: dict[str, object] = {
+    **{function.__name__: function for function in _OPS},
+    **{name: _elementwise_method(name) for name in _ELEMENTWISE},
+    "conj": _elementwise_method("conjugate"),
+    "real": property(_elementwise_method("real")),
+    "imag": property(_elementwise_method("imag")),
+    "mT": property(_shapes.matrix_transpose),
+    "at": property(ArrayAt),
+    "__iter__": lambda a: ArrayIterator(a),
+    "__contains__": lambda a, value: bool(_reductions.any(a == value)),
+    "__repr__": array_repr,
+    "__format__": array_format,
+    "__complex__": lambda a: complex(a.item()),
+    "__bytes__": _to_bytes,
+    "__reduce__": lambda a: (_from_bytes, (_to_bytes(a), a.dtype, a.shape)),
+    "__copy__": new_handle,
+    # A copy of the memory, so that a write through a NumPy view of `a` does not reach it.
+    "__deepcopy__": lambda a, memo: _native.copy(a),
+    "__array__": _to_numpy,
+    "__array_namespace__": _namespace,
+}
+for _name, _member in _MEMBERS.items():
+    setattr(array, _name, _member)

@@ -1,0 +1,254 @@
+"""Reductions and statistics. `axis` is one axis, several, or None for all of them."""
+
+import builtins
+from collections.abc import Sequence
+
+from lazulite import _native
+from lazulite._native import array, as_array, bool_
+from lazulite.core._arguments import flatten_all, normalize_axes
+from lazulite.core._dtypes import accumulation_dtype, inexact_dtype
+from lazulite.core._elementwise import exp, imag, isfinite, isnan, log, maximum, real, sqrt, square
+from lazulite.core._op import Axes, StreamOrDevice, op
+from lazulite.core._shapes import merge_axes
+from lazulite.core._sizes import count_elements, fixed_shape
+
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "logsumexp",
+    "max",
+    "mean",
+    "median",
+    "min",
+    "minmax",
+    "prod",
+    "softmax",
+    "std",
+    "sum",
+    "var",
+]
+
+_where = _native.elementwise_ops["where"]
+
+
+@op
+def sum(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The sum over `axis`. Booleans and narrow integers give 32 bits."""
+    return _native.reduce("sum", as_array(a), axis, keepdims)
+
+
+@op
+def prod(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The product over `axis`. Booleans and narrow integers give 32 bits."""
+    return _native.reduce("prod", as_array(a), axis, keepdims)
+
+
+@op
+def max(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The largest element over `axis`, or NaN if there is one."""
+    return _native.reduce("max", as_array(a), axis, keepdims)
+
+
+@op
+def min(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The smallest element over `axis`, or NaN if there is one."""
+    return _native.reduce("min", as_array(a), axis, keepdims)
+
+
+@op
+def all(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """Whether every element over `axis` is nonzero."""
+    return _native.reduce("all", as_array(a), axis, keepdims)
+
+
+@op
+def any(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """Whether some element over `axis` is nonzero."""
+    return _native.reduce("any", as_array(a), axis, keepdims)
+
+
+@op
+def minmax(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> tuple[array, array]:
+    """The smallest and the largest element over `axis`."""
+    return min(a, axis, keepdims), max(a, axis, keepdims)
+
+
+@op
+def count_nonzero(
+    a: array, /, axis: Axes = None, *, keepdims: bool = False, stream: StreamOrDevice = None
+) -> array:
+    """How many elements over `axis` are nonzero, as int32."""
+    return _native.reduce("sum", _native.cast(as_array(a), bool_), axis, keepdims)
+
+
+def _arg_reduce(name: str, a: array, axis: int | None, keepdims: bool) -> array:
+    if axis is not None:
+        return _native.arg_reduce(name, a, axis, keepdims)
+    place = _native.arg_reduce(name, flatten_all(a), 0, False)
+    return _native.reshape(place, (1,) * a.ndim) if keepdims else place
+
+
+@op
+def argmax(
+    a: array, /, axis: int | None = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The index of the first largest element or NaN, along `axis` or in the flattened array."""
+    return _arg_reduce("argmax", as_array(a), axis, keepdims)
+
+
+@op
+def argmin(
+    a: array, /, axis: int | None = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The index of the first smallest element or NaN, along `axis` or in the flattened array."""
+    return _arg_reduce("argmin", as_array(a), axis, keepdims)
+
+
+def _widened(a: array) -> array:
+    return _native.cast(a, accumulation_dtype(a.dtype))
+
+
+@op
+def mean(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The average over `axis`, accumulated in float32 or better."""
+    a = as_array(a)
+    axes = normalize_axes("mean", axis, a.ndim)
+    average = _native.reduce("sum", _widened(a), axes, keepdims) / count_elements(a, axes)
+    return _native.cast(average, inexact_dtype(a.dtype))
+
+
+def _variance(name: str, a: array, axis: Axes, keepdims: bool, ddof: float) -> array:
+    axes = normalize_axes(name, axis, a.ndim)
+    a, count = _widened(a), count_elements(a, axes)
+    centered = a - _native.reduce("sum", a, axes, True) / count
+    if a.dtype.kind == "c":
+        squares = square(real(centered)) + square(imag(centered))
+    else:
+        squares = square(centered)
+    freedom = count - ddof
+    divisor = maximum(freedom, 0) if isinstance(freedom, array) else builtins.max(freedom, 0)
+    return _native.reduce("sum", squares, axes, keepdims) / divisor
+
+
+def _narrowed(spread: array, a: array) -> array:
+    return _native.cast(spread, a.dtype) if a.dtype.kind == "f" else spread
+
+
+@op
+def var(
+    a: array,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: int = 0,
+    *,
+    correction: int | None = None,
+    stream: StreamOrDevice = None,
+) -> array:
+    """The variance over `axis`, with the divisor `n - ddof`. `correction` replaces `ddof`."""
+    a, ddof = as_array(a), ddof if correction is None else correction
+    return _narrowed(_variance("var", a, axis, keepdims, ddof), a)
+
+
+@op
+def std(
+    a: array,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: int = 0,
+    *,
+    correction: int | None = None,
+    stream: StreamOrDevice = None,
+) -> array:
+    """The standard deviation over `axis`: the square root of `var`."""
+    a, ddof = as_array(a), ddof if correction is None else correction
+    return _narrowed(sqrt(_variance("std", a, axis, keepdims, ddof)), a)
+
+
+def _refuse_empty(name: str, a: array, axes: Sequence[int]) -> None:
+    if a.size == 0 and 0 in [a.shape[axis] for axis in axes]:
+        raise ValueError(f"[{name}] Cannot reduce an empty axis of the shape {a.shape}.")
+
+
+@op
+def median(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """The middle element over `axis`, or the average of the middle two; NaN if there is one."""
+    a = as_array(a)
+    axes = normalize_axes("median", axis, a.ndim)
+    _refuse_empty("median", a, axes)
+    kept = [each for each in range(a.ndim) if each not in axes]
+    rows = merge_axes(_native.transpose(a, [*kept, *axes]), len(kept), len(axes))
+    ordered = _widened(_native.sort("sort", rows, -1))
+    half, is_odd = divmod(fixed_shape(ordered)[-1], 2)
+    middle = ordered[..., half]
+    if not is_odd:
+        middle = 0.5 * ordered[..., half - 1] + 0.5 * middle
+    if a.dtype.kind in "fc":
+        last = ordered[..., -1]
+        middle = _native.cast(_where(isnan(last), last, middle), a.dtype)
+    return _native.expand_dims(middle, axes) if keepdims else middle
+
+
+def _has_row_kernel(a: array, axes: Sequence[int]) -> bool:
+    return axes == (a.ndim - 1,) and a.dtype.kind != "c"
+
+
+def _peak(a: array, axes: Sequence[int]) -> array:
+    """What to subtract so that no exponential overflows; the results do not depend on it."""
+    return _native.stop_gradient(_native.reduce("max", real(a), axes, True))
+
+
+@op
+def logsumexp(
+    a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
+) -> array:
+    """`log(sum(exp(a)))` over `axis`, without overflow."""
+    a = as_array(a)
+    axes, dtype = normalize_axes("logsumexp", axis, a.ndim), inexact_dtype(a.dtype)
+    _refuse_empty("logsumexp", a, axes)
+    if _has_row_kernel(a, axes):
+        result = _native.logsumexp(_native.cast(a, dtype))
+    else:
+        a = _widened(a)
+        peak = _peak(a, axes)
+        peak = _where(isfinite(peak), peak, 0)
+        result = _native.cast(log(_native.reduce("sum", exp(a - peak), axes, True)) + peak, dtype)
+    return result if keepdims else _native.squeeze(result, axes)
+
+
+@op
+def softmax(
+    a: array, /, axis: Axes = None, *, precise: bool = False, stream: StreamOrDevice = None
+) -> array:
+    """`exp(a)` scaled to sum to one over `axis`. It is always `precise`: float32 or better."""
+    a = as_array(a)
+    axes, dtype = normalize_axes("softmax", axis, a.ndim), inexact_dtype(a.dtype)
+    if _has_row_kernel(a, axes):
+        return _native.softmax(_native.cast(a, dtype))
+    if a.size == 0 and 0 in [fixed_shape(a)[each] for each in axes]:
+        return _native.cast(a, dtype)
+    a = _widened(a)
+    weights = exp(a - _peak(a, axes))
+    return _native.cast(weights / _native.reduce("sum", weights, axes, True), dtype)

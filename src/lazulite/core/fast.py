@@ -1,0 +1,131 @@
+"""Fused ops for transformers. Each is one kernel, and accumulates in float32 or better."""
+
+import functools
+from operator import index
+
+from lazulite import _native
+from lazulite._native import Dtype, array, as_array, float32, float64
+from lazulite.core._op import StreamOrDevice, op
+
+__all__ = ["cross_entropy", "layer_norm", "rms_norm", "rope", "scaled_dot_product_attention"]
+
+
+@op
+def rms_norm(x: array, weight: array | None, eps: float, *, stream: StreamOrDevice = None) -> array:
+    """`x / sqrt(mean(x**2) + eps) * weight` over the last axis."""
+    return _native.rms_norm(x, weight, eps)
+
+
+@op
+def layer_norm(
+    x: array, weight: array | None, bias: array | None, eps: float, *, stream: StreamOrDevice = None
+) -> array:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis."""
+    return _native.layer_norm(x, weight, bias, eps)
+
+
+@op
+def cross_entropy(logits: array, targets: array, *, stream: StreamOrDevice = None) -> array:
+    """`logsumexp(logits) - logits[target]` over the last axis, for class indices `targets`.
+
+    The losses have the shape of `targets`, and are float32, or float64 for float64 logits.
+    """
+    return _native.cross_entropy(logits, targets)
+
+
+@functools.lru_cache(maxsize=64)
+def _frequencies(dims: int, base: float, dtype: Dtype) -> array:
+    if dims <= 0 or dims % 2:
+        raise ValueError(f"[rope] Expected a positive, even number of dims, but received {dims}.")
+    if not base > 0:
+        raise ValueError(f"[rope] Expected a positive base, but received {base}.")
+    return array([base ** (-i / dims) for i in range(0, dims, 2)], dtype)
+
+
+@op
+def rope(
+    a: array,
+    dims: int,
+    *,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    offset: int | array,
+    freqs: array | None = None,
+    stream: StreamOrDevice = None,
+) -> array:
+    """Rotary position encoding of the first `dims` features of `a` (B, ..., T, D).
+
+    Step t turns pair i by `(offset + t) * scale / freqs[i]`; give either `freqs`, or the `base` of
+    `freqs[i] = base ** (2 * i / dims)`. A pair is two neighbours if `traditional`, and otherwise
+    features i and i + dims / 2. `offset` is an int, or an array with one element or B.
+    """
+    dtype = float64 if a.dtype is float64 else float32
+    if base is not None and freqs is None:
+        frequencies = _frequencies(dims, base, dtype)
+    elif base is None and freqs is not None:
+        frequencies = 1 / _native.cast(freqs, dtype)
+    else:
+        raise ValueError("[rope] Expected exactly one of base and freqs; set the other to None.")
+    positions = as_array(offset)
+    if positions is offset and positions.shape == (1,) and a.shape[:1] != (1,):
+        positions = _native.squeeze(positions, (0,))
+    return _native.rope(a, positions, frequencies, dims, traditional, scale)
+
+
+def _check_promotes(what: str, extra: array, q: array, k: array, v: array) -> None:
+    if extra.dtype is q.dtype:
+        return
+    dtype = _native.promote_types(_native.promote_types(q.dtype, k.dtype), v.dtype)
+    if _native.promote_types(extra.dtype, dtype) is not dtype:
+        raise ValueError(
+            f"[scaled_dot_product_attention] The {extra.dtype.name} {what} would widen the "
+            f"{dtype.name} result. Convert it with astype."
+        )
+
+
+@op
+def scaled_dot_product_attention(
+    q: array,
+    k: array,
+    v: array,
+    *,
+    scale: float,
+    window_size: int = -1,
+    mask: str | array | None = None,
+    sinks: array | None = None,
+    length: int | array | None = None,
+    force_fused: bool = False,
+    stream: StreamOrDevice = None,
+) -> array:
+    """`softmax(scale * q @ k.T + mask) @ v`, without storing the scores.
+
+    `q` is (B, H, Tq, D), `k` is (B, Hkv, Tk, D) and `v` is (B, Hkv, Tk, Dv), where each of the Hkv
+    heads serves H / Hkv neighbouring query heads. A query that sees no key gives zeros.
+
+    Args:
+        window_size: Only keys fewer than this many places from the query count; -1 is no limit.
+        mask: "causal", or a boolean or additive array that broadcasts to (B, H, Tq, Tk).
+        sinks: An extra logit (H,) for each head, which takes weight but has no value.
+        length: How many of the keys count: an int, or an integer array of shape () or (B,). The
+            last query lines up with the last of them, for "causal" and for the window.
+        force_fused: Changes nothing, since the op is always fused.
+    """
+    causal = False
+    if isinstance(mask, str):
+        if mask != "causal":
+            raise ValueError(
+                f"[scaled_dot_product_attention] Expected 'causal' or an array, but got {mask!r}."
+            )
+        causal, mask = True, None
+    elif isinstance(mask, array):
+        _check_promotes("mask", mask, q, k, v)
+    if sinks is not None:
+        _check_promotes("sinks", sinks, q, k, v)
+    window = 0 if window_size == -1 else index(window_size)
+    if window <= 0 and window_size != -1:
+        raise ValueError(
+            f"[scaled_dot_product_attention] Expected a positive window_size or -1, not {window}."
+        )
+    lengths = None if length is None else as_array(length)
+    return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window)
