@@ -56,20 +56,60 @@ from lazulite.nn.layers.activations import (
 )
 from lazulite.nn.layers.base import Module
 from lazulite.nn.layers.containers import Sequential
+from lazulite.nn.layers.convolution import Conv1d, Conv2d, Conv3d
+from lazulite.nn.layers.convolution_transpose import (
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from lazulite.nn.layers.dropout import Dropout, Dropout2d, Dropout3d
 from lazulite.nn.layers.embedding import Embedding
 from lazulite.nn.layers.linear import Bilinear, Identity, Linear
 from lazulite.nn.layers.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from lazulite.nn.layers.pooling import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 from lazulite.nn.layers.positional_encoding import ALiBi, RoPE, SinusoidalPositionalEncoding
+from lazulite.nn.layers.recurrent import GRU, LSTM, RNN
+from lazulite.nn.layers.transformer import (
+    MultiHeadAttention,
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
+from lazulite.nn.layers.upsample import Upsample
 
 __all__ = [
     "CELU",
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "ALiBi",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm",
     "Bilinear",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Dropout",
+    "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "GroupNorm",
     "HardShrink",
@@ -82,8 +122,12 @@ __all__ = [
     "Linear",
     "LogSigmoid",
     "LogSoftmax",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "Mish",
     "Module",
+    "MultiHeadAttention",
     "PReLU",
     "RMSNorm",
     "ReLU",
@@ -101,6 +145,12 @@ __all__ = [
     "Softsign",
     "Step",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "Upsample",
     "celu",
     "elu",
     "gelu",
