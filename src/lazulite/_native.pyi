@@ -535,6 +535,9 @@ def tape(outputs: Sequence[array], sources: Sequence[array] | None = None) -> li
     An elementwise node's inputs have one dtype (but for `where`'s condition), and broadcast.
     """
 
+def producer(a: array) -> Node | None:
+    """The node that makes `a`, with no `outputs`; None if `a` is a constant by now."""
+
 class Plan:
     """The graph from placeholders to outputs, folded, merged and fused."""
 
@@ -573,6 +576,7 @@ def clear_cache() -> None: ...
 def get_copied_bytes() -> int:
     """The bytes that updates have copied so far because their target could not be donated."""
 
+def buffer_size(arrays: Sequence[array]) -> int: ...
 def get_num_threads() -> int: ...
 def set_num_threads(count: int) -> None: ...
 def instruction_set() -> str: ...

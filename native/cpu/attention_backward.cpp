@@ -1,0 +1,91 @@
+#include "cpu/attention.h"
+
+namespace lazulite::cpu {
+namespace {
+
+constexpr int64_t kBlockRows = 96;
+
+// Computes each block's probabilities again, so that the forward pass need keep none of them.
+template <typename T>
+class Backward : AttentionProblem<T> {
+  using Problem = AttentionProblem<T>;
+  using Block = typename Problem::Block;
+  using Keys = typename Problem::Keys;
+
+ public:
+  explicit Backward(const Call& call)
+      : Problem(call),
+        call_(call),
+        key_sums_(wide_target(call.output(1))),
+        value_sums_(wide_target(call.output(2))) {}
+
+  // One thread takes a whole key head, since all of its rows add to the same keys and values.
+  void run() const {
+    std::fill_n(key_sums_.as<T>(), key_sums_.size(), T(0));
+    std::fill_n(value_sums_.as<T>(), value_sums_.size(), T(0));
+    const int64_t rows = this->rows_per_head();
+    parallel_ranges(this->head_count(), 3 * rows * this->work_per_row(),
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t head = begin; head < end; ++head) {
+                        for (int64_t row = 0; row < rows; row += kBlockRows)
+                          run_block(this->block(head, row, kBlockRows));
+                      }
+                    });
+    cast_into(call_.output(1), key_sums_);
+    cast_into(call_.output(2), value_sums_);
+  }
+
+ private:
+  void run_block(const Block& block) const {
+    const Keys keys = this->visible(block);
+    const int64_t rows = block.rows, count = keys.count();
+    const int64_t key_width = this->k.size(3), value_width = this->v.size(3);
+    const Scratch<T> queries(rows * key_width), cotangents(rows * value_width);
+    const Scratch<T> probabilities(rows * count), gradients(rows * count);
+    const Matrix query_rows = Matrix::dense(queries.data(), rows, key_width);
+    const Matrix cotangent_rows = Matrix::dense(cotangents.data(), rows, value_width);
+    const Matrix score_gradients = Matrix::dense(gradients.data(), rows, count);
+    this->load_rows(queries.data(), this->q, block, this->settings.scale);
+    this->load_rows(cotangents.data(), call_.input(3), block, 1);
+
+    const Matrix weights = this->score(probabilities.data(), queries.data(), block, keys);
+    multiply_here<T>(score_gradients, cotangent_rows,
+                     Problem::rows_of(this->v, block, keys).transposed(), false);
+    for (int64_t row = 0; row < rows; ++row) {
+      through_softmax(&probabilities[row * count], &gradients[row * count], count,
+                      this->initial_total(block, row));
+    }
+    multiply_here<T>(Problem::rows_of(value_sums_, block, keys), weights.transposed(),
+                     cotangent_rows, true);
+    multiply_here<T>(Problem::rows_of(key_sums_, block, keys), score_gradients.transposed(),
+                     query_rows, true);
+
+    // The queries are no longer needed, and their cotangents take their place.
+    multiply_here<T>(query_rows, score_gradients, Problem::rows_of(this->k, block, keys), false);
+    for (int64_t row = 0; row < rows; ++row) {
+      this->store_row(call_.output(0), block, row, &queries[row * key_width], this->settings.scale);
+    }
+  }
+
+  // Turns a row of scores into probabilities, and their cotangents into those of the scores.
+  static void through_softmax(T* scores, T* gradients, int64_t count, Exponentials<T> sink) {
+    const RowLoops<T>& kernels = loops().rows.of<T>();
+    const auto [shift, sum] = Exponentials<T>::of(scores, scores, count, sink.shift);
+    const T total = sum + sink.sum * Problem::rescaling(sink.shift, shift);
+    kernels.scale(scores, scores, Problem::reciprocal(total), count);
+    const T expected = kernels.dot(scores, gradients, count);
+    kernels.normalize(gradients, gradients, {expected, 1}, scores, nullptr, count);
+  }
+
+  const Call& call_;
+  const Tensor key_sums_, value_sums_;
+};
+
+}  // namespace
+
+void attention_backward(const Call& call) {
+  for (Tensor* output : call.outputs) output->allocate();
+  dispatch_real(call.output().dtype, [&]<typename T>() { Backward<T>(call).run(); });
+}
+
+}  // namespace lazulite::cpu

@@ -1,0 +1,44 @@
+#include "cpu/kernels.h"
+
+namespace lazulite {
+namespace {
+
+constexpr bool has_kernel(Primitive::Kind kind) {
+  return kind == Primitive::View || kind == Primitive::Compute;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend() {
+#define PRIMITIVE(id, name, arity, kind, family) \
+  if constexpr (has_kernel(Primitive::kind)) set_kernel(Op::id, cpu::family);
+#include "graph/primitives.def"
+#undef PRIMITIVE
+  }
+
+  void run(const Call& call) override {
+    const Kernel kernel = kernels_[static_cast<size_t>(call.op)];
+    if (!kernel) fail(name_of(call.op), "It has no CPU kernel.");
+    kernel(call);
+  }
+
+  void run(const Program& program, const Call& call) override { cpu::interpret(program, call); }
+
+  // Every call is finished when it returns.
+  void synchronize() override {}
+
+  void set_kernel(Op op, Kernel kernel) override { kernels_[static_cast<size_t>(op)] = kernel; }
+
+ private:
+  Kernel kernels_[kMaxPrimitives] = {};
+};
+
+}  // namespace
+
+// No stream can be made for a device that is not available.
+Backend& backend_for(Device) {
+  static Backend* cpu = new CpuBackend;
+  return *cpu;
+}
+
+}  // namespace lazulite

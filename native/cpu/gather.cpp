@@ -1,0 +1,168 @@
+#include "cpu/kernels.h"
+#include "cpu/strided.h"
+
+namespace lazulite::cpu {
+namespace {
+
+// What index arrays pick from an array, as (leading axes, picks, trailing axes). Every index is
+// checked when it is made.
+class Selection {
+ public:
+  Selection(const Call& call, std::span<const Tensor* const> indices, const Dims& strides)
+      : trailing_({}, {}) {
+    const auto& [axes, position] = call.arguments<args::Gather>();
+    const Dims& whole = call.input(0).shape;
+    Dims sizes[2], steps[2];
+    for (int64_t axis = 0; axis < rank_of(whole); ++axis) {
+      if (axes.contains(axis)) continue;
+      const bool trails = rank_of(sizes[0]) == position;
+      sizes[trails].push_back(whole[axis]);
+      steps[trails].push_back(strides[axis]);
+    }
+    trailing_ = Layout<1>(sizes[1], {steps[1]});
+    slice_size_ = product(sizes[1]);
+
+    Dims index_shape;
+    for (const Tensor* index : indices)
+      index_shape = broadcast_shapes("gather", index_shape, index->shape);
+    shape_ = sizes[0];
+    shape_.append(index_shape.begin(), index_shape.end());
+    shape_.append(sizes[1].begin(), sizes[1].end());
+
+    picks_ = Tensor::allocated(Dtype::Int64, index_shape);
+    std::fill_n(picks_.as<int64_t>(), picks_.size(), 0);
+    for (size_t i = 0; i < indices.size(); ++i) {
+      add_offsets(call, *indices[i], axes[i], whole[axes[i]], strides[axes[i]]);
+    }
+    leading_ = offsets_of(sizes[0], steps[0]);
+  }
+
+  const Dims& shape() const { return shape_; }
+  int64_t leading_count() const { return leading_.size(); }
+  int64_t pick_count() const { return picks_.size(); }
+  int64_t slice_size() const { return slice_size_; }
+  int64_t run_stride() const { return trailing_.inner_stride(0); }
+
+  // For the slices from `begin` to `end`, calls `visit(position in the selection, offset in the
+  // array, count)` on runs whose elements lie `run_stride` apart in the array.
+  template <typename Visit>
+  void for_each_run(int64_t begin, int64_t end, Visit visit) const {
+    const int64_t picks = pick_count();
+    if (begin == end || slice_size_ == 0) return;
+    const bool is_one_run = trailing_.shape.size() == 1;
+    for (int64_t slice = begin, lead = begin / picks, pick = begin % picks; slice < end; ++slice) {
+      const int64_t base = leading_.as<int64_t>()[lead] + picks_.as<int64_t>()[pick];
+      if (is_one_run) {
+        visit(slice * slice_size_, base, slice_size_);
+      } else {
+        trailing_.for_each_run(0, slice_size_, [&](int64_t position, auto offsets, int64_t count) {
+          visit(slice * slice_size_ + position, base + offsets[0], count);
+        });
+      }
+      if (++pick == picks) pick = 0, ++lead;
+    }
+  }
+
+ private:
+  static Tensor offsets_of(const Dims& shape, const Dims& strides) {
+    Tensor table = Tensor::allocated(Dtype::Int64, shape);
+    const Layout<1> layout(shape, {strides});
+    layout.for_each_run(0, table.size(), [&](int64_t position, auto offsets, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        table.as<int64_t>()[position + i] = offsets[0] + i * layout.inner_stride(0);
+      }
+    });
+    return table;
+  }
+
+  void add_offsets(const Call& call, const Tensor& given, int64_t axis, int64_t size,
+                   int64_t stride) {
+    const Tensor indices = as_indices(given);
+    const Layout<1> layout(picks_.shape, {indices.strides_as(picks_.shape)});
+    const int64_t step = layout.inner_stride(0);
+    parallel_ranges(picks_.size(), 1, [&](int64_t begin, int64_t end) {
+      layout.for_each_run(begin, end, [&](int64_t position, auto offsets, int64_t count) {
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t index = indices.as<int64_t>()[offsets[0] + i * step];
+          if (index < -size || index >= size) {
+            fail<OutOfRange>(name_of(call.op), "Index ", index, " is out of range for axis ", axis,
+                             " of size ", size, ".");
+          }
+          picks_.as<int64_t>()[position + i] += (index < 0 ? index + size : index) * stride;
+        }
+      });
+    });
+  }
+
+  Dims shape_;
+  Tensor leading_;
+  Tensor picks_;
+  Layout<1> trailing_;
+  int64_t slice_size_;
+};
+
+Loop combiner_of(Op op, Dtype dtype) {
+  const Op combine = op == Op::ScatterAdd    ? Op::Add
+                     : op == Op::ScatterProd ? Op::Multiply
+                     : op == Op::ScatterMax  ? Op::Maximum
+                                             : Op::Minimum;
+  return loops().elementwise.op(combine, dtype);
+}
+
+// Indices may repeat, so threads share out only the leading axes.
+void scatter_into(const Tensor& target, const Tensor& updates, const Selection& selection, Op op) {
+  const int64_t bytes = size_of(target.dtype), stride = selection.run_stride();
+  const int64_t picks = selection.pick_count();
+  const Loop combine = op == Op::Scatter ? Loop{} : combiner_of(op, target.dtype);
+  const auto apply = [&](int64_t position, int64_t offset, int64_t count) {
+    if (op == Op::Scatter)
+      return copy_run(target.at(offset), stride, updates.at(position), 1, count, bytes);
+    const int64_t together = stride == 1 ? count : 1;
+    for (int64_t i = 0; i < count; i += together) {
+      std::byte* place = target.at(offset + i * stride);
+      combine(place, together, place, updates.at(position + i));
+    }
+  };
+  parallel_ranges(selection.leading_count(), picks * selection.slice_size(),
+                  [&](int64_t begin, int64_t end) {
+                    selection.for_each_run(begin * picks, end * picks, apply);
+                  });
+}
+
+}  // namespace
+
+void gather(const Call& call) {
+  const Tensor& source = call.input(0);
+  const Selection selection(call, call.inputs.subspan(1), source.strides);
+  Tensor& result = call.output();
+  result.allocate();
+  const int64_t slices = selection.leading_count() * selection.pick_count();
+  dispatch_size(size_of(result.dtype), [&]<typename T>() {
+    parallel_ranges(slices, selection.slice_size() + 2, [&](int64_t begin, int64_t end) {
+      selection.for_each_run(begin, end, [&](int64_t position, int64_t offset, int64_t count) {
+        if (count == 1) {
+          result.as<T>()[position] = source.as<T>()[offset];
+        } else {
+          copy_run(result.at(position), 1, source.at(offset), selection.run_stride(), count,
+                   sizeof(T));
+        }
+      });
+    });
+  });
+}
+
+void scatter(const Call& call) {
+  Tensor& result = call.output();
+  const Selection selection(call, call.inputs.subspan(2), row_major_strides(result.shape));
+  const Dtype dtype = call.op == Op::Scatter ? result.dtype : compute_type(result.dtype);
+  const Tensor updates = row_major(call.input(1).broadcast_to(selection.shape()), dtype);
+  if (dtype == result.dtype) return scatter_into(start_update(call), updates, selection, call.op);
+
+  // Many updates of one half-precision element must not stall.
+  const Tensor wide = row_major(call.input(0), dtype);
+  scatter_into(wide, updates, selection, call.op);
+  call.donate_or_allocate(0, result);
+  cast_into(result, wide);
+}
+
+}  // namespace lazulite::cpu

@@ -1,0 +1,145 @@
+#include "cpu/gemm.h"
+
+#include <memory>
+
+#include "cpu/strided.h"
+#include "runtime/thread_pool.h"
+
+namespace lazulite::cpu {
+namespace {
+
+// Up to this many rows, reading `b` where it lies beats packing it.
+constexpr int64_t kFewRows = 8;
+// A packed block of `b` fills half of a small second-level cache.
+constexpr int64_t kPackedBytes = 256 << 10;
+constexpr int64_t kMaxDepthBytes = 2560;
+// How much of `a` is converted at a time.
+constexpr int64_t kConvertedBytes = 8 << 20;
+// Multiply-adds that cost as much as one element of a cheap elementwise op.
+constexpr int64_t kProductsPerElement = 4;
+
+// Each thread keeps its own, so that it stays in that thread's cache.
+template <typename T>
+T* packing_buffer() {
+  struct alignas(64) Buffer {
+    std::byte bytes[kPackedBytes];
+  };
+  thread_local const std::unique_ptr<Buffer> buffer(new Buffer);
+  return reinterpret_cast<T*>(buffer->bytes);
+}
+
+// The size, a multiple of `unit`, of equal blocks of at most `largest` that cover `total`.
+int64_t even_block(int64_t total, int64_t largest, int64_t unit) {
+  const int64_t units = ceil_div(total, unit);
+  return ceil_div(units, ceil_div(units, std::max<int64_t>(largest / unit, 1))) * unit;
+}
+
+template <typename T>
+struct Blocking {
+  int64_t depth, width;
+
+  Blocking(int64_t total_depth, int64_t panel_width)
+      : depth(even_block(total_depth, kMaxDepthBytes / sizeof(T), 8)),
+        width(kPackedBytes / sizeof(T) / depth / panel_width * panel_width) {}
+};
+
+Tensor tensor_of(const Matrix& matrix) {
+  Tensor tensor({matrix.dtype, {matrix.rows, matrix.columns}});
+  tensor.data = matrix.data;
+  tensor.strides = {matrix.row_stride, matrix.column_stride};
+  return tensor;
+}
+
+// One thread's part of the product, rounded to the dtype of `c` only at the end.
+template <typename T>
+void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b) {
+  if (c.dtype == dtype_of<T>) return multiply_here<T>(c, a, b, false);
+  const Scratch<T> sums(c.rows * c.columns);
+  multiply_here<T>(Matrix::dense(sums.data(), c.rows, c.columns), a, b, false);
+  const Loop narrow = loops().elementwise.cast(dtype_of<T>, c.dtype);
+  for (int64_t i = 0; i < c.rows; ++i) narrow(c.at(i, 0), c.columns, &sums[i * c.columns]);
+}
+
+// Threads share out the columns first, so that each part of `b` is read and packed once.
+template <typename T>
+void multiply_in_blocks(const Matrix& c, const Matrix& a, const Matrix& b) {
+  const int64_t panel = loops().matrices.of<T>().panel_width;
+  const int64_t column_work = a.columns * std::max<int64_t>(a.rows / kProductsPerElement, 1);
+  const int64_t wanted = piece_count(a.rows * b.columns, ceil_div(column_work, a.rows));
+  if (wanted == 1) return multiply_block<T>(c, a, b);
+
+  const int64_t threads = thread_count(), panels = ceil_div(b.columns, panel);
+  int64_t across = wanted, down = 1;
+  if (a.rows > kFewRows) {
+    across = ceil_div(b.columns, Blocking<T>(a.columns, panel).width);
+    if (a.rows < 2 * b.columns) across = round_up(across, threads);
+    across = std::min(across, panels);
+    // Every block of rows packs `b` again, which a tall block makes up for.
+    const int64_t tall_blocks = std::min(ceil_div(wanted, across), a.rows / 256);
+    down = std::max<int64_t>(tall_blocks, 1);
+    if (across % threads != 0) down = round_up(down, threads);
+  }
+  across = std::min(across, panels);
+  const int64_t height = round_up(ceil_div(a.rows, down), MatrixLoops<T>::kTileRows);
+
+  parallel_for(across * ceil_div(a.rows, height), [&](int64_t task) {
+    const int64_t row = task / across * height, part = task % across;
+    const int64_t column = panels * part / across * panel;
+    const int64_t width = panels * (part + 1) / across * panel - column;
+    multiply_block<T>(c.row_block(row, height).column_block(column, width),
+                      a.row_block(row, height), b.column_block(column, width));
+  });
+}
+
+template <typename T>
+void multiply_as(const Matrix& c, const Matrix& a, const Matrix& b) {
+  if (a.dtype == dtype_of<T> && a.column_stride == 1) return multiply_in_blocks<T>(c, a, b);
+  const int64_t most = std::max<int64_t>(kConvertedBytes / sizeof(T) / a.columns, 96);
+  const int64_t height = even_block(a.rows, most, MatrixLoops<T>::kTileRows);
+  for (int64_t row = 0; row < a.rows; row += height) {
+    const Tensor converted = row_major(tensor_of(a.row_block(row, height)), dtype_of<T>);
+    multiply_in_blocks<T>(c.row_block(row, height), matrix_at(converted, 0), b);
+  }
+}
+
+}  // namespace
+
+template <typename T>
+void multiply_here(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  const MatrixLoops<T>& kernels = loops().matrices.of<T>();
+  if (c.rows == 0 || c.columns == 0) return;
+  if (a.columns == 0) return kernels.combine_rows(c, a, b, accumulate);
+  if (a.rows <= kFewRows && a.column_stride == 1) {
+    if (b.row_stride == 1) return kernels.dot_columns(c, a, b, accumulate);
+    if (b.column_stride == 1) return kernels.combine_rows(c, a, b, accumulate);
+  }
+
+  T* panels = packing_buffer<T>();
+  const Blocking<T> block(a.columns, kernels.panel_width);
+  const int64_t width = even_block(b.columns, block.width, kernels.panel_width);
+  for (int64_t j = 0; j < b.columns; j += width) {
+    for (int64_t k = 0; k < a.columns; k += block.depth) {
+      kernels.pack(panels, b.column_block(j, width).row_block(k, block.depth));
+      kernels.multiply_packed(c.column_block(j, width), a.column_block(k, block.depth), panels,
+                              accumulate || k > 0);
+    }
+  }
+}
+
+template void multiply_here<float>(const Matrix&, const Matrix&, const Matrix&, bool);
+template void multiply_here<double>(const Matrix&, const Matrix&, const Matrix&, bool);
+
+void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
+  if (a.columns == 0) {
+    std::fill_n(c.data, c.rows * c.columns * size_of(c.dtype), std::byte{0});
+  } else if (b.columns <= 3 && a.rows > kFewRows) {
+    // A few columns are the few rows of the transposed product.
+    const Tensor flipped = Tensor::allocated(c.dtype, {c.columns, c.rows});
+    multiply(matrix_at(flipped, 0), b.transposed(), a.transposed());
+    copy_into(tensor_of(c), tensor_of(matrix_at(flipped, 0).transposed()));
+  } else {
+    dispatch_real(c.dtype, [&]<typename T>() { multiply_as<T>(c, a, b); });
+  }
+}
+
+}  // namespace lazulite::cpu

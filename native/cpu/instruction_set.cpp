@@ -1,0 +1,56 @@
+#include "cpu/instruction_set.h"
+
+#include <atomic>
+
+#include "base/errors.h"
+
+namespace lazulite::cpu {
+
+#define INSTRUCTION_SET(name)                                                                  \
+  namespace name {                                                                             \
+  LAZULITE_DECLARE_LOOPS                                                                       \
+  constinit const InstructionSet kSet{#name, kElementwiseLoops, kReductionLoops, kMatrixLoops, \
+                                      kRowLoops};                                              \
+  }
+
+INSTRUCTION_SET(portable)
+#ifdef LAZULITE_HAS_AVX2
+INSTRUCTION_SET(avx2)
+#endif
+
+namespace {
+
+// Best first.
+std::vector<const InstructionSet*> supported() {
+  std::vector<const InstructionSet*> sets;
+#ifdef LAZULITE_HAS_AVX2
+  __builtin_cpu_init();
+  // Every CPU with these two has F16C as well, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2::kSet);
+#endif
+  sets.push_back(&portable::kSet);
+  return sets;
+}
+
+std::atomic<const InstructionSet*> selected{supported().front()};
+
+}  // namespace
+
+const InstructionSet& loops() { return *selected.load(std::memory_order_relaxed); }
+
+std::vector<std::string> available_instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet* set : supported()) names.push_back(set->name);
+  return names;
+}
+
+void select_instruction_set(std::string_view name) {
+  std::string choices;
+  for (const InstructionSet* set : supported()) {
+    if (set->name == name) return selected.store(set);
+    choices.append(choices.empty() ? "" : " or ").append(set->name);
+  }
+  fail("instruction_set", "This CPU has no instruction set '", name, "'. Choose ", choices, ".");
+}
+
+}  // namespace lazulite::cpu

@@ -1,0 +1,298 @@
+#include <algorithm>
+
+#include "cpu/simd/vector.h"
+
+namespace lazulite::cpu::LAZULITE_ISA {
+namespace {
+
+template <typename T>
+constexpr int kPanelWidth = 2 * kLanes<T>;
+
+// Calls `function.operator()<Stored>()` with the type that a matrix computed in T is stored in.
+template <typename T, typename Function>
+void dispatch_stored(Dtype dtype, Function function) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == Dtype::BFloat16) return function.template operator()<BFloat16>();
+    if (dtype == Dtype::Float16) return function.template operator()<Float16>();
+  }
+  function.template operator()<T>();
+}
+
+// Calls `function.operator()<count>()`, for a count from 1 to Most.
+template <int Most, typename Function>
+[[gnu::always_inline]] inline void dispatch_count(int64_t count, Function function) {
+  if constexpr (Most > 1) {
+    if (count < Most) return dispatch_count<Most - 1>(count, function);
+  }
+  function.template operator()<Most>();
+}
+
+// Packing.
+
+// From contiguous columns, as a weight matrix has them in x @ w.T. Returns the rows done.
+template <typename T, typename Stored>
+int64_t pack_transposing(T* panel, const Stored* b, int64_t depth, int64_t column_stride) {
+  constexpr int kSquare = kLanes<T>;
+  const int64_t done = depth / kSquare * kSquare;
+  for (int half = 0; half < kPanelWidth<T>; half += kSquare) {
+    for (int64_t k = 0; k < done; k += kSquare) {
+      Vector<T> square[kSquare];
+      LAZULITE_UNROLL
+      for (int i = 0; i < kSquare; ++i) {
+        const Stored* source = b + (half + i) * column_stride + k;
+        __builtin_prefetch(source + kSquare * column_stride);
+        square[i] = load(source);
+      }
+      transpose(square);
+      LAZULITE_UNROLL
+      for (int i = 0; i < kSquare; ++i) store(panel + (k + i) * kPanelWidth<T> + half, square[i]);
+    }
+  }
+  return done;
+}
+
+template <typename T, typename Stored>
+void pack_elements(T* panel, const Matrix& b, int64_t first_row) {
+  const Stored* source = b.as<Stored>();
+  for (int64_t k = first_row; k < b.rows; ++k) {
+    T* row = panel + k * kPanelWidth<T>;
+    std::fill_n(row, kPanelWidth<T>, T(0));
+    for (int64_t j = 0; j < b.columns; ++j)
+      row[j] = T(source[k * b.row_stride + j * b.column_stride]);
+  }
+}
+
+// From contiguous rows, each read in one sweep across the panels. Returns the columns done.
+template <typename T, typename Stored>
+int64_t pack_rows(T* panels, const Matrix& b) {
+  constexpr int64_t kRowsAhead = 8;
+  const int64_t depth = b.rows, stride = b.row_stride;
+  const int64_t done = b.columns / kPanelWidth<T> * kPanelWidth<T>;
+  const Stored* row = b.as<Stored>();
+  for (int64_t k = 0; k < depth; ++k, row += stride) {
+    for (int64_t j = 0; j < done; j += kPanelWidth<T>) {
+      T* target = panels + j * depth + k * kPanelWidth<T>;
+      __builtin_prefetch(row + j + kRowsAhead * stride);
+      store(target, load(row + j));
+      store(target + kLanes<T>, load(row + j + kLanes<T>));
+    }
+  }
+  return done;
+}
+
+template <typename T>
+void pack(T* panels, const Matrix& b) {
+  dispatch_stored<T>(b.dtype, [&]<typename Stored>() {
+    int64_t j = b.column_stride == 1 ? pack_rows<T, Stored>(panels, b) : 0;
+    for (; j < b.columns; j += kPanelWidth<T>) {
+      const Matrix part = b.column_block(j, kPanelWidth<T>);
+      T* panel = panels + j * b.rows;
+      const bool transposes = b.row_stride == 1 && part.columns == kPanelWidth<T>;
+      const int64_t done =
+          transposes ? pack_transposing(panel, part.as<Stored>(), b.rows, b.column_stride) : 0;
+      pack_elements<T, Stored>(panel, part, done);
+    }
+  });
+}
+
+// Many rows.
+
+// `Rows` rows of `a` times one panel. Six rows make twelve sums, which with the operands fill the
+// sixteen registers.
+template <typename T, int Rows>
+[[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
+                                     bool accumulate) {
+  Vector<T> left[Rows] = {}, right[Rows] = {};
+  const T* column = a.as<T>();
+  const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
+  LAZULITE_UNROLL
+  for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * c_stride, 1);
+  const T* const end = panel + a.columns * kPanelWidth<T>;
+  _Pragma("GCC unroll 4") for (; panel != end; panel += kPanelWidth<T>, column += column_stride) {
+    const Vector<T> b_left = load(panel), b_right = load(panel + kLanes<T>);
+    LAZULITE_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      const Vector<T> factor = splat(column[i * row_stride]);
+      left[i] = multiply_add(factor, b_left, left[i]);
+      right[i] = multiply_add(factor, b_right, right[i]);
+    }
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < Rows; ++i, c += c_stride) {
+    store(c, accumulate ? left[i] + load(c) : left[i]);
+    store(c + kLanes<T>, accumulate ? right[i] + load(c + kLanes<T>) : right[i]);
+  }
+}
+
+template <typename T, int Rows>
+void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
+  constexpr int kWidth = kPanelWidth<T>;
+  int64_t j = 0;
+  for (; j + kWidth <= c.columns; j += kWidth) {
+    multiply_tile<T, Rows>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, accumulate);
+  }
+  if (j == c.columns) return;
+  T edge[Rows][kWidth];
+  multiply_tile<T, Rows>(edge[0], kWidth, a, panels + j * a.columns, false);
+  for (int i = 0; i < Rows; ++i) {
+    T* target = c.as<T>() + i * c.row_stride + j;
+    for (int64_t n = 0; n < c.columns - j; ++n)
+      target[n] = edge[i][n] + (accumulate ? target[n] : 0);
+  }
+}
+
+// A strip of `a` stays in the first-level cache while the panels stream past it from the second.
+template <typename T>
+void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
+  constexpr int kRows = MatrixLoops<T>::kTileRows;
+  for (int64_t i = 0; i < a.rows; i += kRows) {
+    dispatch_count<kRows>(a.rows - i, [&]<int Rows>() {
+      multiply_strip<T, Rows>(c.row_block(i, Rows), a.row_block(i, Rows), panels, accumulate);
+    });
+  }
+}
+
+// A few rows. Both kernels keep kFewRows times kStreams sums in registers.
+
+constexpr int kFewRows = 3;
+constexpr int kStreams = 4;
+
+// Dots `Rows` rows of `a` with the columns of `b` at the given places.
+template <typename T, typename Stored, int Rows>
+void dot_tile(const Matrix& c, const Matrix& a, const Matrix& b, const int64_t (&places)[kStreams],
+              int distinct, bool accumulate) {
+  constexpr int kPerLine = 64 / sizeof(Stored);
+  constexpr int kAhead = 8 * kPerLine;
+  const int64_t depth = a.columns, a_stride = a.row_stride;
+  const T* rows = a.as<T>();
+  const Stored* columns[kStreams];
+  for (int s = 0; s < kStreams; ++s) columns[s] = b.as<Stored>() + places[s] * b.column_stride;
+
+  Vector<T> sums[Rows][kStreams] = {};
+  const auto add_vector_at = [&](int64_t k) __attribute__((always_inline)) {
+    LAZULITE_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      const Vector<T> weights = load(columns[s] + k);
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        sums[i][s] = multiply_add(load(rows + i * a_stride + k), weights, sums[i][s]);
+      }
+    }
+  };
+  int64_t k = 0;
+  for (; k + kPerLine <= depth; k += kPerLine) {
+    LAZULITE_UNROLL
+    for (int s = 0; s < kStreams; ++s) __builtin_prefetch(columns[s] + k + kAhead);
+    LAZULITE_UNROLL
+    for (int step = 0; step < kPerLine; step += kLanes<T>) add_vector_at(k + step);
+  }
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) add_vector_at(k);
+
+  LAZULITE_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    T totals[kStreams];
+    sum_lanes(sums[i], totals);
+    for (int s = 0; s < distinct; ++s) {
+      for (int64_t n = k; n < depth; ++n) totals[s] += rows[i * a_stride + n] * T(columns[s][n]);
+      T& target = c.as<T>()[i * c.row_stride + places[s]];
+      target = accumulate ? target + totals[s] : totals[s];
+    }
+  }
+}
+
+// The columns are taken from four distant places at once, since a core reads memory faster in
+// several sequential streams than in one.
+template <typename T>
+void dot_columns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  dispatch_stored<T>(b.dtype, [&]<typename Stored>() {
+    const int64_t spacing = (b.columns + kStreams - 1) / kStreams;
+    for (int64_t j = 0; j < spacing; ++j) {
+      int64_t places[kStreams];
+      int distinct = 0;
+      for (int s = 0; s < kStreams; ++s) {
+        const bool exists = j + s * spacing < b.columns;
+        places[s] = exists ? j + s * spacing : j;
+        distinct += exists;
+      }
+      for (int64_t i = 0; i < a.rows; i += kFewRows) {
+        dispatch_count<kFewRows>(a.rows - i, [&]<int Rows>() {
+          dot_tile<T, Stored, Rows>(c.row_block(i, Rows), a.row_block(i, Rows), b, places, distinct,
+                                    accumulate);
+        });
+      }
+    }
+  });
+}
+
+// Adds the rows of `b`, weighted by `Rows` rows of `a`, to `Width` vectors of `c` from column `j`.
+template <typename T, typename Stored, int Rows, int Width>
+void combine_tile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t j) {
+  Vector<T> sums[Rows][Width] = {};
+  const int64_t depth = b.rows, a_stride = a.row_stride, b_stride = b.row_stride;
+  const T* factors = a.as<T>();
+  const Stored* row = b.as<Stored>() + j;
+  for (int64_t k = 0; k < depth; ++k, row += b_stride) {
+    __builtin_prefetch(row + depth * b_stride);
+    LAZULITE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      const Vector<T> values = load(row + v * kLanes<T>);
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        sums[i][v] = multiply_add(splat(factors[i * a_stride + k]), values, sums[i][v]);
+      }
+    }
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    T* target = c.as<T>() + i * c.row_stride + j;
+    LAZULITE_UNROLL
+    for (int v = 0; v < Width; ++v, target += kLanes<T>) store(target, load(target) + sums[i][v]);
+  }
+}
+
+template <typename T, typename Stored, int Rows>
+void combine_strip(const Matrix& c, const Matrix& a, const Matrix& b) {
+  int64_t j = 0;
+  for (; j + kStreams * kLanes<T> <= b.columns; j += kStreams * kLanes<T>) {
+    combine_tile<T, Stored, Rows, kStreams>(c, a, b, j);
+  }
+  for (; j + kLanes<T> <= b.columns; j += kLanes<T>) combine_tile<T, Stored, Rows, 1>(c, a, b, j);
+  for (; j < b.columns; ++j) {
+    for (int i = 0; i < Rows; ++i) {
+      T sum = 0;
+      for (int64_t k = 0; k < b.rows; ++k) {
+        sum += a.as<T>()[i * a.row_stride + k] * T(b.as<Stored>()[k * b.row_stride + j]);
+      }
+      c.as<T>()[i * c.row_stride + j] += sum;
+    }
+  }
+}
+
+template <typename T>
+void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  // Few enough rows of `b` at a time for each to be read as a sequential stream.
+  constexpr int64_t kDepth = 16;
+  for (int64_t i = 0; i < c.rows && !accumulate; ++i) {
+    std::fill_n(c.as<T>() + i * c.row_stride, c.columns, T(0));
+  }
+  dispatch_stored<T>(b.dtype, [&]<typename Stored>() {
+    for (int64_t k = 0; k < b.rows; k += kDepth) {
+      const Matrix factors = a.column_block(k, kDepth), rows = b.row_block(k, kDepth);
+      for (int64_t i = 0; i < a.rows; i += kFewRows) {
+        dispatch_count<kFewRows>(a.rows - i, [&]<int Rows>() {
+          combine_strip<T, Stored, Rows>(c.row_block(i, Rows), factors.row_block(i, Rows), rows);
+        });
+      }
+    }
+  });
+}
+
+template <typename T>
+constexpr MatrixLoops<T> kLoops{kPanelWidth<T>, pack<T>, multiply_packed<T>, dot_columns<T>,
+                                combine_rows<T>};
+
+}  // namespace
+
+constinit const ByPrecision<MatrixLoops> kMatrixLoops{kLoops<float>, kLoops<double>};
+
+}  // namespace lazulite::cpu::LAZULITE_ISA

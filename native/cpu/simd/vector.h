@@ -1,0 +1,178 @@
+#pragma once
+
+#include <cstring>
+
+#include "cpu/instruction_set.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+// The vector layer: the one file that knows which instruction set is being compiled. The portable
+// build uses the compiler's generic 16-byte vectors, which become SSE2 or NEON.
+
+// Tells the vectorizer that an output is either apart from each input or exactly on it.
+#ifdef __clang__
+#define LAZULITE_INDEPENDENT _Pragma("clang loop interleave(enable)")
+#else
+#define LAZULITE_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+#define LAZULITE_UNROLL _Pragma("GCC unroll 16")
+
+namespace lazulite::cpu::LAZULITE_ISA {
+
+LAZULITE_DECLARE_LOOPS
+
+#ifdef __AVX2__
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <typename T>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kVectorBytes)));
+};
+template <typename T>
+using Vector = typename VectorOf<T>::Type;
+
+// Subtracting zero changes no value, not even -0, and so compiles to the broadcast alone.
+template <typename T>
+inline Vector<T> splat(T value) {
+  return value - Vector<T>{};
+}
+
+template <typename T>
+inline Vector<T> load(const T* from) {
+  Vector<T> vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <typename T>
+inline void store(T* to, Vector<T> vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// a * b + c, fused where the instruction set can. Nothing else is ever contracted.
+template <typename T>
+inline T multiply_add(T a, T b, T c) {
+  return a * b + c;
+}
+
+#ifdef __AVX2__
+
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+inline Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vector<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+
+inline __m128i load_halves(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+inline Vector<float> load(const Float16* from) { return _mm256_cvtph_ps(load_halves(from)); }
+inline Vector<float> load(const BFloat16* from) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from)), 16));
+}
+inline void store(Float16* to, Vector<float> vector) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void transpose(Vector<float> (&rows)[8]) {
+  Vector<float> pairs[8], quads[8];
+  LAZULITE_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    const int first = i / 4 * 4 + i % 4 / 2;
+    quads[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+    quads[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+}
+
+// Adds up the lanes of each of four vectors.
+inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
+  const __m256 mixed = _mm256_hadd_ps(_mm256_hadd_ps(vectors[0], vectors[1]),
+                                      _mm256_hadd_ps(vectors[2], vectors[3]));
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(mixed) + _mm256_extractf128_ps(mixed, 1));
+}
+
+#else
+
+inline Vector<float> load(const Float16* from) {
+  return Vector<float>{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+}
+inline Vector<float> load(const BFloat16* from) {
+  typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
+  Halves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  return reinterpret_cast<Vector<float> >(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
+}
+inline void store(Float16* to, Vector<float> vector) {
+  for (int lane = 0; lane < kLanes<float>; ++lane) to[lane] = Float16(vector[lane]);
+}
+
+#endif
+
+template <typename V, int Lanes>
+inline void transpose(V (&rows)[Lanes]) {
+  std::remove_cvref_t<decltype(rows[0][0])> square[Lanes][Lanes];
+  std::memcpy(square, rows, sizeof square);
+  for (int row = 0; row < Lanes; ++row) {
+    for (int column = 0; column < row; ++column)
+      std::swap(square[row][column], square[column][row]);
+  }
+  std::memcpy(rows, square, sizeof square);
+}
+
+template <typename T, int Count>
+inline void sum_lanes(const Vector<T> (&vectors)[Count], T (&sums)[Count]) {
+  for (int i = 0; i < Count; ++i) {
+    sums[i] = 0;
+    for (int lane = 0; lane < kLanes<T>; ++lane) sums[i] += vectors[i][lane];
+  }
+}
+
+// Combines `term(0)` to `term(count - 1)`, at least one. The running totals fill four vectors,
+// which hides the latency of `combine` and keeps the rounding error of a sum small.
+template <typename T, typename Term, typename Combine>
+[[gnu::always_inline]] inline T fold_terms(int64_t count, Term term, Combine combine) {
+  constexpr int kTotals = 4 * kLanes<T>;
+  int64_t next = 1;
+  T total = term(0);
+  if (count >= kTotals) {
+    T totals[kTotals];
+    for (int lane = 0; lane < kTotals; ++lane) totals[lane] = term(lane);
+    for (next = kTotals; next + kTotals <= count; next += kTotals) {
+      _Pragma("GCC unroll 4") for (int lane = 0; lane < kTotals; ++lane) {
+        totals[lane] = combine(totals[lane], term(next + lane));
+      }
+    }
+    LAZULITE_UNROLL
+    for (int half = kTotals / 2; half > 0; half /= 2) {
+      _Pragma("GCC unroll 2") for (int lane = 0; lane < half; ++lane) {
+        totals[lane] = combine(totals[lane], totals[lane + half]);
+      }
+    }
+    total = totals[0];
+  }
+  for (; next < count; ++next) total = combine(total, term(next));
+  return total;
+}
+
+}  // namespace lazulite::cpu::LAZULITE_ISA

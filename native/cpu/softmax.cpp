@@ -1,0 +1,97 @@
+#include "cpu/rows.h"
+
+namespace lazulite::cpu {
+namespace {
+
+constexpr int64_t kWorkPerElement = 6;
+
+// Calls `finish(row, logits, exponentials, their shift and sum)` for each row of the first input.
+template <typename T, typename Finish>
+void for_each_exponentiated_row(const Call& call, Finish finish) {
+  const Tensor logits = row_major(call.input(0));
+  const int64_t width = logits.size(-1);
+  parallel_ranges(row_count(logits), kWorkPerElement * width, [&](int64_t begin, int64_t end) {
+    const RowAccess<T> rows(logits);
+    const Scratch<T> buffer(width);
+    for (int64_t row = begin; row < end; ++row) {
+      const T* x = rows.read(row);
+      finish(row, x, buffer.data(), Exponentials<T>::of(buffer.data(), x, width));
+    }
+  });
+}
+
+template <typename T>
+void store_row(const Tensor& result, int64_t row, const T* values) {
+  const int64_t width = result.size(-1);
+  loops().elementwise.cast(dtype_of<T>, result.dtype)(result.at(row * width), width, values);
+}
+
+Tensor checked_targets(const Call& call) {
+  const Tensor targets = as_indices(call.input(1));
+  const int64_t classes = call.input(0).size(-1);
+  for (int64_t target : std::span(targets.as<int64_t>(), targets.size())) {
+    if (target < 0 || target >= classes) {
+      fail<OutOfRange>("cross_entropy", "The target ", target, " is not one of ", classes,
+                       " classes.");
+    }
+  }
+  return targets;
+}
+
+}  // namespace
+
+void softmax(const Call& call) {
+  Tensor& result = call.output();
+  result.allocate();
+  dispatch_real(result.dtype, [&]<typename T>() {
+    for_each_exponentiated_row<T>(
+        call, [&](int64_t row, const T*, T* values, Exponentials<T> total) {
+          loops().rows.of<T>().scale(values, values, 1 / total.sum, result.size(-1));
+          store_row(result, row, values);
+        });
+  });
+}
+
+void logsumexp(const Call& call) {
+  Tensor& result = call.output();
+  result.allocate();
+  const int64_t width = call.input(0).size(-1);
+  dispatch_real(result.dtype, [&]<typename T>() {
+    for_each_exponentiated_row<T>(call, [&](int64_t row, const T* x, T*, Exponentials<T> total) {
+      const bool is_infinite =
+          total.shift == INFINITY && std::none_of(x, x + width, [](T v) { return v != v; });
+      const T value = is_infinite ? total.shift : total.shift + std::log(total.sum);
+      store_row(result, row, &value);
+    });
+  });
+}
+
+void cross_entropy(const Call& call) {
+  const Tensor targets = checked_targets(call);
+  Tensor& result = call.output();
+  result.allocate();
+  dispatch_real(result.dtype, [&]<typename T>() {
+    for_each_exponentiated_row<T>(call, [&](int64_t row, const T* x, T*, Exponentials<T> total) {
+      // The difference comes first, so that a huge common offset costs no digits.
+      result.as<T>()[row] = (total.shift - x[targets.as<int64_t>()[row]]) + std::log(total.sum);
+    });
+  });
+}
+
+void cross_entropy_backward(const Call& call) {
+  const Tensor targets = checked_targets(call);
+  const Tensor cotangents = row_major(call.input(2));
+  Tensor& result = call.output();
+  result.allocate();
+  dispatch_real(result.dtype, [&]<typename T>() {
+    for_each_exponentiated_row<T>(
+        call, [&](int64_t row, const T*, T* values, Exponentials<T> total) {
+          const T cotangent = cotangents.as<T>()[row];
+          loops().rows.of<T>().scale(values, values, cotangent / total.sum, result.size(-1));
+          values[targets.as<int64_t>()[row]] -= cotangent;
+          store_row(result, row, values);
+        });
+  });
+}
+
+}  // namespace lazulite::cpu

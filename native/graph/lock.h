@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+
+namespace lazulite {
+
+// How the core cooperates with a program that has a global lock of its own, as Python does.
+struct Embedder {
+  // Runs `work` with the embedder's lock let go.
+  void (*without_lock)(const std::function<void()>& work) = [](const auto& work) { work(); };
+  // Throws if the user has asked to stop.
+  void (*check_interrupt)() = [] {};
+};
+Embedder& embedder();
+
+// Held to evaluate a graph or to walk one; building needs no lock. A thread may take it again.
+// A host node takes the embedder's lock while this one is held, so whoever waits lets that go.
+class GraphLock {
+ public:
+  GraphLock() { acquire(); }
+  ~GraphLock() { release(); }
+  GraphLock(const GraphLock&) = delete;
+
+  static void acquire();
+  static void release();
+  // Instead of `release`, in the child of a fork made with the lock held.
+  static void release_in_child();
+};
+
+}  // namespace lazulite

@@ -1,0 +1,188 @@
+#include "ops/checks.h"
+#include "ops/ops.h"
+
+namespace lazulite {
+namespace {
+
+using ops::MaybeArray;
+
+Arrays with_present(Arrays arrays, std::initializer_list<MaybeArray> optionals) {
+  for (const MaybeArray& array : optionals) {
+    if (array) arrays.push_back(*array);
+  }
+  return arrays;
+}
+
+Array as_float(const Array& a) { return ops::cast(a, at_least_float(a.dtype())); }
+
+// The input, which must be rows of real numbers.
+const Type& real_rows(const Query& query) {
+  infer::require_rank(query, query.input(0), 1);
+  infer::require_floating(query, query.input(0));
+  return query.input(0);
+}
+
+// Positions and lengths are one integer for all, or one for each sequence.
+void check_per_sequence(const Query& query, const Type& type, const char* role) {
+  infer::require_integer(query, type, role);
+  const int64_t batch = query.input(0).size(0);
+  if (type.rank() > 1 || (type.size() != 1 && type.size() != batch)) {
+    fail(query.name, "Expected the ", role, " as a scalar, or one for each of ", batch,
+         " sequences, but their shape is ", type.shape, ".");
+  }
+}
+
+Arrays apply_attention(Op op, Arrays operands, const MaybeArray& mask, const MaybeArray& sinks,
+                       const MaybeArray& length, double scale, bool causal, int64_t window) {
+  Arrays inputs = ops::promoted(std::move(operands));
+  const Dtype dtype = inputs[0].dtype();
+  const auto add_scores = [&](const Array& scores, const char* role) {
+    if (promote(scores.dtype(), dtype) != dtype) {
+      fail("attention", "The ", role, " has the type ", scores.dtype(),
+           ", which does not promote to the result's ", dtype, ".");
+    }
+    inputs.push_back(ops::cast(scores, dtype));
+  };
+  if (mask && mask->dtype() == Dtype::Bool) inputs.push_back(*mask);
+  if (mask && mask->dtype() != Dtype::Bool) add_scores(*mask, "mask");
+  if (sinks) add_scores(*sinks, "array of sinks");
+  if (length) inputs.push_back(*length);
+  const args::Attention arguments{
+      scale, causal, window, mask.has_value(), sinks.has_value(), length.has_value()};
+  return apply_multiple(op, std::move(inputs), make_attributes(arguments));
+}
+
+}  // namespace
+
+Array ops::softmax(const Array& a) { return apply(Op::Softmax, {as_float(a)}); }
+Array ops::logsumexp(const Array& a) { return apply(Op::LogSumExp, {as_float(a)}); }
+
+Types infer::softmax(const Query& query) { return {real_rows(query)}; }
+
+Types infer::logsumexp(const Query& query) {
+  Type result = real_rows(query);
+  result.shape.back() = 1;
+  return {result};
+}
+
+Array ops::cross_entropy(const Array& logits, const Array& targets) {
+  return apply(Op::CrossEntropy, {logits, targets});
+}
+
+Types infer::cross_entropy(const Query& query) {
+  const Type& logits = real_rows(query);
+  require_integer(query, query.input(1), "targets");
+  require_shape(query, query.input(1), without_last(logits.shape, 1), "targets");
+  return {{compute_type(logits.dtype), query.input(1).shape}};
+}
+
+Array ops::cross_entropy_backward(const Array& logits, const Array& targets,
+                                  const Array& cotangent) {
+  return apply(Op::CrossEntropyBackward,
+               {logits, targets, cast(cotangent, compute_type(logits.dtype()))});
+}
+
+Types infer::cross_entropy_backward(const Query& query) {
+  require_shape(query, query.input(2), cross_entropy(query)[0].shape, "cotangent");
+  return {query.input(0)};
+}
+
+Array ops::rms_norm(const Array& x, const MaybeArray& weight, double eps) {
+  return apply(Op::RmsNorm, promoted(with_present({x}, {weight})),
+               args::Norm{eps, false, weight.has_value(), false});
+}
+
+Array ops::layer_norm(const Array& x, const MaybeArray& weight, const MaybeArray& bias,
+                      double eps) {
+  return apply(Op::LayerNorm, promoted(with_present({x}, {weight, bias})),
+               args::Norm{eps, true, weight.has_value(), bias.has_value()});
+}
+
+Types infer::norm(const Query& query) {
+  const Type& x = real_rows(query);
+  for (const Type* parameter : query.inputs.subspan(1)) {
+    require_shape(query, *parameter, {x.size(-1)}, "weight and the bias");
+  }
+  return {x};
+}
+
+Arrays ops::norm_backward(const Array& x, const Array& cotangent, const MaybeArray& weight,
+                          double eps, bool centered) {
+  return apply_multiple(Op::NormBackward, promoted(with_present({x, cotangent}, {weight})),
+                        make_attributes(args::Norm{eps, centered, weight.has_value(), false}));
+}
+
+Types infer::norm_backward(const Query& query) {
+  const Type& x = real_rows(query);
+  const Type weight{x.dtype, {x.size(-1)}};
+  require_shape(query, query.input(1), x.shape, "cotangent");
+  if (query.inputs.size() > 2) require_shape(query, query.input(2), weight.shape, "weight");
+  return {x, weight};
+}
+
+Array ops::rope(const Array& x, const Array& positions, const Array& frequencies, int64_t dims,
+                bool traditional, double scale) {
+  return apply(Op::Rope, {x, positions, as_float(frequencies)},
+               args::Rope{dims, traditional, scale});
+}
+
+Types infer::rope(const Query& query) {
+  const Type& x = real_rows(query);
+  const int64_t dims = query.arguments<args::Rope>().dims;
+  require_rank(query, x, 3);
+  if (dims <= 0 || dims % 2 != 0 || dims > x.size(-1)) {
+    fail(query.name, "dims must be even, positive and at most ", x.size(-1), ", but is ", dims,
+         ".");
+  }
+  check_per_sequence(query, query.input(1), "offsets");
+  require_floating(query, query.input(2));
+  require_shape(query, query.input(2), {dims / 2}, "frequencies");
+  return {x};
+}
+
+Array ops::attention(const Array& q, const Array& k, const Array& v, const MaybeArray& mask,
+                     const MaybeArray& sinks, const MaybeArray& length, double scale, bool causal,
+                     int64_t window) {
+  return apply_attention(Op::Attention, {q, k, v}, mask, sinks, length, scale, causal, window)[0];
+}
+
+Types infer::attention(const Query& query) {
+  const Type& q = real_rows(query);
+  const Type& k = query.input(1);
+  const Type& v = query.input(2);
+  const auto refuse = [&](const char* reason) {
+    fail(query.name, reason, ", but q, k and v have the shapes ", q.shape, ", ", k.shape, " and ",
+         v.shape, ".");
+  };
+  if (q.rank() != 4 || k.rank() != 4 || v.rank() != 4) refuse("Expected four dimensions");
+  if (q.size(0) != k.size(0)) refuse("The batch sizes must agree");
+  if (q.size(3) != k.size(3)) refuse("Queries and keys must have one head size");
+  if (without_last(k.shape, 1) != without_last(v.shape, 1)) refuse("Each key needs one value");
+  if (k.size(1) == 0 || q.size(1) % k.size(1) != 0) refuse("Key heads must divide query heads");
+
+  const auto& arguments = query.arguments<args::Attention>();
+  if (arguments.window < 0) fail(query.name, "The window cannot be negative.");
+  const auto [mask, sinks, length] = arguments.optionals<Type>(query.inputs);
+  const Dims scores{q.size(0), q.size(1), q.size(2), k.size(2)};
+  if (mask && !broadcasts_to(mask->shape, scores)) {
+    fail(query.name, "Cannot broadcast a mask of shape ", mask->shape, " to ", scores, ".");
+  }
+  if (sinks) require_shape(query, *sinks, {q.size(1)}, "sinks");
+  if (length) check_per_sequence(query, *length, "lengths");
+  return {{q.dtype, {q.size(0), q.size(1), q.size(2), v.size(3)}}};
+}
+
+Arrays ops::attention_backward(const Array& q, const Array& k, const Array& v,
+                               const Array& cotangent, const MaybeArray& mask,
+                               const MaybeArray& sinks, const MaybeArray& length, double scale,
+                               bool causal, int64_t window) {
+  return apply_attention(Op::AttentionBackward, {q, k, v, cotangent}, mask, sinks, length, scale,
+                         causal, window);
+}
+
+Types infer::attention_backward(const Query& query) {
+  require_shape(query, query.input(3), attention(query)[0].shape, "cotangent");
+  return {query.input(0), query.input(1), query.input(2)};
+}
+
+}  // namespace lazulite

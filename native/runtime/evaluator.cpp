@@ -1,0 +1,149 @@
+#include "runtime/evaluator.h"
+
+#include <chrono>
+
+#include "graph/lock.h"
+#include "runtime/plan.h"
+#include "runtime/schedule.h"
+
+namespace lazulite {
+namespace {
+
+// Below this many elements, letting go of the embedder's lock would cost more than the work.
+constexpr int64_t kLargeWork = 1 << 17;
+
+uint64_t evaluations_so_far = 0;
+
+// The node is handed back, not destroyed, since that may run the embedder's code.
+Ref<Node> mark_ready(Value& value) {
+  value.ready.store(true, std::memory_order_release);
+  if (!value.is_traced()) return std::move(value.node);
+  value.trace->holding_history.emplace_back(&value);
+  return {};
+}
+
+// Fetches a value from the finished node with several outputs that computed it.
+void collect(Value& value) {
+  if (value.is_ready()) return;
+  Node& node = *value.node;
+  Tensor& result = node.results[value.id - node.id];
+  value.tensor.share(result);
+  if (!node.results_are_shared && !value.is_traced()) result.storage.reset();
+  mark_ready(value);
+}
+
+class Evaluation {
+ public:
+  explicit Evaluation(std::span<const Array> roots) : schedule_(roots) {}
+
+  // Returns false if another evaluation ran inside this one (from a host node, a signal handler or
+  // a finalizer), since the schedule may then point at nodes that are gone.
+  bool run() {
+    if (schedule_.work() < kLargeWork) return run_tasks();
+    is_long_ = true;
+    bool complete = false;
+    embedder().without_lock([&] { complete = run_tasks(); });
+    return complete;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  bool run_tasks() {
+    Task task;
+    while (schedule_.next(task)) {
+      run_task(task);
+      poll_interrupt();
+      if (evaluations_so_far != number_) return false;
+    }
+    return true;
+  }
+
+  void poll_interrupt() {
+    if (!is_long_) return;
+    const Clock::time_point now = Clock::now();
+    if (now < next_poll_) return;
+    const bool is_first = next_poll_ == Clock::time_point();
+    next_poll_ = now + std::chrono::milliseconds(50);
+    if (!is_first) embedder().check_interrupt();
+  }
+
+  void run_task(const Task& task) {
+    Node& node = task.node();
+    if (node.running) fail("eval", "An array was asked for while it was being computed.");
+    if (node.op == Op::Placeholder) {
+      fail("eval",
+           "Cannot evaluate an array that depends on an argument of compile or vmap: it has no "
+           "data while the function is traced. Return it, or pass what it depends on as an input.");
+    }
+
+    const bool keeps_history = task.last->is_traced();
+    SmallVector<const Tensor*, 8> inputs;
+    uint64_t expendable = 0;
+    for (size_t i = 0; i < task.inputs.size(); ++i) {
+      Value& input = *task.inputs[i];
+      collect(input);
+      inputs.push_back(&input.tensor);
+      if (i < 64 && !keeps_history && input.use_count() == task.input_uses[i]) {
+        expendable |= uint64_t{1} << i;
+      }
+    }
+    SmallVector<Tensor*, 4> outputs;
+    for (Value* output : task.outputs) outputs.push_back(&output->tensor);
+    for (Tensor& result : node.results) outputs.push_back(&result);
+
+    node.running = true;
+    try {
+      launch(task, {node.op, node.attributes.get(), inputs, outputs, expendable});
+    } catch (...) {
+      node.running = false;
+      for (Tensor* output : outputs) output->storage.reset();
+      throw;
+    }
+    node.running = false;
+    node.finished = true;
+
+    // What the task lets go of is destroyed only once all of its outputs are ready.
+    SmallVector<Ref<Node>, 4> spent_nodes;
+    Arrays spent_inputs;
+    if (task.outputs.empty() && !keeps_history) spent_inputs = std::move(node.inputs);
+    for (Value* output : task.outputs) spent_nodes.push_back(mark_ready(*output));
+  }
+
+  void launch(const Task& task, const Call& call) {
+    Node& node = task.node();
+    if (node.op == Op::Compiled) return replay(node, call);
+    Backend& backend = backend_for(node.stream.device);
+    if (task.is_program()) return backend.run(task.program, call);
+    backend.run(call);
+  }
+
+  void replay(Node& node, const Call& call) {
+    const Plan& plan = call.arguments<Plan>();
+    if (!node.replay) {
+      node.replay = plan.start(call.inputs);
+      // Inputs that no one else holds now belong to the replay alone, which may write over them.
+      node.inputs.clear();
+    }
+    while (plan.step(*node.replay)) poll_interrupt();
+    plan.finish(*node.replay, call.outputs);
+    node.replay.reset();
+  }
+
+  const uint64_t number_ = ++evaluations_so_far;
+  Schedule schedule_;
+  bool is_long_ = false;
+  Clock::time_point next_poll_;
+};
+
+}  // namespace
+
+void eval(std::span<const Array> arrays) {
+  if (std::ranges::all_of(arrays, &Value::is_ready, &Array::value)) return;
+  const GraphLock lock;
+  while (!Evaluation(arrays).run()) {
+  }
+  for (const Array& array : arrays) collect(*array.value());
+}
+
+}  // namespace lazulite

@@ -1,0 +1,125 @@
+#include "runtime/recipe.h"
+
+#include <cstring>
+#include <map>
+#include <unordered_map>
+
+#include "graph/arguments.h"
+#include "graph/tape.h"
+
+namespace lazulite {
+namespace {
+
+// A large array of one value is cheaper to fill again than to keep, and can then be donated.
+std::vector<TapeEntry> nodes_of_large_fill(const Array& constant) {
+  constexpr int64_t kLarge = 4096;
+  if (constant.size() < kLarge) return {};
+  std::optional<TapeEntry> copy = producer_of(constant);
+  if (!copy || copy->op != Op::Copy) return {};
+  std::optional<TapeEntry> broadcast = producer_of(copy->inputs[0]);
+  if (!broadcast || broadcast->op != Op::Broadcast) return {};
+  copy->outputs = {constant};
+  broadcast->outputs = copy->inputs;
+  return {*broadcast, *copy};
+}
+
+}  // namespace
+
+class Recipe::Writer {
+ public:
+  explicit Writer(Recipe& recipe) : recipe_(recipe) {}
+
+  void add_input(const Array& input) { numbers_.emplace(input.id(), recipe_.value_count_++); }
+
+  void add(const TapeEntry& entry) {
+    Line line{entry.op, entry.stream, entry.attributes, {}, 0};
+    size_t hash = static_cast<size_t>(entry.op);
+    for (const Array& input : entry.inputs) {
+      line.operands.push_back(number_of(input));
+      hash = hash * 1000003 + line.operands.back();
+    }
+    const Line* twin = find_twin(line, hash);
+    line.first_result = twin ? twin->first_result : recipe_.value_count_;
+    for (size_t i = 0; i < entry.outputs.size(); ++i) {
+      numbers_[entry.outputs[i].id()] = line.first_result + i;
+    }
+    if (twin) return;
+    recipe_.value_count_ += entry.outputs.size();
+    lines_by_hash_.emplace(hash, recipe_.lines_.size());
+    recipe_.lines_.push_back(std::move(line));
+  }
+
+  size_t number_of(const Array& array) {
+    if (!numbers_.contains(array.id())) {
+      for (const TapeEntry& entry : nodes_of_large_fill(array)) add(entry);
+    }
+    const auto [known, is_new] = numbers_.try_emplace(array.id());
+    if (is_new) known->second = add_constant(array);
+    return known->second;
+  }
+
+ private:
+  const Line* find_twin(const Line& line, size_t hash) const {
+    const auto [first, last] = lines_by_hash_.equal_range(hash);
+    for (auto candidate = first; candidate != last; ++candidate) {
+      const Line& other = recipe_.lines_[candidate->second];
+      if (other.op == line.op && other.stream == line.stream && other.operands == line.operands &&
+          (!line.attributes || line.attributes->equals(*other.attributes))) {
+        return &other;
+      }
+    }
+    return nullptr;
+  }
+
+  // Each Python number is an array of its own, so equal scalars are merged by their bits.
+  size_t add_constant(const Array& constant) {
+    const Value& value = *constant.value();
+    if (constant.rank() == 0 && value.is_ready() && !value.is_traced()) {
+      uint64_t bits = 0;
+      std::memcpy(&bits, value.tensor.data, size_of(constant.dtype()));
+      const auto [known, is_new] =
+          scalars_.try_emplace({constant.dtype(), bits}, recipe_.value_count_);
+      if (!is_new) return known->second;
+    }
+    recipe_.constants_.push_back(constant);
+    recipe_.constant_numbers_.push_back(recipe_.value_count_);
+    return recipe_.value_count_++;
+  }
+
+  Recipe& recipe_;
+  std::unordered_map<uint64_t, size_t> numbers_;
+  std::unordered_multimap<size_t, size_t> lines_by_hash_;
+  std::map<std::pair<Dtype, uint64_t>, size_t> scalars_;
+};
+
+Recipe::Recipe(const Arrays& inputs, const Arrays& outputs) {
+  Writer writer(*this);
+  for (const Array& input : inputs) writer.add_input(input);
+  for (const TapeEntry& entry : record_tape(outputs, inputs)) writer.add(entry);
+  for (const Array& output : outputs) outputs_.push_back(writer.number_of(output));
+}
+
+Arrays Recipe::instantiate(const Arrays& inputs, bool for_transforms) const {
+  std::vector<Array> values(value_count_);
+  std::ranges::copy(inputs, values.begin());
+  for (size_t i = 0; i < constants_.size(); ++i) values[constant_numbers_[i]] = constants_[i];
+  const auto look_up = [&](const Numbers& numbers) {
+    Arrays arrays;
+    for (size_t number : numbers) arrays.push_back(values[number]);
+    return arrays;
+  };
+
+  for (const Line& line : lines_) {
+    Arrays arrays = look_up(line.operands);
+    if (!for_transforms && line.op == Op::Custom) {
+      arrays.resize(line.attributes->as<args::Custom>().count);
+    } else if (for_transforms || (line.op != Op::Identity && line.op != Op::StopGradient)) {
+      const StreamScope scope(line.stream);
+      arrays = apply_multiple(line.op, std::move(arrays), line.attributes);
+    }
+    std::ranges::move(arrays, values.begin() + line.first_result);
+  }
+  return look_up(outputs_);
+}
+
+}  // namespace lazulite
