@@ -133,20 +133,21 @@ def _differentiate(
                 f"[{name}] Cannot differentiate {keyword!r} in a call with the keyword "
                 f"arguments {list(kwargs)}."
             )
-    chosen = [args[position] for position in positions] + [kwargs[keyword] for keyword in names]
-
     with Trace() as trace:
-        sources = [trace.watch(a) for a in arrays_of(chosen)]
-        template = rebuild_tree(chosen, sources)
-        loan = Loan(name, map(fresh_handle, sources))
+        loan = Loan(name, trace.watch)
         try:
-            arguments = list(args)
+            arguments, chosen = list(args), []
             for position in positions:
                 arguments[position] = loan.lend(args[position])
+                chosen.append(arguments[position])
             for keyword in names:
                 kwargs[keyword] = loan.lend(kwargs[keyword])
+                chosen.append(kwargs[keyword])
+            # The function may update its handles in place.
+            sources = list(map(fresh_handle, arrays_of(chosen)))
             if not sources:
                 raise ValueError(f"[{name}] The arguments to differentiate hold no arrays.")
+            template = rebuild_tree(chosen, sources)
             result = fun(*arguments, **kwargs)
         finally:
             loan.settle()

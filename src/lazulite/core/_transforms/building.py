@@ -75,7 +75,7 @@ def unbroadcast(cotangent: array, like: array) -> array:
             cotangent = native.reduce("sum", cotangent, axes, len(axes) != added)
         if cotangent.ndim != len(wanted):
             cotangent = native.reshape(cotangent, wanted)
-    return convert(cotangent, like.dtype)
+    return cotangent if cotangent.dtype is like.dtype else convert(cotangent, like.dtype)
 
 
 def move_axis(a: array, source: int, destination: int) -> array:

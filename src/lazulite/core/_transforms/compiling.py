@@ -3,9 +3,10 @@
 import contextlib
 import enum
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from lazulite import _native as native
 from lazulite._native import Plan, Trace, array, flatten_tree, rebuild_tree, refill_tree, value_id
@@ -126,11 +127,16 @@ class Compiled:
         with self._lock:
             return self._run((args, kwargs), self._inputs.tree(), self._outputs.tree())
 
+    # A module may hold a compiled function, and be copied or pickled as if it held a plain one.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Copy and pickle as a function does, by name, so that a module may hold one."""
-        name: str | None = getattr(self, "__qualname__", None)
-        arguments = (self._fun, self._inputs.given, self._outputs.given, self._shapeless)
-        return name or (Compiled, arguments)
+        name: str = getattr(self, "__qualname__", "")
+        if name and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Compiled, (self._fun, self._inputs.given, self._outputs.given, self._shapeless)
 
     def _run(self, arguments: _Arguments, inputs: object, outputs: object) -> Any:
         arrays, tree_key = flatten_tree((arguments, inputs), not self._shapeless)

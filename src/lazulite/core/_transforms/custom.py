@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from lazulite import _native as native
-from lazulite._native import array, is_traced, rebuild_tree
+from lazulite._native import OutOfRangeError, array, is_traced, rebuild_tree
 from lazulite.core._transforms.building import (
     batch_size,
     broadcast_to,
@@ -140,6 +140,10 @@ class _Call:
         results = []
         for output, axis, (shape, dtype) in zip(outputs, axes, self._types, strict=True):
             if axis is not None:
+                if not -output.ndim <= axis < output.ndim:
+                    raise OutOfRangeError(
+                        f"[custom_function] The vmap rule gave axis {axis} to shape {output.shape}."
+                    )
                 output, shape = move_axis(output, axis % output.ndim, 0), (size, *shape)
             results.append(convert(_expanded("vmap", output, shape), dtype))
         return results

@@ -9,6 +9,7 @@ from lazulite._native import array, flatten_tree, rebuild_tree, value_id
 Container: TypeAlias = list[Any] | dict[Any, Any]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_BRANCHES = (list, tuple, dict)
 _HOLE = array(0)
 
 
@@ -17,8 +18,12 @@ def wraps(name: str, function: object) -> Callable[[_Function], _Function]:
     if not callable(function):
         raise TypeError(f"[{name}] Expected a function, but received {type(function).__name__}.")
 
+    def has(attribute: str) -> bool:
+        return isinstance(getattr(function, attribute, None), str)
+
     def decorate(wrapper: _Function) -> _Function:
-        functools.update_wrapper(wrapper, function, updated=())
+        known = [a for a in ("__module__", "__name__", "__qualname__", "__doc__") if has(a)]
+        functools.update_wrapper(wrapper, function, assigned=known, updated=())
         return wrapper
 
     return decorate
@@ -30,7 +35,7 @@ def children(tree: Any) -> list[tuple[Any, Any]]:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict):
+    if isinstance(tree, _BRANCHES):
         for _, child in children(tree):
             yield from leaves(child)
     else:
@@ -41,7 +46,7 @@ def containers(tree: Any) -> Iterator[Container]:
     """The parts of `tree` that can change."""
     if isinstance(tree, list | dict):
         yield tree
-    if isinstance(tree, list | tuple | dict):
+    if isinstance(tree, _BRANCHES):
         for _, child in children(tree):
             yield from containers(child)
 
@@ -88,8 +93,8 @@ def entries_at_arrays(tree: Any, companion: Any, spread: bool) -> list[Any] | No
 
     A None in `companion` covers a whole branch of `tree`; with `spread`, so does any other leaf.
     """
-    if not isinstance(companion, list | tuple | dict):
-        whole = spread or companion is None or not isinstance(tree, list | tuple | dict)
+    if not isinstance(companion, _BRANCHES):
+        whole = spread or companion is None or not isinstance(tree, _BRANCHES)
         return [companion] * len(arrays_of(tree)) if whole else None
     if isinstance(tree, dict):
         alike = isinstance(companion, dict) and dict.keys(tree) == dict.keys(companion)
@@ -113,9 +118,9 @@ class Loan:
     module, has behaviour and attributes of its own, and so is filled in place.
     """
 
-    def __init__(self, name: str, stand_ins: Iterator[array]) -> None:
+    def __init__(self, name: str, stand_in: Callable[[array], array]) -> None:
         self._name = name
-        self._stand_ins = stand_ins
+        self._stand_in = stand_in
         self._originals: dict[int, tuple[Any, Any, int | None]] = {}
         self._lent: list[tuple[Container, Container, list[tuple[Any, Any]]]] = []
 
@@ -123,7 +128,7 @@ class Loan:
         twin: Any
         value = None
         if isinstance(tree, array):
-            twin = next(self._stand_ins)
+            twin = self._stand_in(tree)
             value = value_id(twin)
         elif isinstance(tree, tuple):
             twin = _tuple_like(tree, [self.lend(child) for child in tree])

@@ -4,6 +4,7 @@ None of them recurses. Values are named by their ids, and each rule runs on its 
 Rules write shapes into the graph, so a shapeless `compile` around a walk records each shape anew.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -17,6 +18,8 @@ ListFunction: TypeAlias = Callable[[list[array]], Sequence[array]]
 _Result = TypeVar("_Result")
 _Step: TypeAlias = tuple[Node, VjpRule, list[int], list[bool], list[int]]
 
+_NONES = itertools.repeat(None)
+
 
 def current_stream() -> Stream:
     return native.default_stream(native.default_device())
@@ -24,12 +27,12 @@ def current_stream() -> Stream:
 
 def _differentiable_steps(nodes: list[Node], active: set[int]) -> list[_Step]:
     """The nodes through which a derivative can flow from `active`, which gains their outputs."""
-    steps = []
+    steps, is_active = [], active.__contains__
     for node in nodes:
         rule = RULES[node.op].vjp
         if rule is not None:
             input_ids = node.input_ids
-            needed = [i in active for i in input_ids]
+            needed = list(map(is_active, input_ids))
             if True in needed:
                 output_ids = node.output_ids
                 active.update(output_ids)
@@ -42,46 +45,47 @@ def backward(
 ) -> list[array | None]:
     """The cotangent of each of `sources`, given those of `outputs`."""
     _sizes.fix_sizes()
-    source_ids = [value_id(source) for source in sources]
+    source_ids = list(map(value_id, sources))
     active = set(source_ids)
     steps = _differentiable_steps(tape(outputs, sources), active)
     sums: dict[int, array] = {}
 
     def deliver(ids: list[int], needed: list[bool], terms: Sequence[Any]) -> None:
         # A rule may leave out the trailing inputs that have no cotangent, such as indices.
-        for i, wanted, term in zip(ids, needed, terms, strict=False):
-            if wanted and term is not None:
-                so_far = sums.get(i)
+        for place, term in enumerate(terms):
+            if term is not None and needed[place]:
+                so_far = sums.get(ids[place])
                 if callable(term):
-                    sums[i] = term(so_far)
-                else:
-                    sums[i] = term if so_far is None else so_far + term
+                    term = term(so_far)
+                elif so_far is not None:
+                    term = so_far + term
+                sums[ids[place]] = term
 
     def seed(values: Sequence[array], terms: Tangents) -> None:
-        deliver([value_id(value) for value in values], [True] * len(values), terms)
+        deliver(list(map(value_id, values)), [True] * len(values), terms)
 
-    def visit(step: _Step, incoming: list[array | None]) -> None:
-        node, rule, input_ids, needed, _ = step
+    def visit(step: _Step) -> None:
+        node, rule, input_ids, needed, output_ids = step
+        incoming = list(map(sums.pop, output_ids, _NONES))
         outgoing = rule(node, incoming, needed)
-        if isinstance(outgoing, Detour):
+        if type(outgoing) is Detour:
             steps.extend(_differentiable_steps(tape(*outgoing), active))
             seed(outgoing.outputs, incoming)
         else:
             deliver(input_ids, needed, outgoing)
 
     seed(outputs, cotangents)
-    stream = current_stream()
+    stream, pending = current_stream(), sums.keys()
     while steps:
         step = steps.pop()
-        if sums.keys().isdisjoint(step[-1]):
+        if pending.isdisjoint(step[-1]):
             continue
-        incoming = [sums.pop(i, None) for i in step[-1]]
         if step[0].stream == stream:
-            visit(step, incoming)
+            visit(step)
         else:
             with StreamContext(step[0].stream):
-                visit(step, incoming)
-    return [sums.get(i) for i in source_ids]
+                visit(step)
+    return list(map(sums.get, source_ids))
 
 
 def _live_nodes(

@@ -69,7 +69,7 @@ def attention(
     if causal:
         visible = visible & (distance >= 0)
     if window:
-        visible = visible & (distance < window)
+        visible = visible & (abs(distance) < window)
     scores = where(visible, scores, hidden)
     if sinks is not None:
         column = native.broadcast(sinks[:, None, None], (batch, heads, queries, 1))

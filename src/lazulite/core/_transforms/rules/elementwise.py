@@ -40,10 +40,11 @@ def elementwise_maps(op: str, *maps: Formula | None, adjoint: Formula | None = N
     def vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
         (g,), values = cotangents, node.inputs + node.outputs
         formulas = complex_maps if adjoint or g.dtype is native.complex64 else maps
-        return [
-            unbroadcast(formula(g, *values), x) if need and formula else None
-            for formula, need, x in zip(formulas, needed, values, strict=False)
-        ]
+        results: list[array | None] = [None] * len(formulas)
+        for i, formula in enumerate(formulas):
+            if needed[i] and formula:
+                results[i] = unbroadcast(formula(g, *values), values[i])
+        return results
 
     def jvp(node: Node, tangents: list[Any]) -> Tangents:
         *inputs, y = node.inputs + node.outputs
