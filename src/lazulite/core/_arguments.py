@@ -64,9 +64,21 @@ def new_handle(a: array) -> array:
     return _native.cast(a, a.dtype)
 
 
+def private_copy(a: array) -> array:
+    """The same value in fresh memory, which later writes through a NumPy view of `a` miss."""
+    copy = _native.copy(a)
+    if not _native.is_traced(copy):
+        _native.eval(copy)
+    return copy
+
+
 def as_dtype(value: object, dtype: Dtype) -> array:
     """`value` converted straight to `dtype`, so that no default dtype rounds it on the way."""
-    return _native.cast(value, dtype) if isinstance(value, array) else array(value, dtype)
+    if isinstance(value, array):
+        return _native.cast(value, dtype)
+    if type(value) is int and dtype.kind in "iu":
+        return as_array(value, dtype)  # which refuses what does not fit, where `array` wraps
+    return array(value, dtype)
 
 
 def as_arrays(a: object, b: object) -> tuple[array, array]:

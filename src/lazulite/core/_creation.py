@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 from lazulite import _native
 from lazulite._native import Dtype, array, as_array, float32, float64, int32, int64, uint64
-from lazulite.core._arguments import Ints, as_dtype, as_ints, flatten_all, new_handle
+from lazulite.core._arguments import Ints, as_dtype, as_ints, flatten_all, new_handle, private_copy
 from lazulite.core._elementwise import abs, cos
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
 from lazulite.core._shapes import broadcast_arrays
@@ -40,7 +40,7 @@ def asarray(a: object, dtype: Dtype | None = None, *, copy: bool | None = None) 
     """
     if isinstance(a, array):
         if dtype is None or dtype is a.dtype:
-            return _native.copy(a) if copy else new_handle(a)
+            return private_copy(a) if copy else new_handle(a)
     elif not copy and (hasattr(a, "__dlpack__") or isinstance(a, memoryview)):
         shared = _native.share(a, copy)
         if shared.dtype is (dtype or (float32 if shared.dtype is float64 else shared.dtype)):
@@ -165,6 +165,8 @@ def arange(
 
     The default dtype is float32 if any argument is a float, else int32 if they fit, else int64.
     """
+    if type(start) is int and stop is step is dtype is None and 0 <= start < 2**31:
+        return _native.arange(0, 1, start, int32)
     if isinstance(step, Dtype):  # arange(stop, step, dtype)
         stop, step, dtype = None, stop, step
     if stop is None:

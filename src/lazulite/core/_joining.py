@@ -81,8 +81,10 @@ def split(
 
 def _repeat_at(a: array, place: int, count: int) -> array:
     """`a` repeated along a new axis."""
-    shape = fixed_shape(a)
     expanded = _native.expand_dims(a, (place,))
+    if 0 < count <= 4:  # a few long copies are faster than many tiny ones
+        return _native.concatenate([expanded] * count, place)
+    shape = fixed_shape(a)
     return _native.broadcast(expanded, (*shape[:place], count, *shape[place:]))
 
 
@@ -193,7 +195,10 @@ def pad(
     if mode == "constant":
         pairs = list(zip(fixed_shape(a), widths, strict=True))
         shape = [before + size + after for size, (before, after) in pairs]
-        padded = full(shape, as_dtype(constant_values, a.dtype))
+        value = as_dtype(constant_values, a.dtype)
+        if value.size != 1:
+            raise ValueError(f"[pad] Expected one constant value, but received {value.shape}.")
+        padded = full(shape, value.reshape(()))
         padded[tuple(slice(before, before + size) for size, (before, _) in pairs)] = a
         return padded
     if mode not in ("edge", "reflect", "symmetric"):

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 from lazulite import _native
 from lazulite._native import Dtype, array, bfloat16, uint8
 from lazulite.core import _joining, _math, _matrices, _reductions, _scans, _shapes
-from lazulite.core._arguments import flatten_all, new_handle
+from lazulite.core._arguments import flatten_all, new_handle, private_copy
 from lazulite.core._array_api import __array_api_version__
 from lazulite.core._creation import zeros
 from lazulite.core._indexing import ArrayAt
@@ -142,8 +142,7 @@ _MEMBERS: dict[str, object] = {
     "__bytes__": _to_bytes,
     "__reduce__": lambda a: (_from_bytes, (_to_bytes(a), a.dtype, a.shape)),
     "__copy__": new_handle,
-    # A copy of the memory, so that a write through a NumPy view of `a` does not reach it.
-    "__deepcopy__": lambda a, memo: _native.copy(a),
+    "__deepcopy__": lambda a, memo: private_copy(a),
     "__array__": _to_numpy,
     "__array_namespace__": _namespace,
 }
