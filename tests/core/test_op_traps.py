@@ -133,6 +133,10 @@ def test_integers_are_not_rounded_or_wrapped_on_the_way():
         mx.zeros(2, mx.uint8)[[0]] = -1
 
 
+def test_the_deviation_of_constant_data_has_a_zero_gradient():
+    assert mx.grad(mx.std)(mx.ones(3)).tolist() == [0, 0, 0]
+
+
 def test_shapeless_compilation_follows_the_sizes():
     rng = np.random.default_rng(0)
     for function in [

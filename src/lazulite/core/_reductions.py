@@ -182,7 +182,10 @@ def std(
 ) -> array:
     """The standard deviation over `axis`: the square root of `var`."""
     a, ddof = as_array(a), ddof if correction is None else correction
-    return _narrowed(sqrt(_variance("std", a, axis, keepdims, ddof)), a)
+    variance = _variance("std", a, axis, keepdims, ddof)
+    # The root's slope is infinite at zero, which would make the gradient of constant data NaN.
+    is_constant = variance == 0
+    return _narrowed(_where(is_constant, 0, sqrt(_where(is_constant, 1, variance))), a)
 
 
 def _refuse_empty(name: str, a: array, axes: Sequence[int]) -> None:
