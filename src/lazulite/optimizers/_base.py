@@ -139,6 +139,11 @@ class Optimizer:
             ]
             kind: Any = type(gradients)
             return kind(*results) if hasattr(kind, "_fields") else kind(results)
+        if gradients.shape != parameters.shape and gradients.ndim:
+            raise ValueError(
+                f"[{type(self).__name__}] A parameter of shape {parameters.shape} was given a "
+                f"gradient of shape {gradients.shape}."
+            )
         if not state:
             self.init_single(parameters, state)
         return apply(gradients, parameters, state)
@@ -162,6 +167,10 @@ def _branch(state: Any, key: Any, gradients: Any) -> Any:
     return branch
 
 
+def _accept_any(path: str, gradient: mx.array) -> bool:
+    return True
+
+
 class MultiOptimizer(Optimizer):
     """Gives each parameter to the first optimizer whose filter accepts it.
 
@@ -181,7 +190,7 @@ class MultiOptimizer(Optimizer):
                 f"not {len(filters)} filters and {len(optimizers)} optimizers."
             )
         self.optimizers = list(optimizers)
-        self.filters = [*filters, lambda path, gradient: True]
+        self.filters = [*filters, _accept_any]
 
     @property
     def state(self) -> State:

@@ -218,13 +218,13 @@ class AdamW(Adam):
         super().__init__(learning_rate, betas, eps, bias_correction)
         self.weight_decay = weight_decay
 
-    def _shrinkage(self) -> mx.array:
-        return self.learning_rate * self.weight_decay
+    def _kept_fraction(self) -> mx.array:
+        return 1 - self.learning_rate * self.weight_decay
 
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         w = widen(parameter)
         if self.weight_decay:
-            w = w - self._once_a_step(self._shrinkage) * w
+            w = w * self._once_a_step(self._kept_fraction)
         return narrow(super().apply_single(gradient, w, state), parameter.dtype)
 
 

@@ -46,11 +46,11 @@ class _Standardizing(Module):
     def _extra_repr(self) -> str:
         return f"{self.dims}, eps={self.eps}, affine={'weight' in self}"
 
-    def _standardize(self, x: mx.array, axes: tuple[int, ...]) -> mx.array:
-        wide = widen(x)
-        centered = wide - mx.mean(wide, axes, keepdims=True)
-        variance = mx.mean(mx.square(centered), axes, keepdims=True)
-        return narrow(centered * mx.rsqrt(variance + self.eps), x.dtype)
+    def _standardize_groups(self, grouped: mx.array) -> mx.array:
+        """Standardises (batch, ..., groups) over all the axes between."""
+        groups_first = mx.moveaxis(grouped, -1, 1)
+        rows = mx.fast.layer_norm(mx.flatten(groups_first, 2), None, None, self.eps)
+        return mx.moveaxis(mx.unflatten(rows, 2, groups_first.shape[2:]), 1, -1)
 
     def _affine(self, x: mx.array) -> mx.array:
         return self.weight * x + self.bias if "weight" in self else x
@@ -83,7 +83,7 @@ class InstanceNorm(_Standardizing):
                 f"[InstanceNorm] The input needs at least 3 dimensions, (batch, ..., channels), "
                 f"but has shape {x.shape}."
             )
-        return self._affine(self._standardize(x, tuple(range(1, x.ndim - 1))))
+        return self._affine(self._standardize_groups(x))
 
 
 class GroupNorm(_Standardizing):
@@ -120,12 +120,12 @@ class GroupNorm(_Standardizing):
                 f"[GroupNorm] The input must be (batch, ..., channels) with channels that divide "
                 f"into {self.num_groups} groups, but has shape {x.shape}."
             )
-        space = tuple(range(1, x.ndim - 1))
         size = x.shape[-1] // self.num_groups
         if self.pytorch_compatible:
-            grouped = self._standardize(mx.unflatten(x, -1, (self.num_groups, size)), (*space, -1))
+            runs = mx.unflatten(x, -1, (self.num_groups, size))
+            grouped = self._standardize_groups(runs.swapaxes(-1, -2)).swapaxes(-1, -2)
         else:
-            grouped = self._standardize(mx.unflatten(x, -1, (size, self.num_groups)), (*space, -2))
+            grouped = self._standardize_groups(mx.unflatten(x, -1, (size, self.num_groups)))
         return self._affine(mx.flatten(grouped, -2))
 
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import lazulite.core as mx
 from lazulite.nn._checks import Sizes, per_axis
+from lazulite.nn._precision import narrow, widen
 from lazulite.nn.layers.base import Module
 
 
@@ -22,12 +23,7 @@ class _Pool(Module):
     def _extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
-    @property
-    def _window_axes(self) -> tuple[int, ...]:
-        return tuple(range(2, 2 * self._axes + 1, 2))
-
-    def _windows(self, x: mx.array, fill: float) -> mx.array:
-        """A view of shape (batch, windows, kernel, ..., windows, kernel, channels)."""
+    def _pad(self, x: mx.array, fill: float) -> mx.array:
         name = type(self).__name__
         if x.ndim != self._axes + 2:
             raise ValueError(
@@ -36,26 +32,21 @@ class _Pool(Module):
             )
         if any(self.padding):
             x = mx.pad(x, [(0, 0), *((p, p) for p in self.padding), (0, 0)], constant_values=fill)
-        batch, *space, channels = x.shape
+        space = x.shape[1:-1]
+        if any(kernel > size for kernel, size in zip(self.kernel_size, space, strict=True)):
+            raise ValueError(
+                f"[{name}] The window {self.kernel_size} is larger than the padded input, {space}."
+            )
+        return x
 
-        shape, strides, covered = [batch], [math.prod(x.shape[1:])], [slice(None)]
-        for axis, (size, kernel, stride) in enumerate(
-            zip(space, self.kernel_size, self.stride, strict=True), start=1
-        ):
-            if kernel > size:
-                raise ValueError(
-                    f"[{name}] The window {self.kernel_size} is larger than the padded input, "
-                    f"{tuple(space)}."
-                )
-            count = (size - kernel) // stride + 1
-            step = math.prod(x.shape[axis + 1 :])
-            shape += [count, kernel]
-            strides += [step * stride, step]
-            covered.append(slice(count * kernel))
-        # Windows that tile the input are a reshape, whose gradient needs no scatter.
-        if self.stride == self.kernel_size:
-            return x[tuple(covered)].reshape(*shape, channels)
-        return mx.as_strided(x, (*shape, channels), (*strides, 1))
+    def _windows(self, x: mx.array, axis: int) -> mx.array:
+        """Puts two axes, (windows, kernel), in the place of one."""
+        kernel, stride = self.kernel_size[axis - 1], self.stride[axis - 1]
+        count = (x.shape[axis] - kernel) // stride + 1
+        if stride == kernel:  # Windows that tile the input need no copy.
+            covered = x[(*(slice(None),) * axis, slice(count * kernel))]
+            return mx.unflatten(covered, axis, (count, kernel))
+        return mx.take(x, stride * mx.arange(count)[:, None] + mx.arange(kernel), axis)
 
 
 class _MaxPool(_Pool):
@@ -64,12 +55,19 @@ class _MaxPool(_Pool):
             lowest: float = mx.iinfo(x.dtype).min
         else:
             lowest = False if x.dtype == mx.bool_ else -math.inf
-        return mx.max(self._windows(x, lowest), self._window_axes)
+        x = self._pad(x, lowest)
+        for axis in range(self._axes, 0, -1):
+            x = self._windows(x, axis)
+        # One reduction, so that ties anywhere in a window share the gradient equally.
+        return mx.max(x, tuple(range(2, x.ndim - 1, 2)))
 
 
 class _AvgPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
-        return mx.mean(self._windows(x, 0), self._window_axes)
+        y = self._pad(widen(x), 0)
+        for axis in range(1, self._axes + 1):
+            y = mx.mean(self._windows(y, axis), axis + 1)
+        return narrow(y, x.dtype)
 
 
 class MaxPool1d(_MaxPool):
