@@ -134,7 +134,9 @@ def test_integers_are_not_rounded_or_wrapped_on_the_way():
 
 
 def test_the_deviation_of_constant_data_has_a_zero_gradient():
-    assert mx.grad(mx.std)(mx.ones(3)).tolist() == [0, 0, 0]
+    for size in (1, 3, 300):
+        deviation, gradient = mx.value_and_grad(mx.std)(mx.full(size, 0.1))
+        assert (deviation.item(), gradient.tolist()) == (0, [0] * size)
 
 
 def test_shapeless_compilation_follows_the_sizes():

@@ -182,7 +182,10 @@ def std(
 ) -> array:
     """The standard deviation over `axis`: the square root of `var`."""
     a, ddof = as_array(a), ddof if correction is None else correction
-    variance = _variance("std", a, axis, keepdims, ddof)
+    axes = normalize_axes("std", axis, a.ndim)
+    # Measured from its first element, constant data is exactly zero, however its mean rounds.
+    first = a[tuple(slice(1 if each in axes else None) for each in range(a.ndim))]
+    variance = _variance("std", _widened(a) - _native.stop_gradient(first), axes, keepdims, ddof)
     # The root's slope is infinite at zero, which would make the gradient of constant data NaN.
     is_constant = variance == 0
     return _narrowed(_where(is_constant, 0, sqrt(_where(is_constant, 1, variance))), a)
