@@ -1,0 +1,23 @@
+"""What reading and writing files can raise.
+
+MLX raises `ValueError` for some bad or missing files and `RuntimeError` for others, so ours are
+both.
+"""
+
+__all__ = ["FileFormatError", "MissingFileError", "format_size"]
+
+
+class FileFormatError(ValueError, RuntimeError):
+    """A file is damaged or past a limit, or its format cannot hold what was given."""
+
+
+class MissingFileError(FileNotFoundError, ValueError, RuntimeError):
+    """The file to load does not exist."""
+
+
+def format_size(size: int) -> str:
+    """A number of bytes as people say it: "269 MB"."""
+    for unit, name in ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
+        if size >= 10 * unit:
+            return f"{(size + unit // 2) // unit:,} {name}"
+    return f"{size:,} bytes"
