@@ -1,0 +1,124 @@
+"""Devices, streams, evaluation, and how the CPU is used."""
+
+import os
+import sys
+
+from lazulite import _native
+from lazulite._native import (
+    Device,
+    DeviceType,
+    Stream,
+    StreamContext,
+    default_device,
+    default_stream,
+    eval,
+    get_num_threads,
+    instruction_set,
+    instruction_sets,
+    is_available,
+    new_stream,
+    set_default_device,
+    set_default_stream,
+    set_num_threads,
+    synchronize,
+)
+
+__all__ = [
+    "Device",
+    "DeviceType",
+    "Stream",
+    "StreamContext",
+    "ThreadLocalStream",
+    "async_eval",
+    "clear_streams",
+    "cpu",
+    "default_device",
+    "default_stream",
+    "device_count",
+    "device_info",
+    "eval",
+    "get_num_threads",
+    "gpu",
+    "instruction_set",
+    "instruction_sets",
+    "is_available",
+    "new_stream",
+    "new_thread_local_stream",
+    "new_thread_unsafe_stream",
+    "set_default_device",
+    "set_default_stream",
+    "set_num_threads",
+    "stream",
+    "synchronize",
+]
+
+cpu = DeviceType.cpu
+gpu = DeviceType.gpu
+
+# Any thread may use any stream, so one class serves for MLX's three kinds.
+ThreadLocalStream = Stream
+
+
+def stream(s: Stream | Device | DeviceType) -> StreamContext:
+    """A context manager that makes `s` this thread's default stream, or default device."""
+    if not isinstance(s, Stream | Device | DeviceType):
+        raise TypeError(f"[stream] Expected a stream or a device, got {type(s).__name__}.")
+    return StreamContext(s)
+
+
+def new_thread_local_stream(device: Device | DeviceType) -> Stream:
+    """The same as `new_stream`, whose streams work on every thread."""
+    return new_stream(device)
+
+
+def new_thread_unsafe_stream(device: Device | DeviceType) -> Stream:
+    """The same as `new_stream`, whose streams are safe on every thread."""
+    return new_stream(device)
+
+
+def clear_streams() -> None:
+    """Wait for pending work. A stream holds no thread or memory, so there is nothing to free."""
+    synchronize()
+
+
+def async_eval(*args: object) -> None:
+    """Start evaluating arrays, or trees of them. On the CPU this is the same as `eval`."""
+    _native.eval(*args)
+
+
+def device_count(device_type: DeviceType) -> int:
+    """How many devices of this type can be used."""
+    return int(is_available(device_type))
+
+
+def device_info(d: Device | DeviceType | None = None) -> dict[str, str | int]:
+    """Facts about a device, by default the current one; none if it is not available.
+
+    The CPU gives "device_name", "architecture", "memory_size" in bytes, and "instruction_set".
+    """
+    device = default_device() if d is None else d
+    if not is_available(device):
+        return {}
+    return {
+        "device_name": _processor_name(),
+        "architecture": os.uname().machine,
+        "memory_size": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "instruction_set": instruction_set(),
+    }
+
+
+def _processor_name() -> str:
+    name = ""
+    try:
+        if sys.platform == "darwin":
+            import subprocess
+
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            name = subprocess.run(command, capture_output=True, text=True).stdout
+        else:
+            with open("/proc/cpuinfo") as lines:
+                models = (line for line in lines if line.startswith("model name"))
+                name = next(models, "").partition(":")[2]
+    except OSError:
+        pass
+    return name.strip() or os.uname().machine
