@@ -1,6 +1,7 @@
 import copy
 import gc
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,8 @@ def test_only_a_new_signature_is_traced():
         (x, 2),
         (x, 3),
         (x, 2.0),
+        (x, np.int64(2)),
+        (x, np.int64(3)),
         (x, True),
         (x, 0.0),
         (x, -0.0),
@@ -264,3 +267,4 @@ def test_it_is_held_like_a_function():
     assert Layer().activation(mx.array(-1)) == 1
     assert Layer.activation.__name__ == "abs"
     assert copy.deepcopy([Layer.activation])[0] is Layer.activation
+    assert pickle.loads(pickle.dumps(mx.compile(abs)))(mx.array(-1)) == 1

@@ -178,8 +178,7 @@ def test_gathers_and_scatters(position):
 
         check_rules(lambda a, u: scatter(a, u, *picks[0]), a, normal(*shape))
         check_vmap(scatter, [[like(a), normal(*shape[1:]), *picked] for picked in picks])
-        if op not in ("scatter_max", "scatter_min"):
-            check_derivatives(lambda a, u: scatter(a, u, *picks[0]), [a, normal(shape[-1])])
+        check_derivatives(lambda a, u: scatter(a, u, *picks[0]), [a, normal(shape[-1])])
 
 
 def test_reductions():
@@ -313,6 +312,7 @@ INF, NAN = float("inf"), float("nan")
         (mx.prod, [2, 0, 3], [0, 6, 0]),
         (mx.max, [1, 1, 0], [0.5, 0.5, 0]),
         (mx.max, [1, NAN, 0], [0, 1, 0]),
+        (lambda v: v[:1].at[mx.array([0, 0])].maximum(v[1:]), [2, 2, 1], [0.5, 0.5, 0]),
         (mx.cummax, [1, 1, 0, 1], [1, 2, 0, 1]),
         (lambda v: v[0] ** v[1], [0, 0], [0, 0]),
         (lambda v: v[0] ** v[1], [0, 1], [1, 0]),

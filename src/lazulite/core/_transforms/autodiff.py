@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, SupportsIndex, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from lazulite import _native as native
 from lazulite._native import Trace, array, rebuild_tree
@@ -101,8 +101,8 @@ def _chosen_arguments(
     names = [argnames] if isinstance(argnames, str) else list(dict.fromkeys(argnames))
     if argnums is None:
         argnums = [] if names else [0]
-    numbers = [argnums] if isinstance(argnums, SupportsIndex) else list(argnums)
-    if not all(isinstance(number, SupportsIndex) for number in numbers):
+    numbers: list[Any] = list(argnums) if isinstance(argnums, list | tuple | range) else [argnums]
+    if not all(hasattr(number, "__index__") for number in numbers):
         raise TypeError(f"[{name}] argnums must be an int or several, but is {argnums!r}.")
     if not all(isinstance(keyword, str) for keyword in names):
         raise TypeError(f"[{name}] argnames must be a string or several, but is {argnames!r}.")

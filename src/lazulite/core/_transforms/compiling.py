@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import numbers
 import os
 import sys
 import threading
@@ -29,7 +30,7 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # A plan is chosen by the values of these, so none of them may be able to change.
 _CONSTANTS = (
-    *(type(None), int, float, complex, str, bytes, enum.Enum),
+    *(type(None), numbers.Number, str, bytes, enum.Enum),
     *(native.Dtype, native.Device, native.Stream),
 )
 

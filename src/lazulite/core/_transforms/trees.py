@@ -18,11 +18,11 @@ def wraps(name: str, function: object) -> Callable[[_Function], _Function]:
     if not callable(function):
         raise TypeError(f"[{name}] Expected a function, but received {type(function).__name__}.")
 
-    def has(attribute: str) -> bool:
-        return isinstance(getattr(function, attribute, None), str)
+    # Native functions and callable objects lack some of these.
+    attributes = ("__module__", "__name__", "__qualname__", "__doc__")
+    known = [a for a in attributes if isinstance(getattr(function, a, None), str)]
 
     def decorate(wrapper: _Function) -> _Function:
-        known = [a for a in ("__module__", "__name__", "__qualname__", "__doc__") if has(a)]
         functools.update_wrapper(wrapper, function, assigned=known, updated=())
         return wrapper
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, SupportsIndex, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from lazulite import _native as native
 from lazulite._native import OutOfRangeError, array, rebuild_tree
@@ -48,7 +48,7 @@ def vmap(fun: Callable[P, R], in_axes: object = 0, out_axes: object = 0) -> Call
 def _axes_of(parameter: str, tree: Any, axes: Any) -> list[int | None]:
     """The mapped axis of each array in `tree`."""
     for axis in leaves(axes):
-        if axis is not None and not isinstance(axis, SupportsIndex):
+        if axis is not None and not hasattr(axis, "__index__"):
             raise ValueError(f"[vmap] {parameter} may hold ints and None, but holds {axis!r}.")
     matched, found = tree, entries_at_arrays(tree, axes, spread=True)
     if found is None:  # A lone argument or result may have its axes in a tuple of one.

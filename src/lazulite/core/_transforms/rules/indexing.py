@@ -15,6 +15,7 @@ from lazulite.core._transforms.building import (
     filled,
     iota,
     move_axis,
+    ops,
     or_zeros,
     shifted,
     unbroadcast,
@@ -217,23 +218,18 @@ def _scatter_add_vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> T
 def _combining(op: str, slopes: Callable[[Node, _Places], tuple[array, array]]) -> None:
     """Register a scatter, given the result's slopes in the array and in each update."""
 
-    def scaled(derivative: array, slope: array) -> array:
-        return where(slope, derivative, 0) if slope.dtype is native.bool_ else derivative * slope
-
     def vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
         (g,), places = cotangents, _Places(node)
         of_array, of_updates = map(conj, slopes(node, places))
         return [
-            convert(scaled(g, of_array), g.dtype) if needed[0] else None,
-            unbroadcast(scaled(places.gather(g), of_updates), node.inputs[1])
-            if needed[1]
-            else None,
+            convert(g * of_array, g.dtype) if needed[0] else None,
+            unbroadcast(places.gather(g) * of_updates, node.inputs[1]) if needed[1] else None,
         ]
 
     def jvp(node: Node, tangents: list[Any]) -> Tangents:
         a, places = node.inputs[0], _Places(node)
         own, added = (
-            None if t is None else convert(scaled(t, slope), a.dtype)
+            None if t is None else convert(t * slope, a.dtype)
             for t, slope in zip(tangents, slopes(node, places), strict=False)
         )
         return [own if added is None else places.scatter("scatter_add", or_zeros(own, a), added)]
@@ -241,9 +237,16 @@ def _combining(op: str, slopes: Callable[[Node, _Places], tuple[array, array]]) 
     register(op, vjp=vjp, jvp=jvp, vmap=_scatter_vmap)
 
 
-def _winners(node: Node, places: _Places) -> tuple[array, array]:
+def _shares_of_winners(node: Node, places: _Places) -> tuple[array, array]:
+    """Equal elements share the result, as they do in `max`."""
     (a, updates, *_), (y,) = node.inputs, node.outputs
-    return a == y, updates == places.gather(y)
+    dtype = native.promote_types(a.dtype, native.float32)
+    own, added = (
+        native.cast((x == result) | ops["isnan"](x), dtype)
+        for x, result in ((a, y), (updates, places.gather(y)))
+    )
+    ties = places.scatter("scatter_add", own, added)
+    return own / ties, added / places.gather(ties)
 
 
 def _other_factors(node: Node, places: _Places) -> tuple[array, array]:
@@ -270,5 +273,5 @@ register("gather", vjp=_gather_vjp, jvp=linear(), vmap=_gather_vmap)
 register("scatter", vjp=_scatter_vjp, jvp=linear(2), vmap=_scatter_vmap)
 register("scatter_add", vjp=_scatter_add_vjp, jvp=linear(2), vmap=_scatter_vmap)
 _combining("scatter_prod", _other_factors)
-_combining("scatter_max", _winners)
-_combining("scatter_min", _winners)
+_combining("scatter_max", _shares_of_winners)
+_combining("scatter_min", _shares_of_winners)
