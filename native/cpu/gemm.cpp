@@ -43,33 +43,90 @@ struct Blocking {
         width(kPackedBytes / sizeof(T) / depth / panel_width * panel_width) {}
 };
 
-Tensor tensor_of(const Matrix& matrix) {
-  Tensor tensor({matrix.dtype, {matrix.rows, matrix.columns}});
-  tensor.data = matrix.data;
-  tensor.strides = {matrix.row_stride, matrix.column_stride};
-  return tensor;
+// A block of a quantized matrix, or of its transpose, as a right operand.
+struct QuantizedBlock {
+  const Quantized& whole;
+  bool is_transposed;
+  int64_t rows, columns;
+  int64_t first_row = 0, first_column = 0;
+
+  QuantizedBlock row_block(int64_t first, int64_t count) const {
+    return {whole,   is_transposed,     std::min(count, rows - first),
+            columns, first_row + first, first_column};
+  }
+  QuantizedBlock column_block(int64_t first, int64_t count) const {
+    return {whole,     is_transposed,       rows, std::min(count, columns - first),
+            first_row, first_column + first};
+  }
+};
+
+template <typename T>
+void pack(T* panels, const Matrix& b) {
+  loops().matrices.of<T>().pack(panels, b);
+}
+
+// A panel at a time, through a buffer that stays in the cache.
+void pack(float* panels, const QuantizedBlock& b) {
+  constexpr int64_t kMaxDepth = kMaxDepthBytes / sizeof(float), kMaxWidth = 16;
+  static_assert(kMaxDepth <= QuantizedLoops::kMaxRun);
+  const auto dequantize = loops().quantized.dequantize;
+  alignas(64) float values[kMaxDepth * kMaxWidth];
+  for (int64_t j = 0; j < b.columns; j += kMaxWidth) {
+    const int64_t width = std::min(kMaxWidth, b.columns - j), column = b.first_column + j;
+    if (b.is_transposed) {
+      for (int64_t n = 0; n < width; ++n)
+        dequantize(values + n * b.rows, b.whole, column + n, b.first_row, b.rows);
+      pack(panels + j * b.rows, Matrix::dense(values, width, b.rows).transposed());
+    } else {
+      for (int64_t k = 0; k < b.rows; ++k)
+        dequantize(values + k * width, b.whole, b.first_row + k, column, width);
+      pack(panels + j * b.rows, Matrix::dense(values, b.rows, width));
+    }
+  }
+}
+
+template <typename T, typename Right>
+void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool accumulate) {
+  const MatrixLoops<T>& kernels = loops().matrices.of<T>();
+  T* panels = packing_buffer<T>();
+  const Blocking<T> block(a.columns, kernels.panel_width);
+  const int64_t width = even_block(b.columns, block.width, kernels.panel_width);
+  for (int64_t j = 0; j < b.columns; j += width) {
+    for (int64_t k = 0; k < a.columns; k += block.depth) {
+      pack(panels, b.column_block(j, width).row_block(k, block.depth));
+      kernels.multiply_packed(c.column_block(j, width), a.column_block(k, block.depth), panels,
+                              accumulate || k > 0);
+    }
+  }
 }
 
 // One thread's part of the product, rounded to the dtype of `c` only at the end.
-template <typename T>
-void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b) {
-  if (c.dtype == dtype_of<T>) return multiply_here<T>(c, a, b, false);
+template <typename T, typename Right>
+void multiply_block(const Matrix& c, const Matrix& a, const Right& b) {
+  const auto multiply_into = [&](const Matrix& target) {
+    if constexpr (std::is_same_v<Right, Matrix>) {
+      multiply_here<T>(target, a, b, false);
+    } else {
+      multiply_packing<T>(target, a, b, false);
+    }
+  };
+  if (c.dtype == dtype_of<T>) return multiply_into(c);
   const Scratch<T> sums(c.rows * c.columns);
-  multiply_here<T>(Matrix::dense(sums.data(), c.rows, c.columns), a, b, false);
+  multiply_into(Matrix::dense(sums.data(), c.rows, c.columns));
   const Loop narrow = loops().elementwise.cast(dtype_of<T>, c.dtype);
   for (int64_t i = 0; i < c.rows; ++i) narrow(c.at(i, 0), c.columns, &sums[i * c.columns]);
 }
 
 // Threads share out the columns first, so that each part of `b` is read and packed once.
-template <typename T>
-void multiply_in_blocks(const Matrix& c, const Matrix& a, const Matrix& b) {
+template <typename T, typename Right>
+void multiply_in_blocks(const Matrix& c, const Matrix& a, const Right& b) {
   const int64_t panel = loops().matrices.of<T>().panel_width;
   const int64_t column_work = a.columns * std::max<int64_t>(a.rows / kProductsPerElement, 1);
   const int64_t wanted = piece_count(a.rows * b.columns, ceil_div(column_work, a.rows));
   if (wanted == 1) return multiply_block<T>(c, a, b);
 
   const int64_t threads = thread_count(), panels = ceil_div(b.columns, panel);
-  int64_t across = wanted, down = 1;
+  int64_t across = stream_count(b.columns, a.rows * a.columns * sizeof(T) / 2), down = 1;
   if (a.rows > kFewRows) {
     across = ceil_div(b.columns, Blocking<T>(a.columns, panel).width);
     if (a.rows < 2 * b.columns) across = round_up(across, threads);
@@ -91,8 +148,12 @@ void multiply_in_blocks(const Matrix& c, const Matrix& a, const Matrix& b) {
   });
 }
 
-template <typename T>
-void multiply_as(const Matrix& c, const Matrix& a, const Matrix& b) {
+template <typename T, typename Right>
+void multiply_as(const Matrix& c, const Matrix& a, const Right& b) {
+  if (a.columns == 0) {
+    std::fill_n(c.data, c.rows * c.columns * size_of(c.dtype), std::byte{0});
+    return;
+  }
   if (a.dtype == dtype_of<T> && a.column_stride == 1) return multiply_in_blocks<T>(c, a, b);
   const int64_t most = std::max<int64_t>(kConvertedBytes / sizeof(T) / a.columns, 96);
   const int64_t height = even_block(a.rows, most, MatrixLoops<T>::kTileRows);
@@ -113,26 +174,14 @@ void multiply_here(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
     if (b.row_stride == 1) return kernels.dot_columns(c, a, b, accumulate);
     if (b.column_stride == 1) return kernels.combine_rows(c, a, b, accumulate);
   }
-
-  T* panels = packing_buffer<T>();
-  const Blocking<T> block(a.columns, kernels.panel_width);
-  const int64_t width = even_block(b.columns, block.width, kernels.panel_width);
-  for (int64_t j = 0; j < b.columns; j += width) {
-    for (int64_t k = 0; k < a.columns; k += block.depth) {
-      kernels.pack(panels, b.column_block(j, width).row_block(k, block.depth));
-      kernels.multiply_packed(c.column_block(j, width), a.column_block(k, block.depth), panels,
-                              accumulate || k > 0);
-    }
-  }
+  multiply_packing<T>(c, a, b, accumulate);
 }
 
 template void multiply_here<float>(const Matrix&, const Matrix&, const Matrix&, bool);
 template void multiply_here<double>(const Matrix&, const Matrix&, const Matrix&, bool);
 
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
-  if (a.columns == 0) {
-    std::fill_n(c.data, c.rows * c.columns * size_of(c.dtype), std::byte{0});
-  } else if (b.columns <= 3 && a.rows > kFewRows) {
+  if (b.columns <= 3 && a.rows > kFewRows) {
     // A few columns are the few rows of the transposed product.
     const Tensor flipped = Tensor::allocated(c.dtype, {c.columns, c.rows});
     multiply(matrix_at(flipped, 0), b.transposed(), a.transposed());
@@ -140,6 +189,17 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
   } else {
     dispatch_real(c.dtype, [&]<typename T>() { multiply_as<T>(c, a, b); });
   }
+}
+
+void multiply(const Matrix& c, const Matrix& a, const Quantized& w, bool transpose) {
+  multiply_as<float>(c, a, QuantizedBlock{w, transpose, a.columns, c.columns});
+}
+
+int64_t stream_count(int64_t count, int64_t item_bytes) {
+  constexpr int64_t kLeastBytes = 16 << 10, kPieceBytes = 1 << 20;
+  const int64_t bytes = count * item_bytes, threads = thread_count();
+  const int64_t rounds = std::clamp<int64_t>(bytes / kPieceBytes / threads, 1, 8);
+  return std::clamp<int64_t>(bytes / kLeastBytes, 1, std::min(count, rounds * threads));
 }
 
 }  // namespace lazulite::cpu

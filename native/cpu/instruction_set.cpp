@@ -6,11 +6,11 @@
 
 namespace lazulite::cpu {
 
-#define INSTRUCTION_SET(name)                                                                  \
-  namespace name {                                                                             \
-  LAZULITE_DECLARE_LOOPS                                                                       \
-  constinit const InstructionSet kSet{#name, kElementwiseLoops, kReductionLoops, kMatrixLoops, \
-                                      kRowLoops};                                              \
+#define INSTRUCTION_SET(name)                                                            \
+  namespace name {                                                                       \
+  LAZULITE_DECLARE_LOOPS                                                                 \
+  constinit const InstructionSet kSet{#name,        kElementwiseLoops, kReductionLoops,  \
+                                      kMatrixLoops, kRowLoops,         kQuantizedLoops}; \
   }
 
 INSTRUCTION_SET(portable)

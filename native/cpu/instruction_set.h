@@ -90,6 +90,37 @@ struct MatrixLoops {
   void (*combine_rows)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
 };
 
+// A row-major matrix in MLX's affine layout: code * scale + bias, by groups along each row.
+struct Quantized {
+  const uint8_t* codes;
+  const std::byte *scales, *biases;
+  Dtype scale_dtype;
+  int64_t rows, columns, group_size, bits;
+};
+
+// One row of activations as 16-bit integers, with the scale and the sum of each group.
+struct Activations {
+  // Room for `padded` values, and for 16 groups more than there are.
+  int16_t* values;
+  float *scales, *sums;
+
+  static constexpr int64_t padded(int64_t count) { return (count + 127) / 128 * 128; }
+};
+
+// Starts and counts of codes are multiples of eight.
+struct QuantizedLoops {
+  static constexpr int64_t kMaxRun = 1024;
+  // How many bytes `dot_rows` may read past a row's codes, scales and biases.
+  static constexpr int64_t kOverrun = 40;
+
+  void (*unpack)(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits);
+  // At most kMaxRun weights of one row.
+  void (*dequantize)(float* out, const Quantized& w, int64_t row, int64_t first, int64_t count);
+  void (*prepare)(const Activations& target, const float* x, const Quantized& w);
+  // c[i, j] is x[i] times row `first_row + j` of `w`.
+  void (*dot_rows)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row);
+};
+
 template <typename T>
 struct RowLoops {
   // What a norm subtracts from a row, and what it then multiplies by.
@@ -130,6 +161,7 @@ struct InstructionSet {
   const ReductionLoops& reductions;
   const ByPrecision<MatrixLoops>& matrices;
   const ByPrecision<RowLoops>& rows;
+  const QuantizedLoops& quantized;
 };
 
 // The best that this CPU runs, unless another was selected.
@@ -143,6 +175,7 @@ void select_instruction_set(std::string_view name);
   extern const ElementwiseLoops kElementwiseLoops;    \
   extern const ReductionLoops kReductionLoops;        \
   extern const ByPrecision<MatrixLoops> kMatrixLoops; \
-  extern const ByPrecision<RowLoops> kRowLoops;
+  extern const ByPrecision<RowLoops> kRowLoops;       \
+  extern const QuantizedLoops kQuantizedLoops;
 
 }  // namespace lazulite::cpu

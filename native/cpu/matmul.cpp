@@ -1,41 +1,13 @@
-#include "cpu/gemm.h"
+#include "cpu/batches.h"
 #include "cpu/kernels.h"
-#include "cpu/strided.h"
 
 namespace lazulite::cpu {
 namespace {
 
-Dims batch_strides(const Tensor& operand, const Dims& batch) {
-  return operand.view(without_last(operand.shape, 2), without_last(operand.strides, 2))
-      .strides_as(batch);
-}
-
 void multiply_batches(const Tensor& result, const Tensor& a, const Tensor& b) {
-  const int64_t rows = result.size(-2), columns = result.size(-1), depth = a.size(-1);
-  if (result.rank() == 2) return multiply(matrix_at(result, 0), matrix_at(a, 0), matrix_at(b, 0));
-  const Dims batch = without_last(result.shape, 2);
-  const int64_t count = product(batch);
-
-  if (product(b.shape, 0, b.rank() - 2) == 1) {
-    // With one matrix on the right, the batch is just more rows.
-    const Tensor stacked = count == 1 ? a : row_major(a);
-    Matrix left = matrix_at(stacked, 0), product = matrix_at(result, 0);
-    left.rows = product.rows = count * rows;
-    return multiply(product, left, matrix_at(b, 0));
-  }
-
-  const Layout<2> layout(batch, {batch_strides(a, batch), batch_strides(b, batch)});
-  const auto multiply_range = [&](int64_t begin, int64_t end) {
-    layout.for_each_run(begin, end, [&](int64_t position, auto offsets, int64_t length) {
-      for (int64_t i = 0; i < length; ++i) {
-        multiply(matrix_at(result, (position + i) * rows * columns),
-                 matrix_at(a, offsets[0] + i * layout.inner_stride(0)),
-                 matrix_at(b, offsets[1] + i * layout.inner_stride(1)));
-      }
-    });
-  };
-  if (count < 2 * thread_count()) return multiply_range(0, count);
-  parallel_ranges(count, rows * columns * depth / 4 + 256, multiply_range);
+  for_each_product(result, a, b, [&b](const Matrix& c, const Matrix& left, int64_t offset) {
+    multiply(c, left, matrix_at(b, offset));
+  });
 }
 
 // The real or the imaginary parts of a complex tensor.

@@ -62,6 +62,9 @@ void copy_run(std::byte* to, int64_t to_stride, const std::byte* from, int64_t f
       std::fill_n(target, count, *source);
     } else if (to_stride == 1 && from_stride == -1) {
       std::reverse_copy(source - count + 1, source + 1, target);
+    } else if (to_stride == 1 && from_stride == 2) {
+      // Pairs are common, and a stride that the compiler knows is vectorized.
+      for (int64_t i = 0; i < count; ++i) target[i] = source[2 * i];
     } else {
       for (int64_t i = 0; i < count; ++i) target[i * to_stride] = source[i * from_stride];
     }

@@ -109,6 +109,17 @@ struct Partition {
   LAZULITE_FIELDS(kth, axis)
 };
 
+struct Bits {
+  int64_t bits;
+  LAZULITE_FIELDS(bits)
+};
+
+struct QuantizedMatmul {
+  bool transpose;
+  int64_t group_size, bits;
+  LAZULITE_FIELDS(transpose, group_size, bits)
+};
+
 struct Convolution {
   Dims stride, padding_low, padding_high, kernel_dilation, input_dilation;
   int64_t groups;

@@ -54,6 +54,11 @@ Array convolution(const Array& input, const Array& weight, args::Convolution arg
 Arrays lu_factor(const Array& a);
 Array solve_triangular(const Array& a, const Array& b, bool upper, bool unit_diagonal);
 
+Array pack_bits(const Array& codes, int64_t bits);
+Array unpack_bits(const Array& words, int64_t bits);
+Array quantized_matmul(const Array& x, const Array& words, const Array& scales, const Array& biases,
+                       bool transpose, int64_t group_size, int64_t bits);
+
 Array softmax(const Array& a);
 Array logsumexp(const Array& a);
 Array cross_entropy(const Array& logits, const Array& targets);

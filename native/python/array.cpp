@@ -35,7 +35,8 @@ int initialize(PyObject* self, PyObject* arguments, PyObject* keywords) {
   return guarded(-1, [&] {
     const std::optional<Dtype> dtype = dtype_in(given);
     if (!dtype && given != Py_None) {
-      fail<TypeError>("array", "dtype must be one of lazulite.core's, not ", class_name(given), ".");
+      fail<TypeError>("array", "dtype must be one of lazulite.core's, not ", class_name(given),
+                      ".");
     }
     array_in(self) = make_array(value, dtype);
     return 0;

@@ -66,6 +66,10 @@ void bind_products(nb::module_& m) {
       },
       "input"_a, "weight"_a, "stride"_a, "padding_low"_a, "padding_high"_a, "kernel_dilation"_a,
       "input_dilation"_a, "groups"_a, "flip"_a);
+  m.def("pack_bits", &ops::pack_bits, "codes"_a, "bits"_a);
+  m.def("unpack_bits", &ops::unpack_bits, "words"_a, "bits"_a);
+  m.def("quantized_matmul", &ops::quantized_matmul, "x"_a, "words"_a, "scales"_a, "biases"_a,
+        "transpose"_a, "group_size"_a, "bits"_a);
   m.def("lu_factor", &ops::lu_factor, "a"_a);
   m.def("solve_triangular", &ops::solve_triangular, "a"_a, "b"_a, "upper"_a, "unit_diagonal"_a);
 }

@@ -407,6 +407,21 @@ def convolution(
 ) -> array:
     """ "convolution" [input (N, ..., C), weight (O, ..., C / groups)]. Padding may be negative."""
 
+def pack_bits(codes: array, bits: int) -> array:
+    """ "pack_bits" [uint8 codes (..., n)]: uint32 (..., n * bits / 32), lowest bits first.
+    `bits` is from 1 to 8, and higher bits of a code are dropped."""
+
+def unpack_bits(words: array, bits: int) -> array: ...  # "unpack_bits" [words]: the inverse
+def quantized_matmul(
+    x: array, words: array, scales: array, biases: array, transpose: bool, group_size: int, bits: int
+) -> array:
+    """ "quantized_matmul" [x, words, scales, biases]: `x @ w.T`, or `x @ w` without `transpose`.
+
+    w is `unpack_bits(words) * scales + biases` in float32, by groups of 16, 32, 64 or 128 along
+    its last axis. All inputs have two axes or more, and batches broadcast. The result has x's dtype
+    (float32 or a half type); the scales and the biases share one of those, which may be another.
+    """
+
 def random_bits(key: array, shape: _Dims, width: int) -> array:
     """ "random_bits" [key]: Threefry-2x32 as unsigned integers of `width` (1, 2 or 4) bytes.
     A key of shape (..., 2) gives (..., *shape)."""

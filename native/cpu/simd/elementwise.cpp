@@ -103,7 +103,13 @@ void convert_loop(void* out, int64_t count, const void* in, const void*, const v
 
 template <size_t Bytes>
 void copy_loop(void* out, int64_t count, const void* in, const void*, const void*) {
-  if (out != in) std::memcpy(out, in, count * Bytes);
+  // For a block this short, a plain loop streams faster than memcpy.
+  uint8_t* to = static_cast<uint8_t*>(out);
+  const uint8_t* from = static_cast<const uint8_t*>(in);
+  int64_t left = count * Bytes;
+  for (; left >= kVectorBytes; left -= kVectorBytes, to += kVectorBytes, from += kVectorBytes)
+    store(to, load(from));
+  std::memmove(to, from, left);
 }
 
 Loop cast_loop(Dtype from, Dtype to) {

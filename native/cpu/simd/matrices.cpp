@@ -156,13 +156,14 @@ void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool acc
 
 constexpr int kFewRows = 3;
 constexpr int kStreams = 4;
+constexpr int kLinesAhead = 8;
 
 // Dots `Rows` rows of `a` with the columns of `b` at the given places.
 template <typename T, typename Stored, int Rows>
 void dot_tile(const Matrix& c, const Matrix& a, const Matrix& b, const int64_t (&places)[kStreams],
               int distinct, bool accumulate) {
   constexpr int kPerLine = 64 / sizeof(Stored);
-  constexpr int kAhead = 8 * kPerLine;
+  constexpr int kAhead = kLinesAhead * kPerLine;
   const int64_t depth = a.columns, a_stride = a.row_stride;
   const T* rows = a.as<T>();
   const Stored* columns[kStreams];
@@ -206,6 +207,9 @@ template <typename T>
 void dot_columns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
   dispatch_stored<T>(b.dtype, [&]<typename Stored>() {
     const int64_t spacing = (b.columns + kStreams - 1) / kStreams;
+    for (int line = 0; line < kLinesAhead; ++line) {
+      for (int s = 0; s < kStreams; ++s) __builtin_prefetch(b.at(0, s * spacing) + 64 * line);
+    }
     for (int64_t j = 0; j < spacing; ++j) {
       int64_t places[kStreams];
       int distinct = 0;

@@ -59,6 +59,13 @@ struct Search {
       best = extreme;
       place = start;
     }
+    constexpr int64_t kGlance = 32;
+    for (; place + kGlance < length; place += kGlance) {
+      int32_t beaten = 0;
+      _Pragma("GCC unroll 4") for (int64_t i = 0; i < kGlance; ++i) beaten +=
+          beats(best, row[place + i]);
+      if (beaten < kGlance) break;
+    }
     while (place + 1 < length && beats(best, row[place])) ++place;
     return static_cast<uint32_t>(place);
   }

@@ -85,6 +85,23 @@ inline void store(Float16* to, Vector<float> vector) {
                    _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Vector<float> load_as_floats(const uint8_t* from) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
+inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7}; }
+
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  return _mm256_permutevar8x32_ps(vector, reinterpret_cast<__m256i>(lanes));
+}
+
+// Multiplies 16-bit lanes, and adds the products of each neighbouring pair.
+inline Vector<int32_t> dot_pairs(Vector<int16_t> a, Vector<int16_t> b) {
+  return reinterpret_cast<Vector<int32_t>>(
+      _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+}
+
 inline void transpose(Vector<float> (&rows)[8]) {
   Vector<float> pairs[8], quads[8];
   LAZULITE_UNROLL
@@ -121,13 +138,34 @@ inline Vector<float> load(const BFloat16* from) {
   typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
   Halves halves;
   std::memcpy(&halves, from, sizeof halves);
-  return reinterpret_cast<Vector<float> >(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
+  return reinterpret_cast<Vector<float>>(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
 }
 inline void store(Float16* to, Vector<float> vector) {
   for (int lane = 0; lane < kLanes<float>; ++lane) to[lane] = Float16(vector[lane]);
 }
 
+inline Vector<float> load_as_floats(const uint8_t* from) {
+  return __builtin_convertvector((Vector<int32_t>{from[0], from[1], from[2], from[3]}),
+                                 Vector<float>);
+}
+
+inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3}; }
+
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  return Vector<float>{vector[lanes[0]], vector[lanes[1]], vector[lanes[2]], vector[lanes[3]]};
+}
+
+inline Vector<int32_t> dot_pairs(Vector<int16_t> a, Vector<int16_t> b) {
+  const auto x = reinterpret_cast<Vector<int32_t>>(a), y = reinterpret_cast<Vector<int32_t>>(b);
+  return (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
+}
+
 #endif
+
+// Zero in the lanes where `mask`, the result of a comparison, is false.
+inline Vector<float> keep_lanes(Vector<float> vector, Vector<int32_t> mask) {
+  return reinterpret_cast<Vector<float>>(reinterpret_cast<Vector<int32_t>>(vector) & mask);
+}
 
 template <typename V, int Lanes>
 inline void transpose(V (&rows)[Lanes]) {

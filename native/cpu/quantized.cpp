@@ -1,0 +1,131 @@
+#include <cstring>
+
+#include "cpu/batches.h"
+#include "cpu/gemm.h"
+#include "cpu/kernels.h"
+
+namespace lazulite::cpu {
+namespace {
+
+// Up to this many rows, multiplying the codes as they lie beats expanding them into panels.
+constexpr int64_t kFewRows = 16;
+
+// The kernel reads past the end of a row, so a matrix's last rows are given to it in a copy that
+// has room behind it.
+class PaddedTail {
+ public:
+  static int64_t first_row_of(const Quantized& w) {
+    return w.rows - ceil_div(QuantizedLoops::kOverrun, std::min(code_bytes(w), scale_bytes(w)));
+  }
+
+  PaddedTail(const Quantized& w, int64_t first_row)
+      : rows_(w),
+        storage_((w.rows - first_row) * (code_bytes(w) + 2 * scale_bytes(w)) +
+                 QuantizedLoops::kOverrun) {
+    rows_.rows -= first_row;
+    std::byte* next = storage_.data();
+    const auto keep = [&](const void* all, int64_t row_bytes) {
+      std::memcpy(next, static_cast<const std::byte*>(all) + first_row * row_bytes,
+                  rows_.rows * row_bytes);
+      return std::exchange(next, next + rows_.rows * row_bytes);
+    };
+    rows_.scales = keep(w.scales, scale_bytes(w));
+    rows_.biases = keep(w.biases, scale_bytes(w));
+    rows_.codes = reinterpret_cast<const uint8_t*>(keep(w.codes, code_bytes(w)));
+  }
+
+  const Quantized& rows() const { return rows_; }
+
+ private:
+  static int64_t code_bytes(const Quantized& w) { return w.columns / 8 * w.bits; }
+  static int64_t scale_bytes(const Quantized& w) {
+    return w.columns / w.group_size * size_of(w.scale_dtype);
+  }
+
+  Quantized rows_;
+  Scratch<std::byte> storage_;
+};
+
+// c = x w^T, with `c` and `x` in float32.
+void multiply_few_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
+  const QuantizedLoops& kernels = loops().quantized;
+  const int64_t padded = Activations::padded(w.columns), groups = padded / w.group_size + 16;
+  const Scratch<int16_t> values(x.rows * padded);
+  const Scratch<float> statistics(x.rows * 2 * groups);
+  Activations rows[kFewRows];
+  for (int64_t i = 0; i < x.rows; ++i) {
+    rows[i] = {&values[i * padded], &statistics[2 * i * groups], &statistics[(2 * i + 1) * groups]};
+    kernels.prepare(rows[i], x.row_block(i, 1).as<float>(), w);
+  }
+
+  const int64_t pieces = stream_count(w.rows, x.rows * w.columns * w.bits / 8);
+  parallel_for(pieces, [&](int64_t piece) {
+    const int64_t begin = w.rows * piece / pieces, end = w.rows * (piece + 1) / pieces;
+    const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
+    kernels.dot_rows(c.column_block(begin, safe - begin), rows, w, begin);
+    if (safe == end) return;
+    const PaddedTail tail(w, safe);
+    kernels.dot_rows(c.column_block(safe, end - safe), rows, tail.rows(), 0);
+  });
+}
+
+}  // namespace
+
+void pack_bits(const Call& call) {
+  const Tensor codes = row_major(call.input(0));
+  const int64_t bits = call.arguments<args::Bits>().bits;
+  Tensor& words = call.output();
+  words.allocate();
+  parallel_ranges(codes.size() / 8, 16, [&](int64_t begin, int64_t end) {
+    for (int64_t set = begin; set < end; ++set) {
+      uint64_t packed = 0;
+      for (int i = 0; i < 8; ++i) {
+        packed |= static_cast<uint64_t>(codes.as<uint8_t>()[8 * set + i] & ((1 << bits) - 1))
+                  << (i * bits);
+      }
+      for (int i = 0; i < bits; ++i) words.as<uint8_t>()[set * bits + i] = packed >> (8 * i);
+    }
+  });
+}
+
+void unpack_bits(const Call& call) {
+  const Tensor words = row_major(call.input(0));
+  const int64_t bits = call.arguments<args::Bits>().bits;
+  Tensor& codes = call.output();
+  codes.allocate();
+  parallel_ranges(codes.size() / 8, 4, [&](int64_t begin, int64_t end) {
+    loops().quantized.unpack(codes.as<uint8_t>() + 8 * begin, words.as<uint8_t>() + begin * bits,
+                             8 * (end - begin), bits);
+  });
+}
+
+void quantized_matmul(const Call& call) {
+  const auto [transpose, group_size, bits] = call.arguments<args::QuantizedMatmul>();
+  Tensor& result = call.output();
+  result.allocate();
+  if (result.size() == 0) return;
+  const Tensor words = row_major(call.input(1));
+  const Tensor scales = row_major(call.input(2)), biases = row_major(call.input(3));
+  const int64_t rows = words.size(-2), columns = scales.size(-1) * group_size;
+
+  for_each_product(result, call.input(0), words,
+                   [&](const Matrix& c, const Matrix& x, int64_t offset) {
+                     const int64_t first_group = offset * 32 / bits / group_size;
+                     const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
+                                       scales.at(first_group),
+                                       biases.at(first_group),
+                                       scales.dtype,
+                                       rows,
+                                       columns,
+                                       group_size,
+                                       bits};
+                     if (!transpose || x.rows > kFewRows || columns == 0)
+                       return multiply(c, x, w, transpose);
+                     const Tensor target = tensor_of(c), sums = wide_target(target);
+                     multiply_few_rows(matrix_at(sums, 0),
+                                       matrix_at(row_major(tensor_of(x), Dtype::Float32), 0), w);
+                     cast_into(target, sums);
+                   });
+}
+
+}  // namespace lazulite::cpu

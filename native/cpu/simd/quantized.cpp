@@ -1,0 +1,222 @@
+#include <algorithm>
+
+#include "cpu/simd/math.h"
+
+namespace lazulite::cpu::LAZULITE_ISA {
+namespace {
+
+constexpr int kWords = kLanes<uint32_t>;
+constexpr int kStreams = 4;
+
+// Calls `function.operator()<bits>()`.
+template <typename Function>
+void dispatch_bits(int64_t bits, Function function) {
+  [&]<int... Bits>(std::integer_sequence<int, Bits...>) {
+    ((bits == Bits ? function.template operator()<Bits>() : void()), ...);
+  }(std::integer_sequence<int, 1, 2, 3, 4, 5, 6, 7, 8>());
+}
+
+template <typename Function>
+void dispatch_scales(Dtype dtype, Function function) {
+  if (dtype == Dtype::BFloat16) return function.template operator()<BFloat16>();
+  if (dtype == Dtype::Float16) return function.template operator()<Float16>();
+  function.template operator()<float>();
+}
+
+// Gives each of the eight codes in the low bits of a 64-bit word, or of each lane, its own byte.
+template <int Bits, typename Word>
+[[gnu::always_inline]] inline Word spread_to_bytes(Word word) {
+  const auto split = [&word](int codes, uint64_t every) __attribute__((always_inline)) {
+    const uint64_t mask = ((uint64_t{1} << (codes * Bits)) - 1) * every;
+    word = (word & mask) | ((word >> (codes * Bits)) & mask) << (codes * 8);
+  };
+  split(4, 1);
+  split(2, 0x0000000100000001);
+  split(1, 0x0001000100010001);
+  return word;
+}
+
+// A vector of codes as bytes. It reads up to seven bytes past them.
+template <int Bits>
+[[gnu::always_inline]] inline Vector<uint64_t> load_as_bytes(const uint8_t* packed) {
+  uint64_t words[kLanes<uint64_t>];
+  LAZULITE_UNROLL
+  for (int lane = 0; lane < kLanes<uint64_t>; ++lane)
+    std::memcpy(&words[lane], packed + lane * Bits, 8);
+  return spread_to_bytes<Bits>(load(words));
+}
+
+void unpack(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits) {
+  dispatch_bits(bits, [&]<int Bits>() {
+    if constexpr (Bits == 8) return void(std::memcpy(codes, packed, count));
+    int64_t i = 0;
+    for (; (count - i - kVectorBytes) * Bits >= 64; i += kVectorBytes) {
+      store(reinterpret_cast<uint64_t*>(codes + i), load_as_bytes<Bits>(packed + i / 8 * Bits));
+    }
+    for (; i < count; i += 8) {
+      uint64_t word = 0;
+      std::memcpy(&word, packed + i / 8 * Bits, Bits);
+      word = spread_to_bytes<Bits>(word);
+      std::memcpy(codes + i, &word, 8);
+    }
+  });
+}
+
+void dequantize(float* out, const Quantized& w, int64_t row, int64_t first, int64_t count) {
+  uint8_t codes[QuantizedLoops::kMaxRun];
+  unpack(codes, w.codes + (row * w.columns + first) / 8 * w.bits, count, w.bits);
+  const int group_shift = std::countr_zero(static_cast<uint64_t>(w.group_size));
+  dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
+    for (int64_t i = 0; i < count;) {
+      const int64_t group = (row * w.columns + first + i) >> group_shift;
+      const int64_t end = std::min(count, ((group + 1) << group_shift) - row * w.columns - first);
+      const Vector<float> scale = splat(float(reinterpret_cast<const Scale*>(w.scales)[group]));
+      const Vector<float> bias = splat(float(reinterpret_cast<const Scale*>(w.biases)[group]));
+      for (; i < end; i += kLanes<float>) store(out + i, load_as_floats(codes + i) * scale + bias);
+    }
+  });
+}
+
+// A few rows. Activations become 16-bit integers with a scale for each group, so that the codes are
+// multiplied as they lie. A step takes one vector of words, seen as 16-bit lanes: shifting and
+// masking gives one "plane" of codes at a time, and the activations are permuted once to match.
+
+// Codes that would straddle two lanes are spread to bytes first.
+template <int Bits>
+constexpr int kLaneBits = Bits == 2 || Bits == 4 ? Bits : 8;
+template <int Bits>
+constexpr int kPlanes = 16 / kLaneBits<Bits>;
+template <int Bits>
+constexpr int kStepCodes = kLanes<int16_t> * kPlanes<Bits>;
+
+void quantize_group(int16_t* values, float& scale, float& sum, const float* x, int64_t count) {
+  constexpr float kLargest = 32767;
+  const auto larger = [](float a, float b) { return b > a || b != b ? b : a; };
+  const float peak = fold_terms<float>(count, [x](int64_t i) { return std::fabs(x[i]); }, larger);
+  const float factor = peak > 0x1p-100f ? kLargest / peak : 0;
+  int32_t total = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = static_cast<int16_t>(math::nearest_integer(x[i], factor).integer);
+    total += values[i];
+  }
+  scale = peak / kLargest;
+  sum = scale * total;
+}
+
+void prepare(const Activations& target, const float* x, const Quantized& w) {
+  const int64_t padded = Activations::padded(w.columns), groups = w.columns / w.group_size;
+  std::fill(target.values + w.columns, target.values + padded, 0);
+  std::fill_n(target.scales + groups, kWords, 0.0f);
+  std::fill_n(target.sums + groups, kWords, 0.0f);
+  for (int64_t group = 0, at = 0; group < groups; ++group, at += w.group_size) {
+    quantize_group(target.values + at, target.scales[group], target.sums[group], x + at,
+                   w.group_size);
+  }
+  dispatch_bits(w.bits, [&]<int Bits>() {
+    for (int16_t* step = target.values; step < target.values + w.columns;
+         step += kStepCodes<Bits>) {
+      int16_t natural[kLanes<int16_t>][kPlanes<Bits>];
+      std::memcpy(natural, step, sizeof natural);
+      for (int lane = 0; lane < kLanes<int16_t>; ++lane) {
+        LAZULITE_UNROLL
+        for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
+          step[plane * kLanes<int16_t> + lane] = natural[lane][plane];
+        }
+      }
+    }
+  });
+}
+
+// In each lane, the sum over one word's codes of code times activation.
+template <int Bits>
+[[gnu::always_inline]] inline Vector<float> dot_step(const uint8_t* packed, const int16_t* x) {
+  Vector<uint16_t> lanes;
+  if constexpr (Bits == kLaneBits<Bits>) {
+    lanes = load(reinterpret_cast<const uint16_t*>(packed));
+  } else {
+    lanes = reinterpret_cast<Vector<uint16_t>>(load_as_bytes<Bits>(packed));
+  }
+  Vector<int32_t> sums{};
+  LAZULITE_UNROLL
+  for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
+    const Vector<uint16_t> codes =
+        (lanes >> (plane * kLaneBits<Bits>)) & ((1 << kLaneBits<Bits>)-1);
+    sums += dot_pairs(reinterpret_cast<Vector<int16_t>>(codes), load(x + plane * kLanes<int16_t>));
+  }
+  return __builtin_convertvector(sums, Vector<float>);
+}
+
+// Whole vectors are read, so this runs past the end of each row, where the activations are zero.
+template <int Bits, typename Scale>
+void dot_streams(float (&totals)[kStreams], const Activations& x, const Quantized& w,
+                 const int64_t (&rows)[kStreams]) {
+  constexpr int kStepBytes = kStepCodes<Bits> * Bits / 8;
+  constexpr int kAhead = 512;
+  const int64_t groups = w.columns / w.group_size, row_bytes = w.columns / 8 * Bits;
+  const int words_per_group = w.group_size * kLaneBits<Bits> / 32;
+  const int group_shift = std::countr_zero(static_cast<unsigned>(words_per_group));
+  const Scale* scales = reinterpret_cast<const Scale*>(w.scales);
+  const Scale* biases = reinterpret_cast<const Scale*>(w.biases);
+  const uint8_t* codes[kStreams];
+  for (int s = 0; s < kStreams; ++s) codes[s] = w.codes + rows[s] * row_bytes;
+
+  Vector<float> sums[kStreams] = {};
+  const int16_t* values = x.values;
+  int64_t at = 0;
+  // One vector of scales serves as many steps as a group has words.
+  for (int64_t group = 0; group < groups; group += kWords) {
+    const Vector<int32_t> in_row = lane_numbers() < static_cast<int32_t>(groups - group);
+    Vector<float> factors[kStreams];
+    LAZULITE_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      const int64_t first = rows[s] * groups + group;
+      __builtin_prefetch(scales + first + 64);
+      __builtin_prefetch(biases + first + 64);
+      factors[s] = keep_lanes(load(scales + first), in_row) * load(x.scales + group);
+      sums[s] =
+          multiply_add(keep_lanes(load(biases + first), in_row), load(x.sums + group), sums[s]);
+    }
+    const int64_t end = std::min(row_bytes, at + words_per_group * kStepBytes);
+    for (Vector<int32_t> words = lane_numbers(); at < end; at += kStepBytes, words += kWords) {
+      const Vector<int32_t> owners = words >> group_shift;
+      LAZULITE_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        __builtin_prefetch(codes[s] + at + kAhead);
+        sums[s] = multiply_add(dot_step<Bits>(codes[s] + at, values),
+                               pick_lanes(factors[s], owners), sums[s]);
+      }
+      values += kStepCodes<Bits>;
+    }
+  }
+  sum_lanes(sums, totals);
+}
+
+// As in the dense kernel, distant rows make several sequential streams.
+void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
+  const auto run = [&]<int Bits, typename Scale>() {
+    const int64_t spacing = (c.columns + kStreams - 1) / kStreams;
+    for (int64_t j = 0; j < spacing; ++j) {
+      int64_t rows[kStreams];
+      for (int s = 0; s < kStreams; ++s)
+        rows[s] = first_row + std::min(j + s * spacing, c.columns - 1);
+      for (int64_t i = 0; i < c.rows; ++i) {
+        float totals[kStreams];
+        dot_streams<Bits, Scale>(totals, x[i], w, rows);
+        for (int s = 0; s < kStreams; ++s)
+          c.as<float>()[i * c.row_stride + rows[s] - first_row] = totals[s];
+      }
+    }
+  };
+  dispatch_bits(w.bits, [&]<int Bits>() {
+    if constexpr (Bits != 1 && Bits != 7) {
+      dispatch_scales(w.scale_dtype,
+                      [&]<typename Scale>() { run.template operator()<Bits, Scale>(); });
+    }
+  });
+}
+
+}  // namespace
+
+constinit const QuantizedLoops kQuantizedLoops{unpack, dequantize, prepare, dot_rows};
+
+}  // namespace lazulite::cpu::LAZULITE_ISA
