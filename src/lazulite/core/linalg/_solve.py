@@ -5,12 +5,20 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Node, array
-from lazulite.core._host import ArrayType, Tangents
+from lazulite.core._elementwise import where
+from lazulite.core._host import ArrayType, HostRoutine, Tangents
 from lazulite.core._matrices import eye
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._shapes import broadcast_shapes, moveaxis
 from lazulite.core._sizes import fixed_shape
-from lazulite.core.linalg._matrices import MatrixRoutine, adjoint, check_array, check_matrices
+from lazulite.core.linalg._matrices import (
+    LinAlgError,
+    MatrixRoutine,
+    adjoint,
+    check_array,
+    check_matrices,
+    diagonal_of,
+)
 
 
 class Inverse(MatrixRoutine):
@@ -54,6 +62,26 @@ class Solve(MatrixRoutine):
         return [-(db @ adjoint(node.outputs[0])), db]
 
 
+class _RefuseSingular(HostRoutine):
+    """Passes on flags that say which matrices are singular, if none is set."""
+
+    name = "solve_triangular"
+
+    def output_types(self, inputs: list[ArrayType]) -> list[ArrayType]:
+        return inputs
+
+    def __call__(self, *inputs: array) -> list[object]:
+        if any(inputs[0].reshape(inputs[0].size).tolist()):
+            raise LinAlgError(f"[linalg.{self.name}] The matrix is singular: its diagonal has a 0.")
+        return list(inputs)
+
+
+def _substitute(a: array, b: array, upper: bool) -> array:
+    # The kernel would divide by the zero. Selecting by the flags makes the result wait for them.
+    (singular,) = _RefuseSingular().apply(_native.reduce("any", diagonal_of(a) == 0, -1, True))
+    return where(singular[..., None], 0, _native.solve_triangular(a, b, upper, False))
+
+
 def _solve_with(solver: Callable[[array, array], array], caller: str, a: array, b: array) -> array:
     """Checks and broadcasts a system for `solver`, which takes equal batches of matrices."""
     check_matrices(caller, a, square=True)
@@ -91,9 +119,7 @@ def solve_triangular(
     a: array, b: array, *, upper: bool = False, stream: StreamOrDevice = None
 ) -> array:
     """`solve` for a lower, or `upper`, triangular `a`. The other triangle is not read."""
-    return _solve_with(
-        lambda a, b: _native.solve_triangular(a, b, bool(upper), False), "solve_triangular", a, b
-    )
+    return _solve_with(lambda a, b: _substitute(a, b, bool(upper)), "solve_triangular", a, b)
 
 
 @op
