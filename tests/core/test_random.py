@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 import threading
@@ -205,6 +207,11 @@ def test_the_state_can_be_saved_and_restored():
     first = mx.random.normal((3,))
     mx.random.state[0] = saved
     assert mx.random.normal((3,)).tolist() == first.tolist()
+
+
+def test_a_copied_tree_keeps_the_one_state():
+    assert copy.deepcopy([mx.random.state])[0] is mx.random.state
+    assert pickle.loads(pickle.dumps(mx.random.state)) is mx.random.state
 
 
 def test_unseeded_processes_differ():

@@ -98,6 +98,10 @@ class _RandomState(threading.local):
     def __iter__(self) -> Iterator[array]:
         return iter(self._keys)
 
+    def __reduce__(self) -> str:
+        """There is one state, so copies and pickles refer to it by name."""
+        return "state"
+
     def tree(self) -> list[array]:
         """The list that holds this thread's key, for transforms to read and refill."""
         return self._keys
