@@ -7,6 +7,8 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from lazulite.core._files.errors import MissingFileError
+
 __all__ = ["atomic_write"]
 
 
@@ -47,7 +49,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         if isinstance(error, OSError) and error.errno and error.filename in (None, draft):
-            raise OSError(error.errno, error.strerror, path) from None
+            kind = MissingFileError if error.errno == errno.ENOENT else OSError
+            raise kind(error.errno, error.strerror, path) from None
         raise
     _sync_folder(folder)
 

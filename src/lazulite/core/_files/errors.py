@@ -12,7 +12,7 @@ class FileFormatError(ValueError, RuntimeError):
 
 
 class MissingFileError(FileNotFoundError, ValueError, RuntimeError):
-    """The file to load does not exist."""
+    """The file to load, or the folder to save in, does not exist."""
 
 
 def format_size(size: int) -> str:
