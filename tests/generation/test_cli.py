@@ -126,6 +126,11 @@ def test_every_layout_of_messages_is_read(generate, loaded):
         (["--messages", "-"], "", "stdin is empty"),
         (["--messages", "-"], "[]", "holds no messages"),
         (["--messages", "-"], '[\n{"role": }]', "line 2, column 10"),
+        (["--messages", "-"], '[{"role": "us', "cut short"),
+        (["--messages", "-"], "```json\n[]\n```", "Markdown fence"),
+        (["--messages", "-"], "// mine\n[]", "remove the comment"),
+        (["--messages", "-"], "[{},\n]", "comma"),
+        (["--messages", "-"], "[{'role': 'user'}]", "straight double quotes"),
         (["--messages", "-"], "[" * 100_000, "nested too deeply"),
         (["--messages", "-"], '["Hi"]', 'Message 1 of stdin has no "role"'),
         (["--messages", "-"], '[{"role": "human", "content": "Hi"}]', "role 'human'"),
@@ -139,7 +144,7 @@ def test_every_layout_of_messages_is_read(generate, loaded):
         ),
         (["-p", "Hi", "--tokenizer", "/absent"], None, "/absent does not exist"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_a_failure_is_one_line_and_exit_code_1(arguments, stdin, message, run, folder):
     result = run("generate", "--model", folder, "--json", *arguments, stdin=stdin)

@@ -61,7 +61,7 @@ def test_arguments_override_the_models_defaults(loaded, folder):
 
 @pytest.mark.parametrize("end", [EOS, 5, 7])
 def test_every_end_token_stops(end, tmp_path):
-    tiny.write_json(tmp_path / "generation_config.json", {"eos_token_id": [5, 7]})
+    tiny.write_json(tmp_path / "generation_config.json", {"eos_token_id": [5, 7.0]})
     assert scripted(tmp_path, [b"one", end, b"two"]) == (["one", ""], "stop")
 
 

@@ -110,7 +110,7 @@ def test_the_type_of_most_weights_is_the_models(tmp_path):
         ({"eos_token_id": "</s>"}, "eos_token_id.*must be a token id"),
         ({"num_hidden_layers": 3}, "they lack model.layers.2.input_layernorm.weight and 8 more"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1.input_layernorm.weight and 8 more"),
-        ({"vocab_size": 2**31 - 1}, r"embed_tokens.weight has shape \(320, 48\), not \(2147483647"),
+        ({"vocab_size": 4_000_000}, r"embed_tokens.weight has shape \(320, 48\), not \(4000000"),
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(changes, message, folder):
@@ -182,7 +182,7 @@ def test_the_tokenizer_may_come_from_elsewhere(folder, tmp_path):
         ({}, Sampling()),
         ({"do_sample": True}, Sampling(temp=1.0)),
         ({"do_sample": True, "temperature": 0.6, "top_p": 0.9}, Sampling(temp=0.6, top_p=0.9)),
-        ({"temperature": 0.7, "top_k": 20, "min_p": None}, Sampling(temp=0.7, top_k=20)),
+        ({"temperature": 0.7, "top_k": 20.0, "min_p": None}, Sampling(temp=0.7, top_k=20)),
         ({"do_sample": False, "temperature": 0.7, "repetition_penalty": 1.1}, Sampling(1.1)),
     ],
 )
@@ -193,7 +193,7 @@ def test_sampling_defaults_come_from_generation_config(settings, expected, folde
 
 def test_a_wrong_sampling_default_names_its_file(folder):
     tiny.write_json(folder / "generation_config.json", {"top_p": 90})
-    with pytest.raises(ValueError, match=r"generation_config\.json: top_p must be from 0 to 1"):
+    with pytest.raises(ValueError, match=r"generation_config\.json sets top_p to 90.*0 to 1"):
         lazulite.load(folder)
 
 

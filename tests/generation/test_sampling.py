@@ -4,39 +4,28 @@ import numpy as np
 import pytest
 
 import lazulite.core as mx
-from lazulite.text.sampling import Sampler, Sampling, candidates
-
-FILTERS = [
-    {"top_k": k, "top_p": p, "min_p": m}
-    for k, p, m in itertools.product([0, 2, 400, 10**6], [1.0, 0.0, 0.3, 0.9], [0.0, 0.002, 0.2, 1])
-]
+from lazulite.text.sampling import Sampler, Sampling
 
 
-def kept(scores, **filters):
-    tokens, _ = candidates(mx.array(scores), Sampling(temp=1.0, **filters))
-    return set(range(len(scores)) if tokens is None else tokens.tolist())
+def test_filters_keep_what_a_full_sort_keeps():
+    weights = np.array([7, 12, 9, 10, 6, 15, 10, 8])
+    logits = mx.log(mx.array(weights))
+    for top_k, top_p, min_p in itertools.product([0, 5, 99], [1, 0, 0.4, 0.8], [0, 0.5, 1]):
+        order = np.argsort(-weights, kind="stable")[: top_k or None]
+        before = (np.cumsum(weights[order]) - weights[order]) / weights[order].sum()
+        expected = {order[0], *order[(before < top_p) & (weights[order] >= min_p * 15)]}
+        sampler = Sampler(Sampling(temp=1.0, top_k=top_k, top_p=top_p, min_p=min_p), [0], seed=0)
+        assert {sampler(logits) for _ in range(120)} == expected, (top_k, top_p, min_p)
 
 
-def random_scores(spread):
-    scores = np.random.default_rng(0).normal(0, spread, 5000).astype(np.float32)
-    return scores - scores.max()
-
-
-@pytest.mark.parametrize("spread", [0.5, 2, 6])
-def test_filters_keep_what_a_full_sort_keeps(spread):
-    scores = random_scores(spread)
-    for filters in FILTERS:
-        order = np.argsort(-scores)[: filters["top_k"] or None]
-        weights = np.exp(scores[order].astype(np.float64))
-        before = (np.cumsum(weights) - weights) / weights.sum()
-        passes = (before < filters["top_p"]) | (filters["top_p"] == 1)
-        expected = {order[0], *order[passes & (weights >= filters["min_p"])]}
-        assert kept(scores, **filters) == expected, filters
+def test_a_small_nucleus_in_a_large_flat_vocabulary():
+    sampler = Sampler(Sampling(temp=1.0, top_p=2.5 / 50_000), [0], seed=0)
+    assert {sampler(mx.zeros(50_000)) for _ in range(20)} == {0, 1, 2}
 
 
 def test_filters_and_the_penalty_agree_with_transformers(reference):
     torch, transformers = reference("torch"), reference("transformers")
-    scores = random_scores(2) + 4
+    scores = np.random.default_rng(0).normal(-4, 2, 5000).astype(np.float32)
     prompt = np.argsort(-scores)[:600:3].tolist()
     steps = [
         transformers.RepetitionPenaltyLogitsProcessor(1.5),
@@ -68,7 +57,7 @@ def test_filters_and_the_penalty_agree_with_transformers(reference):
 )
 def test_draws_follow_the_distribution(sampling, weights):
     sampler, logits = Sampler(sampling, [0], seed=0), mx.log(mx.array([1.0, 4, 2, 3, 0]))
-    shares = np.bincount([sampler(logits) for _ in range(2000)], minlength=5) / 2000
+    shares = np.bincount([sampler(logits) for _ in range(4000)], minlength=5) / 4000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.035)
     assert list(shares > 0) == [weight > 0 for weight in weights]
 

@@ -1,7 +1,6 @@
 """What the reader of any format returns."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,11 +33,14 @@ class Settings:
             raise self.error(name, f"it must be a whole number from 1 to {most:,}")
         return int(value)
 
-    def number(self, name: str, default: float | None = None) -> float:
-        """A finite number above zero."""
+    def number(
+        self, name: str, default: float | None = None, *, zero: bool = False, most: float = 1e15
+    ) -> float:
+        """A number above 0, or from 0 if `zero`, up to `most`."""
         value = self._require(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.error(name, "it must be a number above 0")
+        if type(value) not in (int, float) or not 0 <= value <= most or not (value or zero):
+            least = "from 0" if zero else "above 0, up"
+            raise self.error(name, f"it must be a number {least} to {most:g}")
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:

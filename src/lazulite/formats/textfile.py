@@ -72,7 +72,7 @@ def parse_json(text: str, origin: str) -> list[Any]:
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"{origin} is not valid JSON at line {error.lineno}, column {error.colno}: "
-                f"{error.msg.removesuffix(' at')}."
+                f"{_json_fault(error)}."
             ) from None
         except RecursionError:
             raise ValueError(f"{origin} is nested too deeply to be read.") from None
@@ -88,6 +88,21 @@ def parse_object(text: str, origin: str) -> dict[str, Any]:
     if others or not isinstance(first, dict):
         raise ValueError(f'{origin} must hold one JSON object, as in {{"name": "value"}}.')
     return first
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not after.strip() or error.msg.startswith("Unterminated"):
+        return "it is cut short"
+    if after.startswith("```"):
+        return "remove the Markdown fence"
+    if after.startswith(("//", "/*", "#")):
+        return "remove the comment"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "remove the comma before the closing bracket"
+    if after.startswith(("'", "\u201c", "\u201d", "\u2018")):
+        return "strings need straight double quotes"
+    return error.msg.removesuffix(" at")
 
 
 def _encoding(data: bytes) -> str:

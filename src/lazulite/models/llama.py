@@ -31,10 +31,10 @@ class LlamaConfig:
     @classmethod
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json, refusing any setting that would make this the wrong model for it."""
-        hidden_size = config.integer("hidden_size")
+        hidden_size = config.integer("hidden_size", most=2**16)
         heads = config.integer("num_attention_heads", most=hidden_size)
         kv_heads = config.integer("num_key_value_heads", heads)
-        head_dim = config.integer("head_dim", hidden_size // heads, most=65_536)
+        head_dim = config.integer("head_dim", hidden_size // heads, most=2**12)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"it must divide the {heads} query heads")
         if head_dim % 2:
@@ -45,9 +45,9 @@ class LlamaConfig:
         if config.integer("sliding_window", rope.context_length) < rope.context_length:
             raise config.error("sliding_window", "LLaMA attends to its whole context")
         return cls(
-            vocab_size=config.integer("vocab_size"),
+            vocab_size=config.integer("vocab_size", most=2**22),
             hidden_size=hidden_size,
-            intermediate_size=config.integer("intermediate_size"),
+            intermediate_size=config.integer("intermediate_size", most=2**20),
             num_hidden_layers=config.integer("num_hidden_layers", most=1024),
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,

@@ -39,6 +39,6 @@ def _end_tokens(checkpoint: Checkpoint) -> set[int]:
         config = checkpoint.config
     listed = config.get("eos_token_id", [])
     tokens = listed if isinstance(listed, list) else [listed]
-    if any(type(token) is not int for token in tokens):
+    if any(type(token) not in (int, float) or token % 1 != 0 for token in tokens):
         raise config.error("eos_token_id", "it must be a token id or a list of them")
-    return set(tokens)
+    return set(map(int, tokens))

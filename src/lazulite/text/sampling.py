@@ -12,7 +12,6 @@ from lazulite.formats import Settings
 
 # Below this, dividing the logits could overflow, and only the best token has a chance anyway.
 _COLDEST = 1e-6
-_FIRST_SHORTLIST = 256
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,15 @@ class Sampling:
     def from_settings(cls, config: Settings) -> Self:
         """What a generation_config.json suggests."""
         sampled = config.flag("do_sample", "temperature" in config)
-        top_k = config.get("top_k", 0)
-        try:
-            return cls(
-                repetition_penalty=config.get("repetition_penalty", 1.0),
-                temp=config.get("temperature", 1.0) if sampled else 0.0,
-                top_k=0 if top_k == -1 else top_k,
-                top_p=config.get("top_p", 1.0),
-                min_p=config.get("min_p", 0.0),
-            )
-        except ValueError as error:
-            raise ValueError(f"{config.origin}: {error}") from None
+        # Some files turn top-k off with -1.
+        has_top_k = config.get("top_k", 0) not in (0, -1)
+        return cls(
+            repetition_penalty=config.number("repetition_penalty", 1.0),
+            temp=config.number("temperature", 1.0, zero=True) if sampled else 0.0,
+            top_k=config.integer("top_k") if has_top_k else 0,
+            top_p=config.number("top_p", 1.0, zero=True, most=1),
+            min_p=config.number("min_p", 0.0, zero=True, most=1),
+        )
 
 
 class Sampler:
@@ -100,42 +97,28 @@ class Sampler:
         return mx.where(self._seen, lowered, logits)
 
     def _draw(self, scores: mx.array) -> int:
-        tokens, scores = candidates(scores, self._sampling)
-        keys = mx.random.split(self._key)
-        self._key = keys[0]
-        choice = int(mx.random.categorical(scores[None], key=keys[1])[0])
-        return choice if tokens is None else int(tokens[choice])
+        """A token that passes the filters, given scores of which the best is 0."""
+        top_k = self._sampling.top_k
+        if not 0 < top_k < scores.size:
+            return self._draw_from_nucleus(scores)
+        shortlist = mx.argpartition(-scores, top_k - 1)[:top_k]
+        return int(shortlist[self._draw_from_nucleus(scores[shortlist])])
 
-
-def candidates(scores: mx.array, sampling: Sampling) -> tuple[mx.array | None, mx.array]:
-    """The tokens that pass the filters (None for all) and their scores, of which the best is 0.
-
-    A few hundred tokens nearly always hold the probability, so the rest are not sorted.
-    """
-    most = min(sampling.top_k or scores.size, scores.size)
-    likely = int(mx.sum(scores >= math.log(sampling.min_p))) if sampling.min_p else scores.size
-    if most == likely == scores.size and sampling.top_p == 1:
-        return None, scores
-
-    if most < scores.size or sampling.top_p == 1:
-        tokens = _best(scores, most if sampling.top_p < 1 else min(most, likely))
-        reached = mx.cumsum(mx.softmax(scores[tokens]))
-    else:
+    def _draw_from_nucleus(self, scores: mx.array) -> int:
+        # Rather than sort the vocabulary, draw and then ask whether top-p would have kept that
+        # token. If not, it would drop every worse one too, so the next draw is among the better.
+        top_p, min_p = self._sampling.top_p, self._sampling.min_p
         probabilities = mx.softmax(scores)
-        count = _FIRST_SHORTLIST
+        if min_p > 0:
+            scores = mx.where(scores >= math.log(min_p), scores, -math.inf)
         while True:
-            tokens = _best(scores, min(count, likely))
-            reached = mx.cumsum(probabilities[tokens])
-            if count >= likely or float(reached[-1]) >= sampling.top_p:
-                break
-            count *= 8
-    if sampling.top_p < 1:
-        tokens = tokens[: int(mx.sum(reached < sampling.top_p)) + 1]
-    tokens = tokens[:likely]
-    return tokens, scores[tokens]
-
-
-def _best(scores: mx.array, count: int) -> mx.array:
-    """The indices of the `count` highest scores, highest first."""
-    shortlist = mx.argpartition(-scores, count - 1)[:count]
-    return shortlist[mx.argsort(-scores[shortlist])]
+            self._key, key = mx.random.split(self._key)
+            choice = int(mx.random.categorical(scores[None], key=key)[0])
+            if top_p == 1:
+                return choice
+            earlier = mx.arange(scores.size) < choice
+            better = mx.where(earlier, scores >= scores[choice], scores > scores[choice])
+            mass_of_better = float(mx.sum(mx.where(better, probabilities, 0)))
+            if mass_of_better < top_p or mass_of_better == 0:
+                return choice
+            scores = mx.where(better, scores, -math.inf)

@@ -1,0 +1,178 @@
+"""Byte-level BPE tokenizers in the form of tokenizer.json, built from other forms."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lazulite.formats.checkpoint import Settings, TokenizerData
+
+# Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 up.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+LETTER_OF_BYTE = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How text is cut into words before merging: by each of `patterns` in turn.
+
+    With `whole_words`, a word that is in the vocabulary is taken as it is.
+    """
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    normalizes: bool = False
+
+
+_DIGITS_APART = Splitting((r"\p{N}", _GPT2))
+_QWEN = Splitting((_LLAMA3.replace("{1,3}", ""),), normalizes=True)
+# Under llama.cpp's names. An export takes the first that fits.
+SPLITTINGS = {
+    "gpt-2": Splitting((_GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _DIGITS_APART),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting((_LLAMA3,), whole_words=True)),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_LLAMA3,))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
+    "tekken": Splitting((_TEKKEN,), whole_words=True),
+    "default": Splitting((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+}
+
+
+def splitting_name(tokenizer: Mapping[str, Any]) -> str | None:
+    """llama.cpp's name for the way in which a parsed tokenizer.json cuts text, if it has one."""
+    outer = tokenizer.get("pre_tokenizer") or {}
+    patterns = []
+    for step in outer.get("pretokenizers", [outer]):
+        match step:
+            case {"type": "ByteLevel"}:
+                patterns += [_GPT2] if step.get("use_regex", True) else []
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(r"\p{N}")
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+                patterns.append(pattern)
+            case _:
+                return None
+    fitting = [name for name, way in SPLITTINGS.items() if way.patterns == tuple(patterns)]
+    whole_words = bool(tokenizer["model"].get("ignore_merges"))
+    return min(fitting, key=lambda name: SPLITTINGS[name].whole_words != whole_words, default=None)
+
+
+def byte_pair_json(
+    tokens: Sequence[str],
+    merges: Sequence[Sequence[str]],
+    added: Mapping[int, bool],
+    splitting: Splitting,
+    leading_token: int | None,
+) -> bytes:
+    """A tokenizer.json. `added` maps tokens that are matched whole to whether they are special."""
+    plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": tokens[token], "special": special, **plain}
+            for token, special in added.items()
+        ],
+        "normalizer": {"type": "NFC"} if splitting.normalizes else None,
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [*splits, byte_level | {"use_regex": False}],
+        },
+        "post_processor": None if leading_token is None else _leading(tokens, leading_token),
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": splitting.whole_words,
+            "vocab": {name: token for token, name in enumerate(tokens)},
+            "merges": merges,
+        },
+    }
+    return json.dumps(tokenizer, ensure_ascii=False).encode(errors="replace")
+
+
+def _leading(tokens: Sequence[str], token: int) -> dict[str, Any]:
+    name = tokens[token]
+    first, second = (
+        [{"SpecialToken": {"id": name, "type_id": n}}, {"Sequence": {"id": text, "type_id": n}}]
+        for n, text in enumerate("AB")
+    )
+    return {
+        "type": "TemplateProcessing",
+        "single": first,
+        "pair": first + second,
+        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
+    }
+
+
+def is_tiktoken(data: bytes) -> bool:
+    """Whether a tokenizer.model has LLaMA 3's form: a token in base 64 and its rank on each line."""
+    return re.match(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n", data) is not None
+
+
+def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) -> TokenizerData:
+    """LLaMA 3's tokenizer. The file leaves its special tokens and its splitting to Meta's code."""
+    ranks = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            if line.strip():
+                encoded, rank = line.split()
+                spelling = base64.b64decode(encoded, validate=True).decode("latin-1")
+                ranks[spelling.translate(LETTER_OF_BYTE)] = int(rank)
+        except ValueError:
+            raise ValueError(
+                f"{path} has no token and rank on line {number:,}. Download it again."
+            ) from None
+    tokens = sorted(ranks, key=ranks.__getitem__)
+    if [ranks[name] for name in tokens] != list(range(len(tokens))):
+        raise ValueError(f"{path} skips or repeats a rank. Download it again.")
+
+    # Any two neighbours merge if they spell a token, and the token of lowest rank comes first.
+    merges = [
+        (name[:cut], name[cut:])
+        for name in tokens
+        for cut in range(1, len(name))
+        if name[:cut] in ranks and name[cut:] in ranks
+    ]
+    specials = _llama3_specials(before_3_1)
+    added = dict.fromkeys(range(len(tokens), len(tokens) + len(specials)), True)
+    serialized = byte_pair_json(
+        tokens + specials, merges, added, SPLITTINGS["llama-bpe"], leading_token=len(tokens)
+    )
+    ends = [specials.index(name) for name in _LLAMA3_ENDS if name in specials]
+    return TokenizerData(
+        path,
+        "tokenizers",
+        serialized,
+        Settings(config.origin, {"bos_token": specials[0], "eos_token": specials[1], **config.values}),
+        end_tokens=tuple(len(tokens) + index for index in ends),
+    )
+
+
+_LLAMA3_ENDS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+
+
+def _llama3_specials(before_3_1: bool) -> list[str]:
+    named = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id"}
+    named[9] = "eot_id"
+    if not before_3_1:
+        named |= {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
+    reserved = (f"reserved_special_token_{number}" for number in range(256))
+    return [f"<|{named.get(index) or next(reserved)}|>" for index in range(256)]

@@ -1,0 +1,244 @@
+"""Models in llama.cpp's GGUF files."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lazulite.core as mx
+from lazulite.core._files.gguf import GGUFFile
+from lazulite.formats.checkpoint import Checkpoint, Quantized, Settings, Tensor
+from lazulite.formats.gguf_tokenizer import read_gguf_tokenizer
+from lazulite.formats.rotary import to_halves
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+ROPE_FACTORS = "rope_freqs.weight"
+SIZE_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+}
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers.#.input_layernorm": "blk.#.attn_norm",
+    "model.layers.#.self_attn.q_proj": "blk.#.attn_q",
+    "model.layers.#.self_attn.k_proj": "blk.#.attn_k",
+    "model.layers.#.self_attn.v_proj": "blk.#.attn_v",
+    "model.layers.#.self_attn.o_proj": "blk.#.attn_output",
+    "model.layers.#.self_attn.q_norm": "blk.#.attn_q_norm",
+    "model.layers.#.self_attn.k_norm": "blk.#.attn_k_norm",
+    "model.layers.#.post_attention_layernorm": "blk.#.ffn_norm",
+    "model.layers.#.mlp.gate_proj": "blk.#.ffn_gate",
+    "model.layers.#.mlp.up_proj": "blk.#.ffn_up",
+    "model.layers.#.mlp.down_proj": "blk.#.ffn_down",
+}
+_OUR_NAMES = {theirs: ours for ours, theirs in _NAMES.items()}
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+def gguf_name(name: str) -> str:
+    """llama.cpp's name for a tensor."""
+    return _translated(name, _NAMES)
+
+
+def _translated(name: str, table: dict[str, str]) -> str:
+    layer, _, kind = name.rpartition(".")
+    number = re.search(r"\d+", layer)
+    known = table.get(layer.replace(number[0], "#", 1) if number else layer)
+    return name if known is None else f"{known.replace('#', number[0] if number else '')}.{kind}"
+
+
+def split_names(name: str) -> list[str]:
+    """All the files of the model that the file `name` is a part of, or `name` alone."""
+    if not (split := _SPLIT.fullmatch(name)):
+        return [name]
+    stem, count, suffix = split.groups()
+    return [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, int(count) + 1)] or [name]
+
+
+def open_parts(path: Path) -> list[GGUFFile]:
+    """The file, or all those that it was split into. The first holds the metadata."""
+    return [GGUFFile.open(path.with_name(name)) for name in split_names(path.name)]
+
+
+def read_gguf(path: Path) -> Checkpoint:
+    """The model in a GGUF file. Quantized matrices stay quantized."""
+    files = open_parts(path)
+    metadata = Settings(str(path), files[0].metadata)
+    architecture = metadata.text("general.architecture")
+    if architecture not in ARCHITECTURES:
+        raise metadata.error(
+            "general.architecture", f"only {', '.join(ARCHITECTURES)} are supported"
+        )
+    tensors: dict[str, Tensor] = {
+        _translated(name, _OUR_NAMES): (
+            stored.quantized() if stored.is_quantized and len(stored.shape) == 2 else stored.dense()
+        )
+        for file in files
+        for name, stored in file.tensors.items()
+    }
+    factors = tensors.pop(ROPE_FACTORS, None)
+    config = _read_config(metadata, architecture, tensors, factors)
+    if architecture == "llama":
+        tensors = {name: to_halves(name, t, config["head_dim"]) for name, t in tensors.items()}
+    sampling = {
+        name: _as_written(metadata.get(key))
+        for name, key in SAMPLING_KEYS.items()
+        if key in metadata
+    }
+    if "temperature" in sampling:
+        sampling["do_sample"] = sampling["temperature"] != 0
+    checkpoint = Checkpoint(
+        path,
+        config=Settings(str(path), config),
+        generation_config=Settings(str(path), sampling),
+        tensors=_with_narrow_vectors(tensors),
+        tokenizer=read_gguf_tokenizer(path, metadata),
+    )
+    return replace(checkpoint, sources=tuple(file.source for file in files))
+
+
+def _as_written(value: Any) -> Any:
+    """The short decimal behind a float32: 1e-05 for 9.99999974e-06."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
+
+
+def _read_config(
+    metadata: Settings, architecture: str, tensors: dict[str, Tensor], factors: Tensor | None
+) -> dict[str, Any]:
+    def key(name: str) -> str:
+        return f"{architecture}.{name}"
+
+    if metadata.get(key("expert_count")):
+        raise metadata.error(key("expert_count"), "mixtures of experts are not supported")
+    embedding = tensors.get("model.embed_tokens.weight")
+    if embedding is None or len(embedding.shape) != 2:
+        raise ValueError(f"{metadata.origin} lacks the matrix token_embd.weight.")
+    config: dict[str, Any] = {"model_type": architecture, "vocab_size": embedding.shape[0]}
+    config |= {ours: metadata.integer(key(theirs)) for ours, theirs in SIZE_KEYS.items()}
+    heads = config["num_attention_heads"]
+    head_dim = metadata.integer(key("attention.key_length"), config["hidden_size"] // heads)
+    for name in ("attention.value_length", "rope.dimension_count"):
+        if metadata.integer(key(name), head_dim) != head_dim:
+            raise metadata.error(key(name), f"only the head size, {head_dim}, is supported")
+    config |= {
+        "num_key_value_heads": metadata.integer(key("attention.head_count_kv"), heads),
+        "head_dim": head_dim,
+        "rms_norm_eps": _as_written(metadata.number(key("attention.layer_norm_rms_epsilon"))),
+        "rope_theta": _as_written(metadata.number(key("rope.freq_base"), 10_000.0)),
+        "tie_word_embeddings": "lm_head.weight" not in tensors,
+    }
+    if "model.layers.0.self_attn.o_proj.bias" in tensors:
+        config["attention_bias"] = True
+    if "model.layers.0.mlp.up_proj.bias" in tensors:
+        config["mlp_bias"] = True
+    if scaling := _rope_scaling(metadata, key("rope"), config, factors):
+        config["rope_scaling"] = scaling
+
+    if metadata.get(key("attention.sliding_window")):
+        config["sliding_window"] = metadata.integer(key("attention.sliding_window"))
+        if architecture == "llama":
+            config["model_type"] = "mistral"
+        elif isinstance(pattern := metadata.get(key("attention.sliding_window_pattern")), list):
+            kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+            config |= {"use_sliding_window": True, "layer_types": kinds}
+    return config
+
+
+def _rope_scaling(
+    metadata: Settings, prefix: str, config: dict[str, Any], factors: Tensor | None
+) -> dict[str, Any] | None:
+    kind = metadata.text(f"{prefix}.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise metadata.error(f"{prefix}.scaling.type", "only linear and yarn are supported")
+    given = metadata.get(f"{prefix}.scaling.factor") or metadata.get(f"{prefix}.scale_linear")
+    factor = 1.0 if kind == "none" else _as_written(given or 1.0)
+    if isinstance(factors, mx.array):
+        scaling = _llama3_scaling(factors.reshape(-1).tolist(), config)
+        if scaling is None or factor != 1:
+            raise ValueError(
+                f"{metadata.origin} has a {ROPE_FACTORS} that is not LLaMA 3's frequency scaling, "
+                "the only kind that is supported."
+            )
+        return scaling
+    if factor == 1:
+        return None
+    scaling = {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        scaling["original_max_position_embeddings"] = metadata.integer(
+            f"{prefix}.scaling.original_context_length", config["max_position_embeddings"]
+        )
+        if (gain := metadata.number(f"{prefix}.scaling.attn_factor", 1)) != 1:
+            scaling["attention_factor"] = gain * yarn_gain(factor)
+    return scaling
+
+
+def yarn_gain(factor: float) -> float:
+    """What llama.cpp multiplies queries and keys by under YaRN, before the file's own factor."""
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
+def _llama3_scaling(factors: list[float], config: dict[str, Any]) -> dict[str, Any] | None:
+    """The settings that slow each pair down by its factor, since only they fit in config.json.
+
+    A pair's share of the whole slowdown falls linearly from 1 to 0 as its frequency rises.
+    """
+    pairs = config["head_dim"] // 2
+    if len(factors) != pairs or not all(1 <= factor < math.inf for factor in factors):
+        return None
+    most = max(factors)
+    if most == 1:
+        return {}
+    turns = [config["rope_theta"] ** (-i / pairs) / math.tau for i in range(pairs)]
+    shares = [(1 - 1 / factor) / (1 - 1 / most) for factor in factors]
+
+    # The line through two points of the slope. Where it has fewer, its neighbours serve.
+    ramps = [(1 / 8192, 4 / 8192)]
+    slope = [i for i, share in enumerate(shares) if 0 < share < 1]
+    ends = [(slope[0], slope[-1])] if slope else []
+    for i, j in (*ends, *((i, i + 1) for i in range(pairs - 1))):
+        if shares[i] != shares[j]:
+            width = (turns[i] - turns[j]) / (shares[j] - shares[i])
+            ramps.append((turns[i] - (1 - shares[i]) * width, turns[i] + shares[i] * width))
+    ramps.append((turns[0], 2 * turns[0]))
+
+    for low, high in ramps:
+        if 0 < low < high and all(
+            abs(min(max((high - n) / (high - low), 0), 1) - share) < 1e-5
+            for n, share in zip(turns, shares, strict=True)
+        ):
+            original = max(round(1 / low), 1)
+            return {
+                "rope_type": "llama3",
+                "factor": _as_written(most),
+                "low_freq_factor": round(low * original, 5),
+                "high_freq_factor": round(high * original, 5),
+                "original_max_position_embeddings": original,
+            }
+    return None
+
+
+def _with_narrow_vectors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """GGUF widens norms and biases to float32. They take the matrices' type again if it is exact."""
+    vectors = {n: t for n, t in tensors.items() if isinstance(t, mx.array) and t.ndim == 1}
+    kinds = {
+        None if isinstance(t, Quantized) else t.dtype for n, t in tensors.items() if n not in vectors
+    }
+    if len(kinds) != 1 or (dtype := kinds.pop()) is None:
+        return tensors
+    narrow = {name: vector.astype(dtype) for name, vector in vectors.items()}
+    exact = all(mx.array_equal(narrow[name], vector) for name, vector in vectors.items())
+    return tensors | narrow if exact else tensors
