@@ -154,7 +154,8 @@ def products() -> Iterator[Contest]:
 
 def race(contest: Contest, turns: int) -> tuple[float, float]:
     """Our median time and NumPy's, in seconds."""
-    arrays = [mx.array(x) for x in contest.inputs]
+    # Without a dtype, float64 would become float32.
+    arrays = [mx.array(x, mx.float64 if x.dtype == np.float64 else None) for x in contest.inputs]
     sides = (lambda: mx.eval(contest.ours(*arrays)), lambda: contest.numpy(*contest.inputs))
     times: tuple[list[float], list[float]] = ([], [])
     for _ in range(turns):

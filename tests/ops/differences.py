@@ -1,0 +1,118 @@
+"""The samples on which we differ from MLX on purpose. docs/mlx.md has a line for each title."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ops.dtypes import EXACT, HALVES, INEXACT, SIGNED, widened
+from ops.inputs import Input
+from ops.rows import LARGE, BadIndex, leaves
+
+
+@dataclass(frozen=True)
+class Difference:
+    title: str
+    rows: str  # a regular expression for their names
+    when: Callable = lambda sample: True
+    in_values_only: bool = False  # dtypes, shapes and errors are still compared
+
+
+def values(title, rows, when):
+    return Difference(title, rows, when, in_values_only=True)
+
+
+def differences(sample):
+    return [
+        each
+        for each in DIFFERENCES
+        if re.fullmatch(each.rows, sample.row.name) and each.when(sample)
+    ]
+
+
+def has_special_values(sample):
+    return not all(np.isfinite(each).all() for each in sample.values)
+
+
+def has_large_or_tiny_values(sample):
+    sizes = np.abs(sample.values[0])
+    return sizes.size and (sizes.min() > 256 or sizes.max() < 1e-20)
+
+
+def has_mask(sample):
+    return any(spec.dtype == "bool_" for spec in sample.case.inputs)
+
+
+def is_empty(sample):
+    return sample.case.size == 0
+
+
+def reduces_nothing(sample):
+    return sample.case.kwargs.get("axis") == () or not sample.values[0].shape
+
+
+def index_data_is_out_of_range(sample):
+    return sample.case.error is BadIndex and any(not spec.operand for spec in sample.case.inputs)
+
+
+def has_int_apart_from_array(sample):
+    index = leaves(sample.case.args[1])
+    return [type(entry) for entry in index] == [int, slice, Input]
+
+
+WRITES = r"array\.(__setitem__|at\..*)"
+DIFFERENCES = [
+    Difference(
+        "Indices out of range", r"take.*|put_.*|slice.*|fast\..*", index_data_is_out_of_range
+    ),
+    Difference("Indices out of range", r"array\..*", lambda s: s.case.error is BadIndex),
+    Difference("Indices out of range", "as_strided", lambda s: s.case.error),
+    Difference("Boolean masks", r"array\.(__getitem__|at\..*)", has_mask),
+    Difference("Boolean masks", "nonzero|where", lambda s: s.case.is_eager),
+    Difference("An int apart from an index array", WRITES, has_int_apart_from_array),
+    Difference(
+        "Sums over no axis",
+        "sum|prod",
+        lambda s: reduces_nothing(s) and widened(s.dtype) != s.dtype,
+    ),
+    Difference(
+        "Bitwise functions of floats", "bitwise_(and|or|xor)|.*_shift", lambda s: s.dtype in INEXACT
+    ),
+    Difference(
+        "Complex norms", r"linalg\.norm", lambda s: s.dtype == "complex64" and len(s.case.args) > 1
+    ),
+    Difference(
+        "float64", r"nan_to_num|conv(.d|_.*)|fast\.cross_entropy", lambda s: s.dtype == "float64"
+    ),
+    Difference(
+        "Division",
+        "floor_divide|remainder|divmod",
+        lambda s: s.dtype in EXACT and s.case.is_edge,
+    ),
+    Difference("A slice step of 0", r"array\..*", lambda s: slice(None, None, 0) in s.case.args),
+    values("Division", "floor_divide|divmod", has_special_values),
+    values("Accuracy", r"linalg\.norm|fast\.cross_entropy", has_large_or_tiny_values),
+    Difference("More inputs", r"rint|array\.__r(and|or|xor|lshift|rshift)__"),
+    Difference("More inputs", "expm1|sigmoid", lambda s: s.dtype == "complex64"),
+    Difference(
+        "More inputs", "argmax|argmin|logsumexp", lambda s: is_empty(s) and not s.case.error
+    ),
+    Difference("More inputs", "median", lambda s: s.case.kwargs.get("axis") == ()),
+    Difference("More inputs", "vecdot", lambda s: s.values[0].ndim != s.values[1].ndim),
+    Difference("More inputs", "conv3d", lambda s: "groups" in s.case.kwargs),
+    Difference("Attention", r"fast\.scaled.*", lambda s: "length" in s.case.kwargs),
+    values("Attention", r"fast\.scaled.*", lambda s: has_mask(s) and not s.values[3].any(-1).all()),
+    values(
+        "Special values",
+        r"sign|exp|erfinv|sigmoid|logaddexp|array\.at\.m..imum",
+        has_special_values,
+    ),
+    values("Accuracy", "erf", lambda s: s.dtype not in EXACT),
+    values("Accuracy", "sum|var|softmax|cumsum", lambda s: s.case.size >= 20 * LARGE),
+    values("Half precision", "softmax|cumsum", lambda s: s.dtype in HALVES and s.case.size > 500),
+    values("`arange`", "arange", lambda s: max(s.case.args) > 2048),
+    values("Integer powers", "power", lambda s: s.dtype in SIGNED),
+    values("Integers as reals", "isclose|allclose|logsumexp", lambda s: s.dtype in EXACT),
+    values("Complex eigenvectors", r"linalg\.eig", lambda s: s.dtype == "complex64"),
+]

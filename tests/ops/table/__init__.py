@@ -1,0 +1,28 @@
+"""One row for each op. `ops.rows.Row` says what a row's fields mean."""
+
+from ops.table import (
+    creation,
+    elementwise,
+    fast,
+    fft,
+    indexing,
+    linalg,
+    ordering,
+    products,
+    reductions,
+    shapes,
+)
+
+FAMILIES = (
+    creation,
+    elementwise,
+    reductions,
+    ordering,
+    shapes,
+    indexing,
+    products,
+    fft,
+    linalg,
+    fast,
+)
+ROWS = [row for family in FAMILIES for row in family.ROWS]

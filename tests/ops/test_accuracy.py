@@ -1,0 +1,53 @@
+"""A dense sweep of the float32 transcendental functions, in units of the last place."""
+
+import numpy as np
+import pytest
+
+import lazulite.core as mx
+from ops.checks import assert_close
+from ops.dtypes import rounded, ulp
+from ops.table import elementwise
+
+ONE = "sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh "
+ONE += "arcsinh arccosh arctanh erf erfinv sigmoid"
+TWO = "power arctan2 logaddexp"
+ROWS = {row.name: row for row in elementwise.FUNCTIONS}
+
+
+def bit_patterns(start, stop, count):
+    """Evenly spaced among the float32 numbers between two positive ones, with both signs."""
+    first, last = np.array([start, stop], np.float32).view(np.uint32)
+    sizes = np.linspace(first, last, count // 2).astype(np.uint32).view(np.float32)
+    return np.concatenate([sizes, -sizes])
+
+
+@pytest.fixture(scope="module")
+def arguments():
+    """All magnitudes; those where the functions bend; the ends of domains; the zeros of sines."""
+    parts = [
+        bit_patterns(0, 3.4e38, 60_000),
+        bit_patterns(2**-6, 128, 120_000),
+        bit_patterns(0.9999, 1.0001, 5000),
+        np.arange(1, 10_000) * (np.pi / 2),
+    ]
+    return np.concatenate(parts, dtype=np.float32)
+
+
+def check(name, *inputs):
+    row = ROWS[name]
+    exact = row.reference(*(x.astype(np.float64) for x in inputs))
+    got = np.array(getattr(mx, name)(*map(mx.array, inputs)), np.float64)
+    scale = row.scale(*inputs) if callable(row.scale) else exact
+    nearest = rounded(exact, "float32")
+    wanted = np.where(np.isfinite(nearest), exact, nearest)
+    assert_close(got, wanted, row.ulps * ulp(scale, "float32"), inputs=inputs)
+
+
+@pytest.mark.parametrize("name", ONE.split())
+def test_functions_of_one_argument(name, arguments, instruction_set):
+    check(name, arguments)
+
+
+@pytest.mark.parametrize("name", TWO.split())
+def test_functions_of_two_arguments(name, arguments, instruction_set):
+    check(name, arguments, np.random.default_rng(0).permutation(arguments))

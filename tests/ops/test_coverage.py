@@ -1,0 +1,106 @@
+"""The table leaves nothing out, and each op has what every op should."""
+
+import inspect
+import operator
+from dataclasses import replace
+
+import pytest
+
+import lazulite.core as mx
+from lazulite import _native
+from ops.checks import Failures, assert_same_bits
+from ops.rows import Sample
+from ops.table import ROWS
+
+# Public functions that are not array ops, and have tests of their own.
+NOT_OPS = {
+    "conversion": "asarray from_dlpack",
+    "dtypes and shapes": "broadcast_shapes can_cast einsum_path isdtype issubdtype result_type",
+    "devices": "clear_streams default_device default_stream device_count device_info is_available "
+    "new_stream new_thread_local_stream new_thread_unsafe_stream set_default_device "
+    "set_default_stream stream synchronize",
+    "evaluation": "async_eval eval export_to_dot get_num_threads instruction_set instruction_sets "
+    "set_num_threads",
+    "memory": "clear_cache get_active_memory get_array_buffer_size get_cache_memory "
+    "get_copied_bytes get_memory_limit get_peak_memory reset_peak_memory set_cache_limit "
+    "set_memory_limit set_wired_limit",
+    "files": "load save save_gguf save_safetensors savez savez_compressed",
+    "printing": "get_printoptions printoptions set_printoptions",
+    "transforms": "checkpoint compile disable_compile enable_compile grad jvp value_and_grad vjp "
+    "vmap",
+}
+NAMESPACES = {"": mx, "fft.": mx.fft, "linalg.": mx.linalg, "fast.": mx.fast}
+FUNCTION_ROWS = [row for row in ROWS if not row.name.startswith("array.")]
+
+
+def public(namespaces):
+    return {
+        prefix + name: getattr(module, name)
+        for prefix, module in namespaces.items()
+        for name in getattr(module, "__all__", None) or dir(module)
+        if not name.startswith("_")
+    }
+
+
+def is_function(value):
+    return callable(value) and not inspect.isclass(value)
+
+
+def test_every_public_op_has_a_row():
+    functions = {name for name, value in public(NAMESPACES).items() if is_function(value)}
+    in_table = {name for row in FUNCTION_ROWS for name in (row.name, *row.aliases)}
+    assert functions - set(" ".join(NOT_OPS.values()).split()) == in_table
+
+
+def test_every_public_name_has_a_docstring():
+    everything = public(NAMESPACES | {"random.": mx.random, "metal.": mx.metal})
+    undocumented = [
+        name
+        for name, value in everything.items()
+        if (callable(value) or inspect.ismodule(value)) and not prose(name, value.__doc__ or "")
+    ]
+    assert not undocumented
+
+
+def prose(name, docstring):
+    """A native function's docstring opens with its signature, which does not count."""
+    signature = name.rpartition(".")[2] + "("
+    return [line for line in docstring.splitlines() if line and not line.startswith(signature)]
+
+
+def test_every_op_runs_on_the_stream_that_it_is_given():
+    stream = mx.new_stream(mx.cpu)
+    with Failures() as failures:
+        for row in FUNCTION_ROWS:
+            if row.name == "depends":  # It computes nothing, and takes no stream in MLX either.
+                continue
+            case = row.valid_cases[0]
+            sample = Sample(replace(row, call=None, canonical=None), case, row.dtypes_of(case)[0])
+            with failures.of(sample):
+                arrays = sample.arrays(mx)
+                results = sample.run(mx, arrays, stream=stream)
+                astray = [node.op for node in _native.tape(results) if node.stream != stream]
+                assert not astray, f"{astray} are on another stream"
+                assert_same_bits(mx, results, sample.run(mx, arrays))
+
+
+@pytest.mark.parametrize("kind", ["aliases", "methods"])
+def test_other_spellings_agree(kind):
+    def spellings(row):
+        if kind == "aliases":
+            return [operator.attrgetter(alias)(mx) for alias in row.aliases]
+        members = [getattr(mx.array, name, None) for name in (row.name, *row.aliases)]
+        return [each if callable(each) else each.__get__ for each in members if each]
+
+    with Failures() as failures:
+        for row in FUNCTION_ROWS:
+            for spelling in spellings(row):
+                other = replace(
+                    row, call=lambda mx, *args, f=spelling, **kwargs: f(*args, **kwargs)
+                )
+                for case in row.valid_cases[:4]:
+                    dtype = row.dtypes_of(case)[0]
+                    plain, spelled = Sample(row, case, dtype), Sample(other, case, dtype)
+                    with failures.of(plain):
+                        arrays = plain.arrays(mx)
+                        assert_same_bits(mx, spelled.run(mx, arrays), plain.run(mx, arrays))
