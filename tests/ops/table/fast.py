@@ -14,6 +14,7 @@ def rms_norm(x, weight, eps):
 
 
 def layer_norm(x, weight, bias, eps):
+    x = x - x[..., :1]  # so that a constant row is centred exactly
     return rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + (0 if bias is None else bias)
 
 
