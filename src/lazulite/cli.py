@@ -13,6 +13,7 @@ from lazulite.commands.chat import chat
 from lazulite.commands.doctor import doctor
 from lazulite.commands.generate import generate
 from lazulite.commands.shared import debug_option, describe, start_reporting
+from lazulite.commands.train import train
 
 
 class _Lazulite(click.Group):
@@ -53,7 +54,7 @@ def _discard_output() -> None:
 @click.group(
     "lazulite",
     cls=_Lazulite,
-    commands=[generate, chat, doctor],
+    commands=[generate, chat, train, doctor],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "show_default": True,

@@ -6,6 +6,7 @@ from lazulite import __version__ as __version__
 from lazulite._native import OutOfRangeError as OutOfRangeError
 from lazulite._native import array as array
 from lazulite.core import config as config
+from lazulite.core import distributed as distributed
 from lazulite.core import fast as fast
 from lazulite.core import fft as fft
 from lazulite.core import linalg as linalg
@@ -29,6 +30,7 @@ from lazulite.core._memory import *
 from lazulite.core._methods import *
 from lazulite.core._printing import *
 from lazulite.core._products import *
+from lazulite.core._quantization import *
 from lazulite.core._reductions import *
 from lazulite.core._scans import *
 from lazulite.core._searching import *

@@ -1,0 +1,184 @@
+"""LoRA adapters. Those of mlx-lm and of peft are read, and mlx-lm's layout is written."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import lazulite.core as mx
+from lazulite.core._files.atomic import atomic_write
+from lazulite.formats.checkpoint import Settings
+from lazulite.formats.textfile import parse_object, read_text
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapters.safetensors"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+FORMAT_VERSION = 1
+
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_MLX_NAME = re.compile(r"(.+)\.lora_([ab])")
+_PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+# Each of these makes peft compute something other than a plain low-rank update.
+_PEFT_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
+    *("modules_to_save", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
+)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The map `x -> scale * x @ a @ b`, to be added to a layer's own."""
+
+    a: mx.array  # (inputs, rank). An embedding's inputs are its tokens.
+    b: mx.array  # (rank, outputs)
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Updates by the paths of their layers, such as "model.layers.0.self_attn.q_proj"."""
+
+    path: Path
+    updates: dict[str, LowRank] = field(repr=False)
+    dropout: float = 0.0
+    # Whether an embedding's update also holds where a tied model uses that table for its output.
+    follows_ties: bool = True
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]], tied: bool) -> None:
+        """Refuse a model that this does not fit. `shapes` are those of its dense tensors."""
+        for name, update in self.updates.items():
+            sizes = (update.a.shape[0], update.b.shape[1])
+            wanted, found = (
+                sizes if is_embedding(name) else sizes[::-1],
+                shapes.get(f"{name}.weight"),
+            )
+            if tied and (name == "lm_head" or (is_embedding(name) and not self.follows_ties)):
+                raise ValueError(
+                    f"{self.path} adapts {name} alone, but the model's input and output share "
+                    "one table. Merge it with the program that trained it."
+                )
+            if found is None or tuple(found) != wanted:
+                fault = "the model lacks it" if found is None else f"the model's is {tuple(found)}"
+                raise ValueError(
+                    f"{self.path} adapts {name} of shape {wanted}, but {fault}. "
+                    "Use the model that the adapter was trained on."
+                )
+
+
+def is_embedding(name: str) -> bool:
+    """Whether the layer at this path has its inputs along the rows of its weight."""
+    return name.endswith("embed_tokens")
+
+
+def read_adapter(source: str | os.PathLike[str]) -> Adapter:
+    """The adapter in a folder, or in a safetensors file with its settings beside it."""
+    path = Path(source).expanduser()
+    if not os.fspath(source) or not path.exists():
+        raise FileNotFoundError(f"The adapter '{source}' does not exist. Give its folder.")
+    folder = path if path.is_dir() else path.parent
+    if not (folder / CONFIG).exists():
+        raise FileNotFoundError(f"{folder} has no {CONFIG}, so it is not a finished adapter.")
+    origin = str(folder / CONFIG)
+    config = Settings(origin, parse_object(read_text(folder / CONFIG), origin))
+    from_peft = "peft_type" in config
+    file = path
+    if path.is_dir() or path.name == CONFIG:
+        file = folder / (PEFT_WEIGHTS if from_peft else WEIGHTS)
+    if not file.exists():
+        raise FileNotFoundError(f"{file} is missing. Adapters are read from safetensors only.")
+    return (_read_peft if from_peft else _read_mlx)(path, file, config)
+
+
+def write_adapter(folder: Path, adapter: Adapter, base_model: str, model_layers: int) -> None:
+    """Write an adapter for `base_model`, which has `model_layers` layers in all."""
+    first = next(iter(adapter.updates.values()))
+    tensors, keys, lowest = {}, set(), model_layers
+    for name, update in adapter.updates.items():
+        # The layout has one scale for all.
+        tensors[f"{name}.lora_a"] = update.a
+        tensors[f"{name}.lora_b"] = update.b * (update.scale / first.scale)
+        inside = _LAYER.fullmatch(name)
+        keys.add(inside[2] if inside else name)
+        lowest = min(lowest, int(inside[1])) if inside else lowest
+    config = {
+        "format_version": FORMAT_VERSION,
+        "fine_tune_type": "lora",
+        "model": base_model,
+        "num_layers": model_layers - lowest,
+        "lora_parameters": {
+            "rank": first.a.shape[1],
+            "scale": first.scale,
+            "dropout": adapter.dropout,
+            "keys": sorted(keys),
+        },
+    }
+    mx.save_safetensors(folder / WEIGHTS, tensors, {"format": "mlx"})
+    with atomic_write(folder / CONFIG) as file:
+        file.write(json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _read_mlx(path: Path, file: Path, config: Settings) -> Adapter:
+    if config.integer("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise config.error("format_version", f"this Lazulite reads up to {FORMAT_VERSION}. Upgrade")
+    if config.text("fine_tune_type", "lora") != "lora":
+        raise config.error("fine_tune_type", "only lora is supported")
+    parameters = config.section("lora_parameters")
+    scale = parameters.number("scale")
+    updates = {
+        name: LowRank(a, b, scale) for name, (a, b) in _pairs(file, _MLX_NAME, False).items()
+    }
+    return Adapter(path, updates, _dropout(parameters, "dropout"))
+
+
+def _read_peft(path: Path, file: Path, config: Settings) -> Adapter:
+    if config.text("peft_type").upper() != "LORA":
+        raise config.error("peft_type", "only LORA is supported")
+    for name in _PEFT_VARIANTS:
+        if config.get(name):
+            raise config.error(name, "only plain LoRA is supported. Merge it with peft")
+    if re.match("pissa|olora|corda|loftq|lora_ga", str(config.get("init_lora_weights")).lower()):
+        raise config.error("init_lora_weights", "that changes the base model. Merge it with peft")
+    alphas, updates = config.section("alpha_pattern"), {}
+    for name, (a, b) in _pairs(file, _PEFT_NAME, True).items():
+        try:
+            own = [key for key in alphas.values if re.fullmatch(rf"(.*\.)?({key})", name)]
+        except re.error as error:
+            raise config.error("alpha_pattern", f"a pattern is not valid: {error}") from None
+        alpha = alphas.number(own[0]) if own else config.number("lora_alpha", 8)
+        rank = a.shape[1]
+        divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
+        updates[name] = LowRank(a, b, alpha / divisor)
+    return Adapter(path, updates, _dropout(config, "lora_dropout"), follows_ties=False)
+
+
+def _dropout(config: Settings, name: str) -> float:
+    dropout = config.number(name) if config.get(name) else 0.0
+    if dropout >= 1:
+        raise config.error(name, "it must be below 1")
+    return dropout
+
+
+def _pairs(
+    file: Path, naming: re.Pattern[str], transposed: bool
+) -> dict[str, tuple[mx.array, mx.array]]:
+    """The two factors for each layer, in float32."""
+    factors: dict[str, dict[str, mx.array]] = {}
+    for name, tensor in sorted(mx.load(file, format="safetensors").items()):
+        # peft saves a copy of an embedding that it adapts.
+        if name.endswith(".base_layer.weight"):
+            continue
+        if not (parts := naming.fullmatch(name)) or tensor.ndim != 2 or not tensor.size:
+            raise ValueError(f"{file} holds {name}, which is no LoRA matrix. Give a plain adapter.")
+        if not mx.isfinite(tensor).all():
+            raise ValueError(f"{file} holds NaN or infinity in {name}. Train the adapter again.")
+        factor = (tensor.T if transposed else tensor).astype(mx.float32)
+        factors.setdefault(parts[1], {})[parts[2].lower()] = factor
+    if not factors:
+        raise ValueError(f"{file} holds no LoRA matrices.")
+    for name, pair in factors.items():
+        if len(pair) != 2 or pair["a"].shape[1] != pair["b"].shape[0]:
+            raise ValueError(f"{file} lacks two matrices of one rank for {name}. It is damaged.")
+    return {name: (pair["a"], pair["b"]) for name, pair in factors.items()}

@@ -1,0 +1,7 @@
+"""Training and evaluation. `lazulite train` and `lazulite evaluate` are calls of these."""
+
+from lazulite.train.run import Run
+from lazulite.train.settings import RunOptions, RunSettings
+from lazulite.train.task import Task
+
+__all__ = ["Run", "RunOptions", "RunSettings", "Task"]

@@ -1,0 +1,37 @@
+"""The order in which examples are trained on."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lazulite.core as mx
+
+
+class Order:
+    """One shuffled pass over the examples after another, without end.
+
+    What comes at a position depends on the seed alone, so a position is all that a checkpoint
+    needs. A batch may span two passes, which keeps every batch the same size.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size = size
+        self._seed = seed
+        self._epoch = -1
+        self._shuffled: NDArray[Any] = np.empty(0, np.int32)
+
+    def take(self, position: int, count: int) -> NDArray[Any]:
+        """The indices of the `count` examples from `position` on."""
+        epoch, start = divmod(position, self._size)
+        if epoch != self._epoch:
+            # The odd factor keeps one seed's passes apart from those of the next seed.
+            key = mx.random.key((self._seed + (epoch + 1) * 0x9E3779B97F4A7C15) % 2**64)
+            self._epoch, self._shuffled = (
+                epoch,
+                np.array(mx.random.permutation(self._size, key=key)),
+            )
+        indices = self._shuffled[start : start + count]
+        if missing := count - len(indices):
+            return np.concatenate([indices, self.take(position + len(indices), missing)])
+        return indices

@@ -1,0 +1,113 @@
+"""A run's hold on its folder, and on the other processes."""
+
+import contextlib
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import lazulite.core as mx
+from lazulite.core.distributed._groups import abort_at_exit
+from lazulite.train.checkpoints import CHECKPOINT
+from lazulite.train.loop import Loop
+from lazulite.train.plot import require_plottable
+from lazulite.train.settings import RunSettings
+from lazulite.train.task import Task
+
+_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors")
+
+
+class Run:
+    """A folder to train into. Read the data and build the model inside its `with` block.
+
+    Entering refuses a folder that is used or in use, before any slow work, and seeds `mx.random`.
+    Under `mpirun`, an exception that leaves the block ends every process when this one exits.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], settings: RunSettings) -> None:
+        self.folder = Path(folder).expanduser()
+        self.settings = settings
+        self.group = mx.distributed.init()
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.push(_abort_on_error)
+            with self.first_process_first():
+                if self.group.rank() == 0:
+                    self._claim_folder(cleanup)
+                else:
+                    logger = logging.getLogger("lazulite")
+                    cleanup.callback(logger.setLevel, logger.level)
+                    logger.setLevel(logging.ERROR)
+            self._cleanup = cleanup.pop_all()
+        mx.random.seed(self.settings.seed)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.__exit__(*exception)
+
+    def fit(self, task: Task, settings: RunSettings | None = None) -> dict[str, Any]:
+        """Train, save the model, and return what `lazulite train --json` prints.
+
+        `settings` replace the run's own, for defaults that depend on the data.
+        """
+        return Loop(task, settings or self.settings, self.folder, self.group).run()
+
+    @contextlib.contextmanager
+    def first_process_first(self) -> Iterator[None]:
+        """Have the others run the block after the first process, and so find what it wrote."""
+        meeting = mx.distributed.all_sum(mx.array(0), group=self.group)
+        if self.group.rank():
+            mx.eval(meeting)
+        yield
+        mx.eval(meeting)
+
+    def _claim_folder(self, cleanup: contextlib.ExitStack) -> None:
+        folder = self.folder
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError(f"{folder} is a file. Give a folder to train into.")
+        if not folder.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            cleanup.callback(_remove_if_empty, folder)
+        # The system drops this lock when the process ends, however it does.
+        descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"Another run is training into {folder}. Wait for it, or use another folder."
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+        if not (folder / CHECKPOINT).exists():
+            if found := [path.name for name in _MODEL_FILES for path in folder.glob(name)]:
+                raise FileExistsError(
+                    f"{folder} holds a model already ({found[0]}), and no checkpoint to resume. "
+                    "Train into another folder."
+                )
+        elif not self.settings.resume:
+            raise FileExistsError(
+                f"{folder} holds a run already ({CHECKPOINT}). "
+                "Add --resume to go on with it, or train into another folder."
+            )
+        if self.settings.plot is not None:
+            require_plottable(Path(self.settings.plot).expanduser())
+        # What a kill left of a file that was being written.
+        for draft in folder.glob(".*." + "[0-9a-f]" * 12 + ".tmp"):
+            if draft.is_file():
+                draft.unlink()
+
+
+def _abort_on_error(kind: type[BaseException] | None, *_: object) -> None:
+    if kind is not None:
+        abort_at_exit()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
