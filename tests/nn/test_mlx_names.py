@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-# Quantization and distributed training are not part of the library.
-ABSENT = re.compile(r"quantize|shard|qqlinear|average_gradients", re.IGNORECASE)
+# Sharded layers and quantized activations are not part of the library.
+ABSENT = re.compile(r"shard|qqlinear|average_gradients", re.IGNORECASE)
 MODULES = ["nn", "nn.layers", "nn.init", "nn.losses", "nn.utils", "optimizers", "utils"]
 
 

@@ -9,6 +9,7 @@ from ops.table import (
     linalg,
     ordering,
     products,
+    quantization,
     reductions,
     shapes,
 )
@@ -21,6 +22,7 @@ FAMILIES = (
     shapes,
     indexing,
     products,
+    quantization,
     fft,
     linalg,
     fast,

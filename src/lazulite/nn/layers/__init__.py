@@ -75,6 +75,7 @@ from lazulite.nn.layers.pooling import (
     MaxPool3d,
 )
 from lazulite.nn.layers.positional_encoding import ALiBi, RoPE, SinusoidalPositionalEncoding
+from lazulite.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear, quantize
 from lazulite.nn.layers.recurrent import GRU, LSTM, RNN
 from lazulite.nn.layers.transformer import (
     MultiHeadAttention,
@@ -129,6 +130,8 @@ __all__ = [
     "Module",
     "MultiHeadAttention",
     "PReLU",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
     "RMSNorm",
     "ReLU",
     "ReLU2",
@@ -165,6 +168,7 @@ __all__ = [
     "log_softmax",
     "mish",
     "prelu",
+    "quantize",
     "relu",
     "relu2",
     "relu6",

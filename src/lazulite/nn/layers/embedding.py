@@ -5,6 +5,7 @@ import math
 import lazulite.core as mx
 from lazulite.nn._checks import require_positive
 from lazulite.nn.layers.base import Module
+from lazulite.nn.layers.quantized import QuantizedEmbedding, refuse_quantized_input
 
 
 class Embedding(Module):
@@ -26,3 +27,14 @@ class Embedding(Module):
     def as_linear(self, x: mx.array) -> mx.array:
         """Scores `x` against every vector: the output layer of a model with tied weights."""
         return x @ self.weight.T
+
+    def to_quantized(
+        self,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+        quantize_input: bool = False,
+    ) -> QuantizedEmbedding:
+        """This layer with its weight quantized, as `mx.quantize` does it."""
+        refuse_quantized_input("to_quantized", quantize_input)
+        return QuantizedEmbedding.from_embedding(self, group_size, bits, mode)

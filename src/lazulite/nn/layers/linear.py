@@ -6,6 +6,7 @@ from typing import Any
 import lazulite.core as mx
 from lazulite.nn._checks import require_positive
 from lazulite.nn.layers.base import Module
+from lazulite.nn.layers.quantized import QuantizedLinear, refuse_quantized_input
 
 
 class Identity(Module):
@@ -42,6 +43,17 @@ class Linear(Module):
     def __call__(self, x: mx.array) -> mx.array:
         y = x @ self.weight.T
         return y + self.bias if "bias" in self else y
+
+    def to_quantized(
+        self,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+        quantize_input: bool = False,
+    ) -> QuantizedLinear:
+        """This layer with its weight quantized, as `mx.quantize` does it."""
+        refuse_quantized_input("to_quantized", quantize_input)
+        return QuantizedLinear.from_linear(self, group_size, bits, mode)
 
 
 class Bilinear(Module):

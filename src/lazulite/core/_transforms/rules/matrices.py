@@ -24,7 +24,7 @@ def _is_transposed(a: array) -> bool:
     return node is not None and node.op == "transpose" and node.attributes["axes"][-1] != a.ndim - 1
 
 
-def _contract(left: array, right: array, like: array) -> array:
+def contract(left: array, right: array, like: array) -> array:
     """`left.T @ right`, summed over the batch axes along which `like` was broadcast.
 
     Those axes join the rows, so that a shared weight's gradient is one product. It is computed
@@ -56,8 +56,8 @@ def _matmul_vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangen
     if needed[0] and a.shape[:-2] == g.shape[:-2]:
         da = matmul(g, adjoint(b))
     elif needed[0]:
-        da = _contract(g.swapaxes(-1, -2), adjoint(b), a)
-    return [da, _contract(conj(a), g, b) if needed[1] else None]
+        da = contract(g.swapaxes(-1, -2), adjoint(b), a)
+    return [da, contract(conj(a), g, b) if needed[1] else None]
 
 
 register("matmul", vjp=_matmul_vjp, jvp=bilinear, vmap=broadcasting)

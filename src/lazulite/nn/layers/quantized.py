@@ -1,0 +1,207 @@
+"""Layers whose weights are quantized, and the function that puts them into a model."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import lazulite.core as mx
+from lazulite.core._quantization import check_packed, expand, multiply_packed, read_layout
+from lazulite.nn._checks import require_positive
+from lazulite.nn.layers.base import Module
+from lazulite.utils import tree_map_with_path
+
+
+class _Packed(Module):
+    """A matrix in the layout of `mx.quantize`."""
+
+    weight: mx.array
+    scales: mx.array
+    biases: mx.array
+    group_size: int
+    bits: int
+    mode = "affine"
+    # A model file may store its scales in a dtype that says nothing about how the model computes.
+    _scales_promote = True
+
+    @classmethod
+    def _like(cls, layer: Module) -> Self:
+        """A layer with the bias of `layer`, and no matrix yet."""
+        packed = cls.__new__(cls)
+        Module.__init__(packed)
+        if "bias" in layer:
+            packed.bias = layer.bias
+        return packed.train(layer.training)
+
+    def _quantize(self, w: mx.array, group_size: int | None, bits: int | None, mode: str) -> Self:
+        self.group_size, self.bits = read_layout(type(self).__name__, group_size, bits, mode)
+        self.weight, self.scales, self.biases = mx.quantize(w, group_size, bits)
+        return self.freeze()
+
+    def _shape(self) -> tuple[int, int]:
+        return self.weight.shape[0], self.weight.shape[1] * 32 // self.bits
+
+    def _layout_repr(self) -> str:
+        return f"group_size={self.group_size}, bits={self.bits}, mode={self.mode}"
+
+    def _statistics(self) -> tuple[str]:
+        return ("weight",)
+
+    def _multiply(self, x: mx.array) -> mx.array:
+        scales = self.scales
+        if self._scales_promote and x.dtype is not scales.dtype:
+            x = x.astype(mx.result_type(x, scales))
+        return multiply_packed(
+            x, self.weight, scales, self.biases, True, self.group_size, self.bits
+        )
+
+
+class QuantizedLinear(_Packed):
+    """A `Linear` whose matrix is `weight`, `scales` and `biases`, as `mx.quantize` returns them.
+
+    It starts frozen. `unfreeze` lets all but the packed `weight` be trained.
+    """
+
+    bias: mx.array
+
+    def __init__(
+        self,
+        input_dims: int,
+        output_dims: int,
+        bias: bool = True,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+    ) -> None:
+        super().__init__()
+        require_positive(self, input_dims=input_dims)
+        if bias:
+            self.bias = mx.zeros((output_dims,))
+        bound = math.sqrt(1 / input_dims)
+        weight = mx.random.uniform(-bound, bound, (output_dims, input_dims))
+        self._quantize(weight, group_size, bits, mode)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear_layer: Module,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+    ) -> Self:
+        """The layer with the weight of `linear_layer` quantized, and its bias as it is."""
+        return cls._like(linear_layer)._quantize(linear_layer.weight, group_size, bits, mode)
+
+    def _extra_repr(self) -> str:
+        output_dims, input_dims = self._shape()
+        sizes = f"input_dims={input_dims}, output_dims={output_dims}"
+        return f"{sizes}, bias={'bias' in self}, {self._layout_repr()}"
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = self._multiply(x)
+        return y + self.bias if "bias" in self else y
+
+
+class QuantizedEmbedding(_Packed):
+    """An `Embedding` whose table is quantized. Only the rows that are looked up are expanded."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        dims: int,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+    ) -> None:
+        super().__init__()
+        require_positive(self, dims=dims)
+        weight = mx.random.normal((num_embeddings, dims), scale=math.sqrt(1 / dims))
+        self._quantize(weight, group_size, bits, mode)
+
+    @classmethod
+    def from_embedding(
+        cls,
+        embedding_layer: Module,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+    ) -> Self:
+        """The layer with the table of `embedding_layer` quantized."""
+        return cls._like(embedding_layer)._quantize(embedding_layer.weight, group_size, bits, mode)
+
+    @property
+    def num_embeddings(self) -> int:
+        """How many vectors the table holds."""
+        return self._shape()[0]
+
+    @property
+    def dims(self) -> int:
+        """The size of each vector."""
+        return self._shape()[1]
+
+    def _extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.dims}, {self._layout_repr()}"
+
+    def __call__(self, x: mx.array) -> mx.array:
+        rows = expand(self.weight[x], self.scales[x], self.biases[x], self.group_size, self.bits)
+        return rows.astype(self.scales.dtype)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        """Scores `x` against every vector: the output layer of a model with tied weights."""
+        return self._multiply(x)
+
+
+def quantize(
+    model: Module,
+    group_size: int | None = None,
+    bits: int | None = None,
+    *,
+    mode: str = "affine",
+    quantize_input: bool = False,
+    class_predicate: Callable[[str, Module], bool | dict[str, Any]] | None = None,
+) -> None:
+    """Replaces each leaf module of `model` that has a `to_quantized` method with its result.
+
+    `class_predicate(path, module)` picks the modules instead, and may answer with a dict of
+    arguments for `to_quantized`. If one module cannot be quantized, none is replaced.
+    """
+    read_layout("quantize", group_size, bits, mode)
+    refuse_quantized_input("quantize", quantize_input)
+
+    def replacement(path: str, module: Module) -> Any:
+        is_able = hasattr(module, "to_quantized")
+        choice = class_predicate(path, module) if class_predicate else is_able
+        if not choice:
+            return module
+        if not is_able:
+            raise ValueError(
+                f"[quantize] {path} is a {type(module).__name__}, which has no `to_quantized`."
+            )
+        common = {"group_size": group_size, "bits": bits, "mode": mode}
+        try:
+            return module.to_quantized(**(choice if isinstance(choice, dict) else common))
+        except ValueError as error:
+            raise ValueError(f"{error} The layer is {path}.") from None
+
+    leaves = model.leaf_modules()
+    model.update_modules(tree_map_with_path(replacement, leaves, is_leaf=Module.is_module))
+
+
+def refuse_quantized_input(name: str, quantize_input: bool) -> None:
+    """MLX quantizes activations only in modes that are not supported here."""
+    if quantize_input:
+        raise ValueError(f"[{name}] quantize_input is not supported: only weights are quantized.")
+
+
+def with_packed_weight(
+    layer: Module, weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int
+) -> QuantizedLinear | QuantizedEmbedding:
+    """A linear layer or an embedding, with a matrix that is quantized already in place of its own.
+
+    Groups of 16 will do, and products have the dtype of their input whatever the scales' is.
+    """
+    kind = QuantizedEmbedding if hasattr(layer, "as_linear") else QuantizedLinear
+    check_packed(kind.__name__, weight, scales, biases, group_size, bits)
+    packed = kind._like(layer)
+    packed.weight, packed.scales, packed.biases = weight, scales, biases
+    packed.group_size, packed.bits, packed._scales_promote = group_size, bits, False
+    return packed.freeze()
