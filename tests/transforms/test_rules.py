@@ -21,7 +21,7 @@ from lazulite.core._transforms.registry import RULES
 STEPPED = {"floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient"}
 SOURCES = {"arange", "placeholder"}
 DISCRETE = {
-DISCRETE |= {"pack_bits", "unpack_bits"}
+    *("pack_bits", "unpack_bits"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or", "all", "any"),
     *("bitwise_invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
