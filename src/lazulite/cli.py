@@ -10,8 +10,11 @@ import click
 
 from lazulite import __version__
 from lazulite.commands.chat import chat
+from lazulite.commands.convert import convert
 from lazulite.commands.doctor import doctor
+from lazulite.commands.evaluate import evaluate
 from lazulite.commands.generate import generate
+from lazulite.commands.inspect import inspect
 from lazulite.commands.shared import debug_option, describe, start_reporting
 from lazulite.commands.train import train
 
@@ -54,7 +57,7 @@ def _discard_output() -> None:
 @click.group(
     "lazulite",
     cls=_Lazulite,
-    commands=[generate, chat, train, doctor],
+    commands=[generate, chat, convert, inspect, train, evaluate, doctor],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "show_default": True,

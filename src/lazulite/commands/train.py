@@ -3,10 +3,11 @@
 import click
 
 from lazulite.commands.shared import debug_option
+from lazulite.commands.train_llama import llama
 
 
 @click.group(
-    commands=[],
+    commands=[llama],
     epilog="""\b
 Example:
   lazulite train llama --data plays.txt --out plays

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _LOGGER = logging.getLogger(__name__)
-_SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_FRAMES = 0.2
 
 
@@ -46,7 +46,7 @@ class Display:
     def advance(self, step: int, loss: float, rate: float | None) -> None:
         """Note that `step` is done."""
         now = time.monotonic()
-        pause = _SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_FRAMES
+        pause = SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_FRAMES
         if now - self._shown < pause:
             return
         self._shown = now

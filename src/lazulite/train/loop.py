@@ -52,7 +52,7 @@ class Loop:
         assert settings.steps is not None
         self._task, self._folder, self._group, self._steps = task, folder, group, settings.steps
         self._writes = group.rank() == 0
-        self._eval_every = settings.eval_every or math.ceil(self._steps / 10)
+        self._eval_every = settings.eval_every or max(-(-self._steps // 10), task.validation_gap)
         self._log_every = settings.log_every or min(math.ceil(self._steps / 100), 100)
         # Through JSON, as the saved one has been.
         self._identity = json.loads(json.dumps({**task.identity, **settings.identity()}))

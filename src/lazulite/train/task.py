@@ -27,6 +27,7 @@ class Task(ABC):
             share with the first. A refusal shows their names and values.
         unit: What the reported rate counts.
         optimizer: One to use in place of the one that the settings name, at their rates.
+        validation_gap: The fewest steps between validations, unless the settings say otherwise.
     """
 
     model: nn.Module
@@ -34,6 +35,7 @@ class Task(ABC):
     identity: Mapping[str, Any]
     unit = "samples"
     optimizer: optimizers.Optimizer | None = None
+    validation_gap = 1
 
     @abstractmethod
     def batch(self, indices: NDArray[Any], epoch: int) -> Batch:

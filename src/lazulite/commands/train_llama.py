@@ -1,0 +1,155 @@
+"""`lazulite train llama`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from lazulite.commands.shared import options
+from lazulite.commands.training import (
+    COUNT,
+    FRACTION,
+    POSITIVE,
+    report_training,
+    start_training,
+    training_options,
+)
+
+
+def _number(
+    flags: str, kind: click.ParamType[Any], default: str, meaning: str
+) -> Callable[[Any], Any]:
+    name = flags.split()[0][2:].replace("-", "_")
+    return click.option(
+        *flags.split(), name, type=kind, metavar="N", show_default=default, help=meaning
+    )
+
+
+_COUNT_OR_ALL = click.IntRange(-1, 2**31 - 1)
+
+# These also serve `lazulite evaluate`.
+reading_options = options(
+    click.option(
+        "--tokenizer",
+        metavar="MODEL",
+        show_default="the model's",
+        help="Where to take the tokenizer from.",
+    ),
+    click.option(
+        "--mask-prompt/--no-mask-prompt",
+        default=True,
+        help="Count only the answers of JSONL rows in the loss.",
+    ),
+    click.option(
+        "--quantize",
+        type=click.Choice(["q4", "q8"]),
+        show_default="as stored",
+        help="Quantize the frozen weights as they are loaded.",
+    ),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "float16", "bfloat16"]),
+        show_default="as stored",
+        help="The type of the frozen weights and the activations.",
+    ),
+)
+_lora_options = options(
+    click.option("--lora", is_flag=True, help="Train an adapter, and leave the model as it is."),
+    click.option(
+        "--fine-tune-type", type=click.Choice(["lora", "full"]), help="mlx-lm's way to say --lora."
+    ),
+    _number("--lora-rank", COUNT, "8", "The rank of each update."),
+    _number("--lora-scale", POSITIVE, "2", "The factor on each update: peft's alpha / rank."),
+    _number("--lora-dropout", FRACTION, "0", "Dropout on the updates' inputs."),
+    click.option(
+        "--lora-targets",
+        metavar="NAMES",
+        show_default="all seven in each block",
+        help="The matrices to adapt, as in q_proj,v_proj.",
+    ),
+    _number("--lora-layers --num-layers", _COUNT_OR_ALL, "all", "Adapt only the last N blocks."),
+    click.option(
+        "--adapter-path",
+        "--resume-adapter-file",
+        "adapter_path",
+        metavar="PATH",
+        help="An adapter to start from. The result goes to --out.",
+    ),
+)
+_architecture_options = options(
+    _number("--hidden-size", COUNT, "128", "A new model's width."),
+    _number("--layers", COUNT, "4", "A new model's blocks."),
+    _number("--heads", COUNT, "one for each 32 of width", "A new model's attention heads."),
+    _number("--kv-heads", COUNT, "--heads", "A new model's heads of keys and values."),
+    _number("--vocab-size", COUNT, "512 to 8192, by the data's size", "A new tokenizer's pieces."),
+)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  lazulite train llama --data plays.txt --out plays
+  lazulite train llama --model HuggingFaceTB/SmolLM2-135M-Instruct --lora \\
+      --data answers.jsonl --out adapter
+"""
+)
+@click.option(
+    "--data",
+    required=True,
+    metavar="PATH",
+    help="Plain text, JSONL, or a folder with train.jsonl and valid.jsonl.",
+)
+@click.option(
+    "--model",
+    metavar="MODEL",
+    show_default="a new one",
+    help="The model to fine-tune: a Hugging Face name, a folder or a file.",
+)
+@_number(
+    "--context --max-seq-length",
+    COUNT,
+    "256 from scratch; else 512 for text, 2048 for JSONL",
+    "The most tokens in an example.",
+)
+@reading_options
+@_lora_options
+@_architecture_options
+@click.option(
+    "--checkpoint-activations",
+    "--grad-checkpoint",
+    "checkpoint_activations",
+    is_flag=True,
+    help="Save memory by computing each block twice.",
+)
+@_number(
+    "--validation-batches --val-batches",
+    _COUNT_OR_ALL,
+    "25, or fewer in a shorter run",
+    "The most batches that a validation scores; -1 for all.",
+)
+@training_options(
+    steps="1000 from scratch",
+    epochs="3 with --model",
+    batch_size="16 from scratch, else 4",
+    learning_rate="0.003 from scratch, 5e-4 with LoRA, else 5e-5",
+    weight_decay="0.1 from scratch; else 0.01 with adamw, or 0",
+    clip_norm="1",
+    eval_every="a tenth of the run, and at least 25",
+)
+def llama(fine_tune_type: str | None, **flags: Any) -> None:
+    """Train a language model from scratch, or fine-tune one in full or with LoRA.
+
+    JSONL rows have "text", or "prompt" and "completion", or "messages".
+    """
+    if fine_tune_type == "full":
+        if flags["lora"] or flags["adapter_path"] or flags["lora_layers"] not in (None, -1):
+            raise click.UsageError("--fine-tune-type full trains every weight, so without LoRA.")
+        # mlx-lm's files keep their LoRA settings, whatever the type.
+        flags = {name: value for name, value in flags.items() if not name.startswith("lora")}
+    elif fine_tune_type == "lora":
+        flags["lora"] = True
+    as_json = start_training(flags)
+
+    from lazulite.train import train_llama
+
+    report_training(train_llama(**flags), flags["out"], as_json)

@@ -1,0 +1,175 @@
+"""Data that has been tokenized into a file, from which it is mapped."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazulite.core._files.atomic import atomic_write
+from lazulite.text import Tokenizer
+from lazulite.train.llama.documents import Documents
+from lazulite.train.llama.encoding import encode_blocks, encode_row
+from lazulite.train.task import digest
+
+# A word of the file is a token, with two flags above it.
+Words: TypeAlias = NDArray[np.uint32]
+TARGET = np.uint32(1 << 31)
+TOKEN = np.uint32((1 << 30) - 1)
+_FIRST = np.uint32(1 << 30)
+
+_LOGGER = logging.getLogger(__name__)
+_FORMAT_VERSION = 1
+_SCANNED = 1 << 24
+
+
+class Windows:
+    """A long text as examples of `context` targets each, which follow BOS if the model has one."""
+
+    def __init__(self, words: Words, context: int, bos: list[int], characters: int) -> None:
+        self._words, self._bos = words, bos
+        self._targets = len(words) - 1
+        self.context = min(context, self._targets)
+        self.characters_per_target = characters / max(self._targets, 1)
+
+    def __len__(self) -> int:
+        return -(-self._targets // self.context) if self._targets > 0 else 0
+
+    def example(self, index: int, epoch: int | None) -> Words:
+        """For scoring, `epoch` is None, and each token is a target in exactly one example."""
+        start = index * self.context
+        if epoch is not None:
+            # Each pass cuts the text elsewhere: a golden-ratio step spreads the cuts evenly.
+            shift = int(epoch * 0.618034 % 1 * self.context)
+            start = min(start + shift, self._targets - self.context)
+        window = self._words[start : start + self.context + 1] | TARGET
+        window[: len(self._bos)] = self._bos
+        return window
+
+
+class Rows:
+    """Examples of different lengths, of up to `context` inputs each."""
+
+    characters_per_target = None
+
+    def __init__(self, words: Words, context: int) -> None:
+        self._words, self.context = words, context
+        scans = range(0, len(words), _SCANNED)
+        starts = [at + np.flatnonzero(words[at : at + _SCANNED] & _FIRST) for at in scans]
+        self._bounds = np.concatenate([*starts, [len(words)]])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def example(self, index: int, epoch: int | None) -> Words:
+        """The same in every pass."""
+        return self._words[self._bounds[index] : self._bounds[index + 1]]
+
+
+Examples: TypeAlias = Windows | Rows
+
+
+@dataclass
+class _Summary:
+    words: int = 0
+    characters: int = 0
+    largest_token: int = 0
+    # For each kind of trouble, how many rows had it, and where the first is.
+    troubles: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def note(self, trouble: str, place: str) -> None:
+        count, first = self.troubles.get(trouble, (0, place))
+        self.troubles[trouble] = count + 1, first
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    """Turns documents into examples, once: a file in `cache` is named after all that made it."""
+
+    tokenizer: Tokenizer
+    tokenizer_digest: str
+    vocab_size: int
+    context: int
+    mask_prompt: bool
+    cache: Path
+
+    def examples(self, documents: Documents) -> Examples:
+        """The examples in `documents`. Rows that were skipped or cut are reported."""
+        makings = [documents.fraction, documents.held_out, documents.seed, documents.has_rows]
+        makings += [self.context, self.mask_prompt, _FORMAT_VERSION]
+        key = digest(documents.digest, self.tokenizer_digest, json.dumps(makings))
+        path = self.cache / f"{key.partition(':')[2]}.tokens"
+        summary = _cached(path) or self._write(documents, path)
+        if summary.largest_token >= self.vocab_size:
+            raise ValueError(
+                f"{documents.path} needs token {summary.largest_token}, but the model has only "
+                f"{self.vocab_size}. Use the model's own tokenizer."
+            )
+        for trouble, (count, first) in summary.troubles.items():
+            rows = f"1 row ({first})" if count == 1 else f"{count:,} rows (first at {first})"
+            _LOGGER.warning("%s: %s %s.", documents.path, rows, trouble)
+        words = np.memmap(path, "<u4", "r") if summary.words else np.empty(0, np.uint32)
+        if documents.has_rows:
+            return Rows(words, self.context)
+        return Windows(words, self.context, self.tokenizer.encode(""), summary.characters)
+
+    def _write(self, documents: Documents, path: Path) -> _Summary:
+        self.cache.mkdir(exist_ok=True)
+        summary = _Summary()
+        encode = self._row_words if documents.has_rows else self._text_words
+        with atomic_write(path) as file:
+            for words in encode(documents, summary):
+                _append(file, words, summary)
+        with atomic_write(path.with_suffix(".json")) as file:
+            file.write(json.dumps(asdict(summary)).encode())
+        return summary
+
+    def _text_words(self, documents: Documents, summary: _Summary) -> Iterator[Words]:
+        for block, tokens in encode_blocks(self.tokenizer, documents.blocks()):
+            summary.characters += len(block)
+            yield np.array(tokens, np.uint32)
+
+    def _row_words(self, documents: Documents, summary: _Summary) -> Iterator[Words]:
+        context = self.context
+        for place, row in documents.rows():
+            try:
+                examples = encode_row(self.tokenizer, row)
+            except ValueError as error:
+                raise ValueError(f"At {place} of {documents.path}: {error}") from None
+            pieces: list[Words] = []
+            for example in examples:
+                is_target = np.array(example.is_target) | (not self.mask_prompt)
+                words = np.array(example.tokens, np.uint32) | is_target * TARGET
+                # Plain text can go on in another example; an answer is nothing without its prompt.
+                starts = range(0, len(words) - 1, context) if "text" in row else [0]
+                pieces += [words[start : start + context + 1].copy() for start in starts]
+            pieces = [piece for piece in pieces if (piece[1:] & TARGET).any()]
+            cut = "text" not in row and any(len(e.tokens) > context + 1 for e in examples)
+            if cut and pieces:
+                summary.note(f"cut short at --context {context}", place)
+            elif cut:
+                summary.note(f"skipped, since no answer begins within --context {context}", place)
+            elif not pieces:
+                summary.note("skipped, for having no text or answer", place)
+            for piece in pieces:
+                piece[0] |= _FIRST
+                yield piece
+
+
+def _append(file: BinaryIO, words: Words, summary: _Summary) -> None:
+    file.write(words.astype("<u4").tobytes())
+    summary.words += len(words)
+    summary.largest_token = int((words & TOKEN).max(initial=summary.largest_token))
+
+
+def _cached(path: Path) -> _Summary | None:
+    try:
+        fields: dict[str, Any] = json.loads(path.with_suffix(".json").read_bytes())
+        summary = _Summary(**fields)
+        return summary if path.stat().st_size == 4 * summary.words else None
+    except (OSError, ValueError, TypeError):
+        return None

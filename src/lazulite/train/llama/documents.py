@@ -1,0 +1,173 @@
+"""Files of plain text or of JSON rows, read a block at a time."""
+
+import hashlib
+import json
+import os
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from lazulite.formats.textfile import parse_json, read_text
+from lazulite.text.messages import parse_messages
+
+_READ_WHOLE = 64_000_000
+_BLOCK = 200_000
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".arrow")
+_FORMS = '"text", or "prompt" and "completion", or "messages"'
+# The last place in a block before which no token of any tokenizer would be cut in two.
+_BREAKS = (re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
+
+
+@dataclass(frozen=True)
+class Documents:
+    """A file, or one side of it, if a text's last `fraction` or so many rows are held out."""
+
+    path: Path
+    fraction: float = 0.0
+    held_out: bool = False
+    seed: int = 0
+
+    @classmethod
+    def find(cls, source: str | os.PathLike[str], names: Sequence[str]) -> Self:
+        """The file `source`, or the first of `names` that the folder `source` has."""
+        path = Path(source).expanduser()
+        if not os.fspath(source) or not path.exists():
+            raise FileNotFoundError(f"'{source}' does not exist. Give a text or JSONL file.")
+        if path.is_dir():
+            if (found := find_file(path, names)) is None:
+                raise FileNotFoundError(f"{path} has no {names[0]}.jsonl or {names[0]}.txt.")
+            path = found
+        if not path.is_file():
+            raise ValueError(f"{path} is a pipe or a device. Save the data in a file.")
+        if path.suffix.lower() in _TABLE_SUFFIXES:
+            raise ValueError(f"{path} is a table. Give plain text, or JSONL rows with {_FORMS}.")
+        return cls(path)
+
+    def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
+        """The part to train on, and the part held out."""
+        training = replace(self, fraction=fraction, seed=seed)
+        return training, replace(training, held_out=True)
+
+    @cached_property
+    def digest(self) -> str:
+        """A fingerprint of the whole file."""
+        with self.path.open("rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether this is JSON, by its name or else by how it opens."""
+        if self.path.suffix.lower() in _JSON_SUFFIXES:
+            return True
+        return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', next(_read_blocks(self.path), "")))
+
+    def blocks(self) -> Iterator[str]:
+        """This part of a plain text, in pieces that end between words."""
+        start, stop = 0, None
+        if self.fraction:
+            cut = int(sum(map(len, _read_blocks(self.path))) * (1 - self.fraction))
+            start, stop = (cut, None) if self.held_out else (0, cut)
+        position, pending = 0, ""
+        for block in _read_blocks(self.path):
+            end = None if stop is None else max(stop - position, 0)
+            pending += block[max(start - position, 0) : end]
+            position += len(block)
+            if len(pending) >= _BLOCK:
+                matches = (pattern.match(pending) for pattern in _BREAKS)
+                length = next((match.end() for match in matches if match), len(pending))
+                yield pending[:length]
+                pending = pending[length:]
+        if pending:
+            yield pending
+
+    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """This part's rows, checked, each with its place, such as "line 3"."""
+        held: set[int] = set()
+        if self.fraction:
+            count = sum(1 for _ in _read_values(self.path))
+            held.update(random.Random(self.seed).sample(range(count), int(count * self.fraction)))
+        for index, (place, value) in enumerate(_read_values(self.path)):
+            if (index in held) == self.held_out:
+                yield place, _checked(value, f"{place} of {self.path}")
+
+
+def find_file(folder: Path, names: Sequence[str]) -> Path | None:
+    """The first of the data files with these names that is in `folder`."""
+    files = {path.name.lower(): path for path in folder.iterdir()}
+    wanted = (name + suffix for name in names for suffix in (*_JSON_SUFFIXES, ".txt"))
+    return next((files[name] for name in wanted if name in files), None)
+
+
+def _read_blocks(path: Path) -> Iterator[str]:
+    if path.stat().st_size <= _READ_WHOLE:
+        text = read_text(path)
+        yield from (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
+        return
+    # Telling encodings apart takes the whole file.
+    refusal = f"{path} is not UTF-8 text, as a file over {_READ_WHOLE // 10**6} MB must be."
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            while block := file.read(_BLOCK):
+                if "\0" in block:
+                    raise ValueError(refusal)
+                yield block
+        except UnicodeDecodeError:
+            raise ValueError(refusal) from None
+
+
+def _read_lines(path: Path) -> Iterator[str]:
+    pending = ""
+    for block in _read_blocks(path):
+        *lines, pending = (pending + block).split("\n")
+        yield from lines
+    yield pending
+
+
+def _read_values(path: Path) -> Iterator[tuple[str, Any]]:
+    first = True
+    for number, line in enumerate(_read_lines(path), 1):
+        # Files that were joined keep their byte-order marks.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        try:
+            value = json.loads(line)
+        except (json.JSONDecodeError, RecursionError) as error:
+            if first and path.stat().st_size <= _READ_WHOLE:
+                break
+            cause = getattr(error, "msg", "It is nested too deeply").removesuffix(" at")
+            raise ValueError(f"{path} is not valid JSON at line {number}: {cause}.") from None
+        if first and isinstance(value, list):
+            break
+        first = False
+        yield f"line {number}", value
+    else:
+        return
+    # One list of rows, or rows that each take several lines.
+    values = parse_json(read_text(path), str(path))
+    rows = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _checked(value: object, where: str) -> dict[str, Any]:
+    """The fields of the one form that a row has."""
+    if not isinstance(value, dict):
+        raise ValueError(f"The value at {where} is not an object. Give each row {_FORMS}.")
+    row = {name.strip().lower(): field for name, field in value.items() if field is not None}
+    if "messages" in row:
+        if not isinstance(row["messages"], list):
+            raise ValueError(f'"messages" at {where} must be a list.')
+        messages = parse_messages(json.dumps(row["messages"]), where)
+        return {"messages": messages, "tools": row.get("tools")}
+    for form in (("prompt", "completion"), ("text",)):
+        if all(name in row for name in form):
+            for name in form:
+                if not isinstance(row[name], str):
+                    raise ValueError(f'"{name}" at {where} must be text, in quotes.')
+            return {name: row[name] for name in form}
+    found = ", ".join(map(json.dumps, list(row)[:6])) or "nothing"
+    raise ValueError(f"The row at {where} has {found}. Give each row {_FORMS}.")
