@@ -32,6 +32,10 @@ file(GLOB python_sources CONFIGURE_DEPENDS native/python/*.cpp)
 
 add_library(lazulite_core OBJECT ${core_sources})
 target_link_libraries(lazulite_core PRIVATE lazulite_options)
+# Only the kernels gain from -O3, and the rest compiles much faster without it.
+set(loopless_sources ${core_sources})
+list(FILTER loopless_sources EXCLUDE REGEX "native/cpu/")
+set_source_files_properties(${loopless_sources} PROPERTIES COMPILE_OPTIONS -O2)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${python_sources})
 target_compile_options(_native PRIVATE -O2)

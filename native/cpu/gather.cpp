@@ -30,9 +30,9 @@ class Selection {
     shape_.append(sizes[1].begin(), sizes[1].end());
 
     picks_ = Tensor::allocated(Dtype::Int64, index_shape);
-    std::fill_n(picks_.as<int64_t>(), picks_.size(), 0);
+    if (indices.empty()) *picks_.as<int64_t>() = 0;
     for (size_t i = 0; i < indices.size(); ++i) {
-      add_offsets(call, *indices[i], axes[i], whole[axes[i]], strides[axes[i]]);
+      add_offsets(call, *indices[i], axes[i], strides[axes[i]], i == 0);
     }
     leading_ = offsets_of(sizes[0], steps[0]);
   }
@@ -40,6 +40,8 @@ class Selection {
   const Dims& shape() const { return shape_; }
   int64_t leading_count() const { return leading_.size(); }
   int64_t pick_count() const { return picks_.size(); }
+  const int64_t* leading_offsets() const { return leading_.as<int64_t>(); }
+  const int64_t* pick_offsets() const { return picks_.as<int64_t>(); }
   int64_t slice_size() const { return slice_size_; }
   int64_t run_stride() const { return trailing_.inner_stride(0); }
 
@@ -47,16 +49,19 @@ class Selection {
   // array, count)` on runs whose elements lie `run_stride` apart in the array.
   template <typename Visit>
   void for_each_run(int64_t begin, int64_t end, Visit visit) const {
-    const int64_t picks = pick_count();
-    if (begin == end || slice_size_ == 0) return;
+    const int64_t picks = pick_count(), size = slice_size_;
+    if (begin == end || size == 0) return;
     const bool is_one_run = trailing_.shape.size() == 1;
+    const int64_t *const leads = leading_offsets(), *const picked = pick_offsets();
     for (int64_t slice = begin, lead = begin / picks, pick = begin % picks; slice < end; ++slice) {
-      const int64_t base = leading_.as<int64_t>()[lead] + picks_.as<int64_t>()[pick];
-      if (is_one_run) {
-        visit(slice * slice_size_, base, slice_size_);
+      const int64_t base = leads[lead] + picked[pick];
+      if (size == 1) {
+        visit(slice, base, 1);
+      } else if (is_one_run) {
+        visit(slice * size, base, size);
       } else {
-        trailing_.for_each_run(0, slice_size_, [&](int64_t position, auto offsets, int64_t count) {
-          visit(slice * slice_size_ + position, base + offsets[0], count);
+        trailing_.for_each_run(0, size, [&](int64_t position, auto offsets, int64_t count) {
+          visit(slice * size + position, base + offsets[0], count);
         });
       }
       if (++pick == picks) pick = 0, ++lead;
@@ -75,21 +80,31 @@ class Selection {
     return table;
   }
 
-  void add_offsets(const Call& call, const Tensor& given, int64_t axis, int64_t size,
-                   int64_t stride) {
-    const Tensor indices = as_indices(given);
+  void add_offsets(const Call& call, const Tensor& given, int64_t axis, int64_t stride,
+                   bool is_first) {
+    // The usual index types are read where they lie.
+    const bool is_narrow = size_of(given.dtype) == 4;
+    const Tensor indices = is_narrow ? given : as_indices(given);
     const Layout<1> layout(picks_.shape, {indices.strides_as(picks_.shape)});
-    const int64_t step = layout.inner_stride(0);
+    const int64_t size = call.input(0).shape[axis], step = layout.inner_stride(0);
+    const auto add_run = [=, &call]<typename Index>(int64_t* offsets, const Index* run,
+                                                    int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t index = run[i * step];
+        if (index < -size || index >= size) {
+          fail<OutOfRange>(name_of(call.op), "Index ", index, " is out of range for axis ", axis,
+                           " of size ", size, ".");
+        }
+        offsets[i] = (is_first ? 0 : offsets[i]) + (index < 0 ? index + size : index) * stride;
+      }
+    };
     parallel_ranges(picks_.size(), 1, [&](int64_t begin, int64_t end) {
       layout.for_each_run(begin, end, [&](int64_t position, auto offsets, int64_t count) {
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t index = indices.as<int64_t>()[offsets[0] + i * step];
-          if (index < -size || index >= size) {
-            fail<OutOfRange>(name_of(call.op), "Index ", index, " is out of range for axis ", axis,
-                             " of size ", size, ".");
-          }
-          picks_.as<int64_t>()[position + i] += (index < 0 ? index + size : index) * stride;
-        }
+        int64_t* target = picks_.as<int64_t>() + position;
+        if (!is_narrow) return add_run(target, indices.as<int64_t>() + offsets[0], count);
+        if (indices.dtype == Dtype::Int32)
+          return add_run(target, indices.as<int32_t>() + offsets[0], count);
+        add_run(target, indices.as<uint32_t>() + offsets[0], count);
       });
     });
   }
@@ -101,32 +116,53 @@ class Selection {
   int64_t slice_size_;
 };
 
-Loop combiner_of(Op op, Dtype dtype) {
-  const Op combine = op == Op::ScatterAdd    ? Op::Add
-                     : op == Op::ScatterProd ? Op::Multiply
-                     : op == Op::ScatterMax  ? Op::Maximum
-                                             : Op::Minimum;
-  return loops().elementwise.op(combine, dtype);
+Op combiner_of(Op op) {
+  if (op == Op::ScatterAdd) return Op::Add;
+  if (op == Op::ScatterProd) return Op::Multiply;
+  return op == Op::ScatterMax ? Op::Maximum : Op::Minimum;
 }
 
 // Indices may repeat, so threads share out only the leading axes.
-void scatter_into(const Tensor& target, const Tensor& updates, const Selection& selection, Op op) {
-  const int64_t bytes = size_of(target.dtype), stride = selection.run_stride();
+template <typename Visit>
+void for_each_update(const Selection& selection, Visit visit) {
   const int64_t picks = selection.pick_count();
-  const Loop combine = op == Op::Scatter ? Loop{} : combiner_of(op, target.dtype);
-  const auto apply = [&](int64_t position, int64_t offset, int64_t count) {
-    if (op == Op::Scatter)
-      return copy_run(target.at(offset), stride, updates.at(position), 1, count, bytes);
+  parallel_ranges(selection.leading_count(), picks * selection.slice_size(),
+                  [&](int64_t begin, int64_t end) {
+                    selection.for_each_run(begin * picks, end * picks, visit);
+                  });
+}
+
+void assign(const Tensor& target, const Tensor& updates, const Selection& selection) {
+  dispatch_size(size_of(target.dtype), [&]<typename T>() {
+    T* const to = target.as<T>();
+    const T* const from = updates.as<T>();
+    const int64_t stride = selection.run_stride();
+    for_each_update(selection, [=](int64_t position, int64_t offset, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) to[offset + i * stride] = from[position + i];
+    });
+  });
+}
+
+void accumulate(const Tensor& target, const Tensor& updates, const Selection& selection, Op op) {
+  if (selection.slice_size() == 1 && selection.pick_count() > 0) {
+    const ReductionLoops::Scatter scatter = loops().reductions.scatter(op, target.dtype);
+    const int64_t picks = selection.pick_count();
+    return parallel_ranges(selection.leading_count(), picks, [&](int64_t begin, int64_t end) {
+      for (int64_t lead = begin; lead < end; ++lead) {
+        scatter(target.at(selection.leading_offsets()[lead]), updates.at(lead * picks),
+                selection.pick_offsets(), picks);
+      }
+    });
+  }
+  const Loop combine = loops().elementwise.op(op, target.dtype);
+  const int64_t stride = selection.run_stride();
+  for_each_update(selection, [&](int64_t position, int64_t offset, int64_t count) {
     const int64_t together = stride == 1 ? count : 1;
     for (int64_t i = 0; i < count; i += together) {
       std::byte* place = target.at(offset + i * stride);
       combine(place, together, place, updates.at(position + i));
     }
-  };
-  parallel_ranges(selection.leading_count(), picks * selection.slice_size(),
-                  [&](int64_t begin, int64_t end) {
-                    selection.for_each_run(begin * picks, end * picks, apply);
-                  });
+  });
 }
 
 }  // namespace
@@ -156,11 +192,13 @@ void scatter(const Call& call) {
   const Selection selection(call, call.inputs.subspan(2), row_major_strides(result.shape));
   const Dtype dtype = call.op == Op::Scatter ? result.dtype : compute_type(result.dtype);
   const Tensor updates = row_major(call.input(1).broadcast_to(selection.shape()), dtype);
-  if (dtype == result.dtype) return scatter_into(start_update(call), updates, selection, call.op);
+  if (call.op == Op::Scatter) return assign(start_update(call), updates, selection);
+  const Op op = combiner_of(call.op);
+  if (dtype == result.dtype) return accumulate(start_update(call), updates, selection, op);
 
   // Many updates of one half-precision element must not stall.
   const Tensor wide = row_major(call.input(0), dtype);
-  scatter_into(wide, updates, selection, call.op);
+  accumulate(wide, updates, selection, op);
   call.donate_or_allocate(0, result);
   cast_into(result, wide);
 }

@@ -28,7 +28,7 @@ int64_t stream_count(int64_t count, int64_t item_bytes);
 template <typename T>
 void multiply_here(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
 
-// c = a b on the pool, for matrices of one real floating dtype. `c` is row-major.
+// c = a b on the pool. `c` is row-major, and `a` and `b` have its real dtype or a narrower one.
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b);
 // The same for b = w or its transpose, which is expanded one block at a time.
 void multiply(const Matrix& c, const Matrix& a, const Quantized& w, bool transpose);

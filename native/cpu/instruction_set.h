@@ -33,16 +33,20 @@ struct ElementwiseLoops {
 struct ReductionLoops {
   // Combines each of `rows` rows of `length` elements, at least one, into an element.
   using Fold = void (*)(void* out, const void* in, int64_t rows, int64_t length);
-  // Running totals, at steps of 1 or -1.
-  using Scan = void (*)(void* out, const void* in, int64_t length, int64_t step);
-  // The first row at which each of `width` columns, at most kSearchWidth, has its extreme.
+  // Running totals down each of `width` columns, whose rows lie `step` apart.
+  using Scan = void (*)(void* out, const void* in, int64_t length, int64_t step, int64_t width);
+  // The first row at which each of `width` columns has its extreme.
   using Search = void (*)(uint32_t* out, const void* in, int64_t length, int64_t stride,
                           int64_t width);
-  static constexpr int64_t kSearchWidth = 1024;
+  // The most columns for either.
+  static constexpr int64_t kMaxWidth = 1024;
+  // Combines `in[i]` into `out[offsets[i]]`, in order.
+  using Scatter = void (*)(void* out, const void* in, const int64_t* offsets, int64_t count);
 
   Fold (*fold)(Op op, Dtype dtype);
   Scan (*scan)(Op op, Dtype dtype);
   Search (*search)(Op op, Dtype dtype);
+  Scatter (*scatter)(Op op, Dtype dtype);
 };
 
 // A strided matrix of any floating dtype.

@@ -8,7 +8,8 @@
 namespace lazulite::cpu {
 namespace {
 
-constexpr int64_t kBlock = 512;
+constexpr int64_t kMaxBlock = 512;
+constexpr int64_t kCacheBytes = 24 << 10;
 constexpr int64_t kStackRegisterBytes = 32 << 10;
 
 // Where the current block of a value is.
@@ -60,21 +61,25 @@ class Interpreter {
     for (const Tensor* input : call.inputs) add_input(*input);
     give_outputs_memory();
     for (size_t i = 0; i < program.code.size(); ++i) add_instruction(i);
+    const int64_t live_blocks = places_.size();
+    while (block_ > 128 &&
+           live_blocks * block_ * std::max<int64_t>(widest_element_, 4) > kCacheBytes)
+      block_ /= 2;
   }
 
   void run() const {
-    const int64_t blocks = ceil_div(size_, kBlock);
+    const int64_t blocks = ceil_div(size_, block_);
     // Registers are set aside before anything is written, since a donated input cannot be restored.
-    const int64_t register_bytes = round_up(std::min(size_, kBlock) * widest_element_, 64);
+    const int64_t register_bytes = round_up(std::min(size_, block_) * widest_element_, 64);
     const int64_t piece_bytes = register_count_ * register_bytes;
-    const int64_t pieces = piece_count(blocks, kBlock * cost_);
+    const int64_t pieces = piece_count(blocks, block_ * cost_);
     std::optional<Scratch<std::byte>> large;
     if (piece_bytes > kStackRegisterBytes) large.emplace(piece_bytes * pieces);
 
     parallel_for(pieces, [&](int64_t piece) {
       alignas(64) std::byte own[kStackRegisterBytes];
-      run_range(blocks * piece / pieces * kBlock,
-                std::min(blocks * (piece + 1) / pieces * kBlock, size_),
+      run_range(blocks * piece / pieces * block_,
+                std::min(blocks * (piece + 1) / pieces * block_, size_),
                 large ? large->data() + piece * piece_bytes : own, register_bytes);
     });
   }
@@ -146,9 +151,10 @@ class Interpreter {
     Layout<1> layout(shape_, {input.strides_as(shape_)});
     const int64_t stride = std::abs(layout.inner_stride(0));
     if (layout.shape.size() == 1 && stride == 0) return add_constant(input);
-    if (stride >= 8 && input.size() == size_ && size_ > kBlock) {
-      // A transposed input is far quicker to copy in tiles than to read across its rows.
-      copies_.push_back(row_major(input));
+    // Transposed inputs and very short rows are far quicker to copy whole than to read in runs.
+    const bool is_awkward = (stride >= 8 && input.size() == size_) || layout.shape.back() < 8;
+    if (is_awkward && size_ > kMaxBlock) {
+      copies_.push_back(row_major(input.broadcast_to(shape_)));
       return place_of_.push_back(add_memory(copies_.back()));
     }
     place_of_.push_back(add_register(input.dtype));
@@ -215,6 +221,13 @@ class Interpreter {
     return typing == Typing::Inexact || typing == Typing::Floating || op == Op::Power ? 4 : 1;
   }
 
+  // False for a register.
+  bool prefetch_next_block(size_t place, std::byte* const* addresses) const {
+    const int64_t bytes = block_ * places_[place].element_bytes;
+    for (int64_t at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(addresses[place] + at);
+    return bytes > 0;
+  }
+
   void run_range(int64_t begin, int64_t end, std::byte* registers, int64_t register_bytes) const {
     std::byte* addresses[256];
     for (size_t i = 0; i < places_.size(); ++i) {
@@ -224,20 +237,25 @@ class Interpreter {
                          : registers + place.register_index * register_bytes;
     }
     for (const auto& [place, source] : constants_) {
-      copy_run(addresses[place], 1, source->data, 0, std::min(size_, kBlock),
+      copy_run(addresses[place], 1, source->data, 0, std::min(size_, block_),
                size_of(source->dtype));
     }
-    for (int64_t start = begin; start < end; start += kBlock) {
-      const int64_t count = std::min(kBlock, end - start);
+    const bool looks_ahead = steps_.size() > 2 && size_ >= kParallelWork;
+    for (int64_t start = begin; start < end; start += block_) {
+      const int64_t count = std::min(block_, end - start);
       for (const Fetch& fetch : fetches_) {
         addresses[fetch.place] = fetch.block(
             start, count, registers + places_[fetch.place].register_index * register_bytes);
       }
+      // A long program leaves memory idle, so each step asks for a share of the next blocks.
+      size_t next_prefetch = looks_ahead ? 0 : places_.size();
       for (const auto& [loop, result, operands] : steps_) {
+        while (next_prefetch < places_.size() && !prefetch_next_block(next_prefetch++, addresses)) {
+        }
         loop(addresses[result], count, addresses[operands[0]], addresses[operands[1]],
              addresses[operands[2]]);
       }
-      for (size_t i = 0; i < places_.size(); ++i) addresses[i] += kBlock * places_[i].element_bytes;
+      for (size_t i = 0; i < places_.size(); ++i) addresses[i] += block_ * places_[i].element_bytes;
     }
   }
 
@@ -254,6 +272,7 @@ class Interpreter {
   SmallVector<Fetch, 2> fetches_;
   SmallVector<Tensor, 1> copies_;
   SmallVector<Step, 16> steps_;
+  int64_t block_ = kMaxBlock;
   int64_t register_count_ = 0;
   int64_t widest_element_ = 1;
   int64_t cost_ = 0;

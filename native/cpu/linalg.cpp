@@ -56,7 +56,13 @@ void substitute(T* x, int64_t stride, int64_t width, const T* a, int64_t size,
       const int64_t j = row_at(solved);
       subtract_multiple(row, x + j * stride, a[i * size + j], width);
     }
-    for (int64_t n = 0; n < width && !form.unit_diagonal; ++n) row[n] /= a[i * size + i];
+    if (form.unit_diagonal) continue;
+    const T diagonal = a[i * size + i];
+    if (diagonal == T(0)) {
+      fail<std::runtime_error>("solve_triangular", "The matrix is singular: diagonal element ", i,
+                               " is 0.");
+    }
+    for (int64_t n = 0; n < width; ++n) row[n] /= diagonal;
   }
 }
 

@@ -66,7 +66,7 @@ class Reducer {
 
  private:
   static constexpr int64_t kRowChunk = 4096;
-  static constexpr int64_t kColumnChunk = 128;
+  static constexpr int64_t kColumnChunk = 32;
   static constexpr int64_t kColumnWidth = 2048;
 
   // Elements in the type of the totals, cast into `buffer` if they are not.
@@ -135,6 +135,20 @@ Tensor in_memory_order(const Tensor& tensor, Dims& order) {
   return permuted;
 }
 
+// Calls `visit(outer index, first column, width)` on the pool, for strips of the inner axis.
+template <typename Visit>
+void for_each_strip(AroundAxes extent, Visit visit) {
+  constexpr int64_t kWidth = ReductionLoops::kMaxWidth;
+  const int64_t strips = ceil_div(extent.inner, kWidth);
+  const int64_t work = 2 * extent.length * std::min(extent.inner, kWidth);
+  parallel_ranges(extent.outer * strips, work, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t column = task % strips * kWidth;
+      visit(task / strips, column, std::min(kWidth, extent.inner - column));
+    }
+  });
+}
+
 // Searches the parts of one row in parallel, and then their winners.
 uint32_t search_long_row(const Tensor& row, ReductionLoops::Search search) {
   const int64_t length = row.size(), parts = piece_count(length, 1);
@@ -186,10 +200,9 @@ void reduce(const Call& call) {
 }
 
 void arg_reduce(const Call& call) {
-  constexpr int64_t kWidth = ReductionLoops::kSearchWidth;
   const Tensor input = row_major(call.input(0), compute_type(call.input(0).dtype));
   const int64_t axis = call.arguments<args::ArgReduce>().axis;
-  const auto [outer, length, inner] = AroundAxes(input.shape, axis, axis);
+  const AroundAxes extent(input.shape, axis, axis);
   const ReductionLoops::Search search =
       loops().reductions.search(combiner_of(call.op), input.dtype);
   Tensor& result = call.output();
@@ -198,16 +211,11 @@ void arg_reduce(const Call& call) {
     *result.as<uint32_t>() = search_long_row(input, search);
     return;
   }
-  const int64_t strips = ceil_div(inner, kWidth);
-  parallel_ranges(outer * strips, length * std::min(inner, kWidth),
-                  [&](int64_t begin, int64_t end) {
-                    for (int64_t task = begin; task < end; ++task) {
-                      const int64_t row = task / strips, column = task % strips * kWidth;
-                      search(result.as<uint32_t>() + row * inner + column,
-                             input.at(row * length * inner + column), length, inner,
-                             std::min(kWidth, inner - column));
-                    }
-                  });
+  for_each_strip(extent, [&](int64_t row, int64_t column, int64_t width) {
+    search(result.as<uint32_t>() + row * extent.inner + column,
+           input.at(row * extent.length * extent.inner + column), extent.length, extent.inner,
+           width);
+  });
 }
 
 void scan(const Call& call) {
@@ -218,27 +226,17 @@ void scan(const Call& call) {
   const Tensor totals = wide_target(result);
   const Tensor input = row_major(call.input(0), totals.dtype);
   const Op combiner = combiner_of(call.op);
-  const ReductionLoops::Scan scan_row = loops().reductions.scan(combiner, input.dtype);
-  const Loop combine = loops().elementwise.op(combiner, input.dtype);
-  const auto [outer, length, inner] = AroundAxes(input.shape, axis, axis);
-  const int64_t step = reverse ? -inner : inner;
+  const ReductionLoops::Scan scan_strip = loops().reductions.scan(combiner, input.dtype);
+  const AroundAxes extent(input.shape, axis, axis);
+  const int64_t step = reverse ? -extent.inner : extent.inner;
   // An exclusive scan is an inclusive one, written one place further on.
-  const int64_t count = inclusive ? length : length - 1, shift = inclusive ? 0 : step;
+  const int64_t count = inclusive ? extent.length : extent.length - 1, shift = inclusive ? 0 : step;
 
-  parallel_ranges(outer, 2 * length * inner, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t first = (row * length + (reverse ? length - 1 : 0)) * inner;
-      if (!inclusive) fill_with_identity(totals.at(first), inner, combiner, input.dtype);
-      if (count == 0) continue;
-      if (inner == 1) {
-        scan_row(totals.at(first + shift), input.at(first), count, step);
-        continue;
-      }
-      copy_run(totals.at(first + shift), 1, input.at(first), 1, inner, size_of(input.dtype));
-      for (int64_t i = 1, at = first + step; i < count; ++i, at += step) {
-        combine(totals.at(at + shift), inner, totals.at(at + shift - step), input.at(at));
-      }
-    }
+  for_each_strip(extent, [&](int64_t row, int64_t column, int64_t width) {
+    const int64_t start = reverse ? extent.length - 1 : 0;
+    const int64_t first = (row * extent.length + start) * extent.inner + column;
+    if (!inclusive) fill_with_identity(totals.at(first), width, combiner, input.dtype);
+    if (count > 0) scan_strip(totals.at(first + shift), input.at(first), count, step, width);
   });
   cast_into(result, totals);
 }

@@ -47,6 +47,26 @@ void copy_transposing(const Tensor& target, const Tensor& source, Layout<2> layo
   });
 }
 
+// Runs of a few elements cost more to start than to copy, so these go down the columns instead.
+void copy_short_rows(const Tensor& target, const Tensor& source, const Layout<2>& layout) {
+  constexpr int64_t kRowsInCache = 512;
+  const int64_t columns = layout.shape.back();
+  const Layout<2> rows(without_last(layout.shape, 1),
+                       {without_last(layout.strides[0], 1), without_last(layout.strides[1], 1)});
+  const auto copy_columns = [&](int64_t, const auto& offsets, int64_t count) {
+    for (int64_t j = 0; j < columns; ++j) {
+      copy_run(target.at(offsets[0] + j * layout.inner_stride(0)), rows.inner_stride(0),
+               source.at(offsets[1] + j * layout.inner_stride(1)), rows.inner_stride(1), count,
+               size_of(target.dtype));
+    }
+  };
+  parallel_ranges(target.size() / columns, columns, [&](int64_t begin, int64_t end) {
+    for (; begin < end; begin += kRowsInCache) {
+      rows.for_each_run(begin, std::min(begin + kRowsInCache, end), copy_columns);
+    }
+  });
+}
+
 }  // namespace
 
 void copy_run(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
@@ -79,6 +99,8 @@ void copy_into(const Tensor& target, const Tensor& source) {
     const size_t axis = std::ranges::find(layout.strides[1], 1) - layout.strides[1].begin();
     if (axis < layout.shape.size()) return copy_transposing(target, source, layout, axis);
   }
+  if (layout.shape.size() > 1 && layout.shape.back() < 8)
+    return copy_short_rows(target, source, layout);
   parallel_ranges(target.size(), 1, [&](int64_t begin, int64_t end) {
     layout.for_each_run(begin, end, [&](int64_t, const auto& offsets, int64_t count) {
       copy_run(target.at(offsets[0]), to_stride, source.at(offsets[1]), from_stride, count,

@@ -24,7 +24,9 @@ Array operand(Op op, nb::handle value, nb::handle other) {
   if (!is_number(value) && !is_array(other)) return as_array(value, std::nullopt);
   const Dtype like =
       is_array(other) ? array_in(other).dtype() : as_array(other, std::nullopt).dtype();
-  return as_array(value, operand_type(primitive(op).typing, like));
+  // An op that casts integers to float32 takes any number beside them.
+  const Dtype operands = operand_type(primitive(op).typing, like);
+  return as_array(value, is_inexact(operands) ? operands : like);
 }
 
 template <typename... Operands>

@@ -85,7 +85,11 @@ class BasicIndex {
 
   void read_slice(PyObject* item, int64_t axis) {
     Py_ssize_t start, stop, step;
-    if (PySlice_Unpack(item, &start, &stop, &step) != 0) throw nb::python_error();
+    if (PySlice_Unpack(item, &start, &stop, &step) != 0) {
+      const nb::python_error error;
+      if (!error.matches(PyExc_ValueError)) throw error;
+      fail("index", "A slice's step cannot be zero.");
+    }
     starts_[axis] = start;
     stops_[axis] = stop;
     steps_[axis] = step;

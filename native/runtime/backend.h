@@ -60,7 +60,8 @@ struct Call {
   }
 };
 
-// What a device must provide. All of them work on the same memory.
+// What a device must provide. All of them work on the same memory. The right operand of a float32
+// matmul may arrive in a half type, since the scheduler skips that cast.
 class Backend {
  public:
   using Kernel = void (*)(const Call&);

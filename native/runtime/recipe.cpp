@@ -10,9 +10,17 @@
 namespace lazulite {
 namespace {
 
+constexpr int64_t kLarge = 4096;
+
+// A widening cast fuses into each of its readers; merged, it would keep a wide copy alive.
+bool is_cheaper_to_repeat(const TapeEntry& entry) {
+  const Array& result = entry.outputs[0];
+  return entry.op == Op::Cast && result.size() >= kLarge &&
+         size_of(result.dtype()) > size_of(entry.inputs[0].dtype());
+}
+
 // A large array of one value is cheaper to fill again than to keep, and can then be donated.
 std::vector<TapeEntry> nodes_of_large_fill(const Array& constant) {
-  constexpr int64_t kLarge = 4096;
   if (constant.size() < kLarge) return {};
   std::optional<TapeEntry> copy = producer_of(constant);
   if (!copy || copy->op != Op::Copy) return {};
@@ -38,7 +46,7 @@ class Recipe::Writer {
       line.operands.push_back(number_of(input));
       hash = hash * 1000003 + line.operands.back();
     }
-    const Line* twin = find_twin(line, hash);
+    const Line* twin = is_cheaper_to_repeat(entry) ? nullptr : find_twin(line, hash);
     line.first_result = twin ? twin->first_result : recipe_.value_count_;
     for (size_t i = 0; i < entry.outputs.size(); ++i) {
       numbers_[entry.outputs[i].id()] = line.first_result + i;

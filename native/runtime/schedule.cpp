@@ -16,6 +16,13 @@ int64_t work_of(const Value& value) {
   return kPerNode + std::min(elements, kPlenty);
 }
 
+// A product widens half-precision weights as it reads them, so their cast need not be made.
+bool widens_on_load(const Node& consumer, const Value& input) {
+  return consumer.op == Op::Matmul && consumer.inputs[1].value() == &input &&
+         input.use_count() == 1 && input.node->op == Op::Cast &&
+         input.tensor.dtype == Dtype::Float32 && is_half(input.node->inputs[0].dtype());
+}
+
 template <typename Values>
 size_t index_in(const Values& values, const Value* value) {
   return std::find(values.begin(), values.end(), value) - values.begin();
@@ -35,6 +42,7 @@ Schedule::Schedule(std::span<const Array> roots)
 bool Schedule::can_join(const Value& value, int64_t group) const {
   if (group < 0 || !is_elementwise(value.node->op) || !fusion_enabled) return false;
   const Value& last = *values_[group];
+  if (!is_elementwise(last.node->op)) return widens_on_load(*last.node, value);
   return value.tensor.shape == last.tensor.shape && value.node->stream == last.node->stream &&
          entries_[group].member_count < Program::kMaxInstructions;
 }
@@ -51,7 +59,9 @@ void Schedule::place(int64_t index) {
   entry.is_wanted_outside = entry.group == index || value.use_count() > entry.uses;
   work_ += work_of(value);
 
-  const int64_t offer = is_elementwise(value.node->op) ? entry.group : kSeveral;
+  // Only a task's last node, or a member of a program, can take in the nodes before it.
+  const bool takes_in = entry.group == index || is_elementwise(values_[entry.group]->node->op);
+  const int64_t offer = takes_in ? entry.group : kSeveral;
   for (const Array& input : value.node->inputs) {
     const int64_t place = place_in_walk(*input.value());
     if (place < 0) continue;
@@ -81,6 +91,7 @@ bool Schedule::next(Task& task) {
     task.inputs.push_back(input.value());
     task.input_uses.push_back(1);
   }
+  if (entries_[index].member_count > 1) task.inputs[1] = task.inputs[1]->node->inputs[0].value();
   if (task.node().results.empty()) task.outputs.push_back(task.last);
   return true;
 }

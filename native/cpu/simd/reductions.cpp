@@ -10,10 +10,30 @@ template <typename Functor, typename T>
   return static_cast<T>(Functor::apply(a, b));
 }
 
+// A long sum in float32 would drift.
 template <typename Functor, typename T>
-T fold_row(const T* row, int64_t length) {
+using Total = std::conditional_t<std::is_same_v<T, float> && std::is_same_v<Functor, functors::Add>,
+                                 double, T>;
+
+template <typename Functor, typename T>
+T fold_block(const T* row, int64_t length) {
   return fold_terms<T>(
       length, [row](int64_t i) { return row[i]; }, [](T a, T b) { return combine<Functor>(a, b); });
+}
+
+// Short blocks whose sums meet in double precision keep a float32 sum within a few roundings.
+template <typename Functor, typename T>
+T fold_row(const T* row, int64_t length) {
+  if constexpr (std::is_same_v<Total<Functor, T>, T>) {
+    return fold_block<Functor>(row, length);
+  } else {
+    constexpr int64_t kBlock = 64 * kLanes<T>;
+    double total = fold_block<Functor>(row, std::min(kBlock, length));
+    for (int64_t start = kBlock; start < length; start += kBlock) {
+      total += fold_block<Functor>(row + start, std::min(kBlock, length - start));
+    }
+    return static_cast<T>(total);
+  }
 }
 
 template <typename Functor, typename T>
@@ -28,12 +48,39 @@ struct Fold {
 
 template <typename Functor, typename T>
 struct Scan {
-  static void run(void* out, const void* in, int64_t length, int64_t step) {
-    T total{};
-    for (int64_t i = 0; i < length; ++i) {
-      const T next = static_cast<const T*>(in)[i * step];
-      total = i == 0 ? next : combine<Functor>(total, next);
-      static_cast<T*>(out)[i * step] = total;
+  using Running = Total<Functor, T>;
+
+  static void run_row(T* out, const T* in, int64_t length, int64_t step) {
+    Running total = out[0] = in[0];
+    for (int64_t i = 1; i < length; ++i) {
+      total = combine<Functor, Running>(total, in[i * step]);
+      out[i * step] = static_cast<T>(total);
+    }
+  }
+
+  static void run(void* target, const void* source, int64_t length, int64_t step, int64_t width) {
+    T* out = static_cast<T*>(target);
+    const T* in = static_cast<const T*>(source);
+    if (width == 1) return run_row(out, in, length, step);
+    Running totals[ReductionLoops::kMaxWidth];
+    std::copy_n(in, width, totals);
+    std::copy_n(in, width, out);
+    for (int64_t i = 1; i < length; ++i) {
+      LAZULITE_INDEPENDENT
+      for (int64_t column = 0; column < width; ++column) {
+        totals[column] = combine<Functor, Running>(totals[column], in[i * step + column]);
+        out[i * step + column] = static_cast<T>(totals[column]);
+      }
+    }
+  }
+};
+
+template <typename Functor, typename T>
+struct Scatter {
+  static void run(void* out, const void* in, const int64_t* offsets, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      T& target = static_cast<T*>(out)[offsets[i]];
+      target = combine<Functor>(target, static_cast<const T*>(in)[i]);
     }
   }
 };
@@ -76,7 +123,7 @@ struct Search {
       *out = search_row(row, length);
       return;
     }
-    T best[ReductionLoops::kSearchWidth];
+    T best[ReductionLoops::kMaxWidth];
     std::copy_n(row, width, best);
     std::fill_n(out, width, 0);
     for (int64_t place = 1; place < length; ++place) {
@@ -100,7 +147,7 @@ auto kernel_for(Dtype dtype) {
     if constexpr (is_half(dtype_of<T>) || (needs_inexact && !is_inexact(dtype_of<T>))) {
       return nullptr;
     } else if constexpr (std::is_same_v<T, bool>) {
-      // As bytes, which vectorize. Booleans come only with ops that keep them at 0 or 1.
+      // As bytes, which vectorize.
       return Kernel<Functor, uint8_t>::run;
     } else {
       return Kernel<Functor, T>::run;
@@ -116,6 +163,8 @@ auto extreme_kernel(Op op, Dtype dtype) {
 
 template <template <typename, typename> typename Kernel>
 auto total_kernel(Op op, Dtype dtype) {
+  // As bytes, booleans would add up past 1.
+  if (op == Op::Add && dtype == Dtype::Bool) op = Op::Maximum;
   if (op == Op::Add) return kernel_for<Kernel, functors::Add>(dtype);
   if (op == Op::Multiply) return kernel_for<Kernel, functors::Multiply>(dtype);
   return extreme_kernel<Kernel>(op, dtype);
@@ -129,6 +178,6 @@ ReductionLoops::Scan scan_kernel(Op op, Dtype dtype) {
 }  // namespace
 
 constinit const ReductionLoops kReductionLoops{total_kernel<Fold>, scan_kernel,
-                                               extreme_kernel<Search>};
+                                               extreme_kernel<Search>, total_kernel<Scatter>};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -43,7 +43,11 @@ T dot(const T* a, const T* b, int64_t count) {
 
 template <typename T>
 typename RowLoops<T>::Moments moments(const T* x, int64_t count, bool centered, T eps) {
-  const T mean = centered ? sum_terms<T>(count, [&](int64_t i) { return x[i]; }) / count : 0;
+  T mean = 0;
+  // The second pass mends the rounding of the first, which matters beside a large common offset.
+  for (int pass = 0; pass < 2 && centered; ++pass) {
+    mean += sum_terms<T>(count, [&](int64_t i) { return x[i] - mean; }) / count;
+  }
   const T squares = sum_terms<T>(count, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); });
   return {mean, 1 / std::sqrt(squares / count + eps)};
 }

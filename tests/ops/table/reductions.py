@@ -172,8 +172,8 @@ ROWS = [
     ),
     Row("var", spread(np.var), MOMENTS, out=real_floating, ulps=8, scale="largest"),
     Row("std", spread(np.std), MOMENTS, out=real_floating, ulps=8, scale="largest"),
-    # Long sums are taken in runs of 128 terms, whose errors add up where the terms repeat.
-    Row("var", np.var, LARGE[:3], out=real_floating, ulps=32, scale="largest"),
+    Row("var", np.var, LARGE[:3], out=real_floating, ulps=8, scale="largest"),
+    Row("std", np.std, LARGE[:3], out=real_floating, ulps=8, scale="largest"),
     Row("max", np.max, [*AXES, *NOT_EMPTY, *ODD, *KERNEL]),
     Row("min", np.min, [*AXES, *NOT_EMPTY, *ODD, *KERNEL]),
     Row("minmax", lambda a, **k: (np.min(a, **k), np.max(a, **k)), [*AXES, *NOT_EMPTY]),
@@ -216,14 +216,8 @@ ROWS = [
         scale="terms",
         aliases=("cumulative_sum",),
     ),
-    # Columns keep their running totals in the result's precision, so each step adds a rounding.
     Row(
-        "cumsum",
-        np.cumsum,
-        along(0, *ODD, *WIDTHS, *LARGE[:3]),
-        out=counted,
-        ulps=128,
-        scale="terms",
+        "cumsum", np.cumsum, along(0, *ODD, *WIDTHS, *LARGE[:3]), out=counted, ulps=4, scale="terms"
     ),
     Row("cumsum", np.cumsum, LONG_HALVES, ulps=64),
     Row(

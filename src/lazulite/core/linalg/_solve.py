@@ -5,19 +5,16 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Node, array
-from lazulite.core._elementwise import where
-from lazulite.core._host import ArrayType, HostRoutine, Tangents
+from lazulite.core._host import ArrayType, Tangents
 from lazulite.core._matrices import eye
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._shapes import broadcast_shapes, moveaxis
 from lazulite.core._sizes import fixed_shape
 from lazulite.core.linalg._matrices import (
-    LinAlgError,
     MatrixRoutine,
     adjoint,
     check_array,
     check_matrices,
-    diagonal_of,
 )
 
 
@@ -62,24 +59,8 @@ class Solve(MatrixRoutine):
         return [-(db @ adjoint(node.outputs[0])), db]
 
 
-class _RefuseSingular(HostRoutine):
-    """Passes on flags that say which matrices are singular, if none is set."""
-
-    name = "solve_triangular"
-
-    def output_types(self, inputs: list[ArrayType]) -> list[ArrayType]:
-        return inputs
-
-    def __call__(self, *inputs: array) -> list[object]:
-        if any(inputs[0].reshape(inputs[0].size).tolist()):
-            raise LinAlgError(f"[linalg.{self.name}] The matrix is singular: its diagonal has a 0.")
-        return list(inputs)
-
-
 def _substitute(a: array, b: array, upper: bool) -> array:
-    # The kernel would divide by the zero. Selecting by the flags makes the result wait for them.
-    (singular,) = _RefuseSingular().apply(_native.reduce("any", diagonal_of(a) == 0, -1, True))
-    return where(singular[..., None], 0, _native.solve_triangular(a, b, upper, False))
+    return _native.solve_triangular(a, b, upper, False)
 
 
 def _solve_with(solver: Callable[[array, array], array], caller: str, a: array, b: array) -> array:
