@@ -109,7 +109,7 @@ DIFFERENCES = [
         has_special_values,
     ),
     values("Accuracy", "erf", lambda s: s.dtype not in EXACT),
-    values("Accuracy", "sum|var|softmax|cumsum", lambda s: s.case.size >= 20 * LARGE),
+    values("Accuracy", "sum|var|std|softmax|cumsum", lambda s: s.case.size >= 20 * LARGE),
     values("Half precision", "softmax|cumsum", lambda s: s.dtype in HALVES and s.case.size > 500),
     values("`arange`", "arange", lambda s: max(s.case.args) > 2048),
     values("Integer powers", "power", lambda s: s.dtype in SIGNED),
