@@ -15,6 +15,7 @@ from lazulite.commands.doctor import doctor
 from lazulite.commands.evaluate import evaluate
 from lazulite.commands.generate import generate
 from lazulite.commands.inspect import inspect
+from lazulite.commands.predict import predict
 from lazulite.commands.shared import debug_option, describe, start_reporting
 from lazulite.commands.train import train
 
@@ -57,7 +58,7 @@ def _discard_output() -> None:
 @click.group(
     "lazulite",
     cls=_Lazulite,
-    commands=[generate, chat, convert, inspect, train, evaluate, doctor],
+    commands=[generate, chat, convert, inspect, train, evaluate, predict, doctor],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "show_default": True,

@@ -12,6 +12,7 @@ from lazulite.commands.shared import (
     use_hardware,
 )
 from lazulite.commands.train_llama import reading_options
+from lazulite.commands.train_tables import notation_options
 
 
 @click.command(
@@ -19,6 +20,7 @@ from lazulite.commands.train_llama import reading_options
 Examples:
   lazulite evaluate --model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --max-tokens 4096
   lazulite evaluate --model ./my-model --adapter-path adapter --data test.jsonl --json
+  lazulite evaluate --model prices --data sold.csv
 """
 )
 @click.option(
@@ -43,6 +45,10 @@ Examples:
     help="Score only the start of a plain text.",
 )
 @reading_options
+@click.option(
+    "--target", metavar="COLUMN", show_default="as in training", help="A table's true values."
+)
+@notation_options
 @compute_options
 @json_option
 def evaluate(
@@ -50,17 +56,42 @@ def evaluate(
 ) -> None:
     """Measure how well a model predicts data.
 
-    A language model gets its perplexity on a plain text, or on the answers in a JSONL file.
+    A language model gets its perplexity on a plain text, or on the answers in a JSONL file. A
+    regression or an MLP gets its errors, or its accuracy, F1, AUC and confusion matrix.
     """
     use_hardware(threads, device)
 
-    from lazulite.train import evaluate_llama
+    from lazulite.train import evaluate_llama, evaluate_table
+    from lazulite.train.tables.predictor import is_table_model
 
-    scores = evaluate_llama(model, data, **flags)
-    if as_json:
-        print_json({**scores, "peak_memory_mb": round(peak_memory_mb(), 1)})
+    table_flags = {name: flags.pop(name) for name in ("target", "decimal", "date_order")}
+    if is_table_model(model):
+        _refuse(flags, f"is for language models, and {model} predicts rows")
+        scores = evaluate_table(model, data, **table_flags)
+        text = _table_scores(scores)
     else:
-        click.echo(
+        _refuse(table_flags, f"is for a regression or an MLP, and {model} holds neither")
+        scores = evaluate_llama(model, data, **flags)
+        text = (
             f"Perplexity {scores['perplexity']:.4f} (loss {scores['loss']:.4f}) "
             f"on {scores['tokens']:,} tokens."
         )
+    if as_json:
+        print_json({**scores, "peak_memory_mb": round(peak_memory_mb(), 1)})
+    else:
+        click.echo(text)
+
+
+def _refuse(flags: dict[str, Any], reason: str) -> None:
+    ctx = click.get_current_context()
+    for name in flags:
+        if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _table_scores(scores: dict[str, Any]) -> str:
+    from lazulite.train.tables.scores import aligned, describe_confusion
+
+    figures = [[name, f"{value:.6g}"] for name, value in scores.items() if isinstance(value, float)]
+    parts = aligned([["rows", f"{scores['rows']:,}"], *figures]), describe_confusion(scores)
+    return "\n\n".join(filter(None, parts))

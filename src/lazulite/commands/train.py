@@ -4,12 +4,14 @@ import click
 
 from lazulite.commands.shared import debug_option
 from lazulite.commands.train_llama import llama
+from lazulite.commands.train_tables import mlp, regression
 
 
 @click.group(
-    commands=[llama],
+    commands=[regression, mlp, llama],
     epilog="""\b
-Example:
+Examples:
+  lazulite train regression --data houses.csv --target price --out prices
   lazulite train llama --data plays.txt --out plays
 """,
 )
