@@ -6,7 +6,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lazulite.text import generate, load, stream_generate
+    from lazulite.loading import load
+    from lazulite.text import generate, stream_generate
 
 __version__ = "0.1.0"
 __all__ = ["generate", "load", "stream_generate"]
@@ -17,9 +18,9 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'lazulite' has no attribute {name!r}")
-        from lazulite import text
+        from lazulite import loading, text
 
-        return getattr(text, name)
+        return getattr(loading if name == "load" else text, name)
 
     def __dir__():
         return [*globals(), *__all__]

@@ -215,7 +215,7 @@ def test_we_read_the_gguf_packages_files(tmp_path, either_size):
         assert (tensor.type_name, bytes(memoryview(tensor.data))) == (kind.name, stored.tobytes())
         expected = gguf.dequantize(stored, kind)
         assert tensor.dense().tolist() == expected.tolist()
-        assert loaded[kind.name].tolist() == expected.astype(np.float16).tolist()
+        assert (f"{kind.name}.scales" in loaded) == kind.name.startswith("Q")
 
 
 def test_big_endian_gguf(tmp_path):

@@ -69,7 +69,9 @@ def test_matches_numpy(changes, tmp_path, instruction_set):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.005), ("bfloat16", 0.04)])
 def test_half_precision_stays_close(dtype, tolerance, folder):
     model, _ = lazulite.load(folder, dtype=dtype)
-    assert model(mx.array([TOKENS])).dtype == getattr(mx, dtype)
+    cache = model.make_cache()
+    assert model(mx.array([TOKENS]), cache).dtype == mx.float32
+    assert cache[0].state[0].dtype == getattr(mx, dtype)
     expected = tiny.numpy_logits(tiny.CONFIG, tiny.random_weights(tiny.CONFIG), TOKENS)
     assert np.linalg.norm(logits_of(model, TOKENS) - expected) < tolerance * np.linalg.norm(
         expected

@@ -170,7 +170,7 @@ def test_stored_truncation_and_padding_are_ignored(tmp_path):
 def test_bad_input_is_refused(tmp_path):
     with pytest.raises(ValueError, match="half of a character"):
         opened(write_sentencepiece(tmp_path)).encode("a\ud83d")
-    for damaged in (b"", b"IQ== 0\nIg== 1\n", tiny.sentencepiece_model()[:1001]):
+    for damaged in (b"", tiny.sentencepiece_model()[:1001]):
         (tmp_path / "tokenizer.model").write_bytes(damaged)
         with pytest.raises(ValueError, match=r"tokenizer\.model is not a valid sentencepiece"):
             opened(tmp_path)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from lazulite.commands.progress import progress_bar
 from lazulite.commands.shared import Number, compute_options, note, options, use_hardware
 
 if TYPE_CHECKING:
@@ -137,6 +138,13 @@ prompting_options = options(
         show_default="as stored",
         help="The type of the weights and activations.",
     ),
+    click.option(
+        "--quantize",
+        type=click.Choice(["q4", "q8"]),
+        show_default="as stored",
+        help="Quantize the weights as they load. `lazulite convert` does it once for all.",
+    ),
+    click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to apply."),
     compute_options,
 )
 
@@ -161,6 +169,8 @@ class Request:
     ignore_eos: bool
     tokenizer: str | None
     dtype: str | None
+    quantize: str | None
+    adapter_path: str | None
     threads: int | None
     device: str
 
@@ -210,10 +220,18 @@ class Request:
 
     def load(self) -> tuple[Llama, Tokenizer]:
         """The model and the tokenizer, on the chosen hardware."""
-        from lazulite.text import load
+        from lazulite import load
 
         use_hardware(self.threads, self.device)
-        model, tokenizer = load(self.model, tokenizer=self.tokenizer, dtype=self.dtype)
+        with progress_bar("Quantizing") as progress:
+            model, tokenizer = load(
+                self.model,
+                tokenizer=self.tokenizer,
+                dtype=self.dtype,
+                quantize=self.quantize,
+                adapter_path=self.adapter_path,
+                progress=progress,
+            )
         filtered = any(value is not None for value in (self.top_p, self.top_k, self.min_p))
         if filtered and self.temp is None and tokenizer.default_sampling.temp == 0:
             note("--top-p, --top-k and --min-p change nothing at temperature 0. Add --temp.")

@@ -123,7 +123,7 @@ def _leading(tokens: Sequence[str], token: int) -> dict[str, Any]:
 
 
 def is_tiktoken(data: bytes) -> bool:
-    """Whether a tokenizer.model has LLaMA 3's form: a token in base 64 and its rank on each line."""
+    """Whether a tokenizer.model has LLaMA 3's form: a token in base 64 and its rank a line."""
     return re.match(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n", data) is not None
 
 
@@ -141,8 +141,8 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
                 f"{path} has no token and rank on line {number:,}. Download it again."
             ) from None
     tokens = sorted(ranks, key=ranks.__getitem__)
-    if [ranks[name] for name in tokens] != list(range(len(tokens))):
-        raise ValueError(f"{path} skips or repeats a rank. Download it again.")
+    if [ranks[name] for name in tokens] != list(range(max(len(tokens), 256))):
+        raise ValueError(f"{path} lacks some tokens, or repeats some. Download it again.")
 
     # Any two neighbours merge if they spell a token, and the token of lowest rank comes first.
     merges = [
@@ -161,7 +161,9 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
         path,
         "tokenizers",
         serialized,
-        Settings(config.origin, {"bos_token": specials[0], "eos_token": specials[1], **config.values}),
+        Settings(
+            config.origin, {"bos_token": specials[0], "eos_token": specials[1], **config.values}
+        ),
         end_tokens=tuple(len(tokens) + index for index in ends),
     )
 

@@ -4,9 +4,15 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import lazulite.core as mx
+from lazulite.core._files.quantized import Quantized
+from lazulite.core._files.source import Source
+
+__all__ = ["Checkpoint", "Quantized", "Settings", "Tensor", "TokenizerData"]
+
+Tensor: TypeAlias = mx.array | Quantized
 
 
 @dataclass(frozen=True)
@@ -79,23 +85,34 @@ class Settings:
 
 @dataclass(frozen=True)
 class TokenizerData:
-    """A serialized tokenizer, with the settings that tokenizer_config.json would hold."""
+    """A serialized tokenizer, with the settings that tokenizer_config.json would hold.
+
+    `end_tokens` end generation, beside the EOS that `config` names.
+    """
 
     path: Path
     kind: Literal["tokenizers", "sentencepiece"]
     serialized: bytes = field(repr=False)
     config: Settings
+    end_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's settings, tensors and tokenizer, under the names that Hugging Face gives them.
 
-    The tensors are lazy or mapped: reading a checkpoint reads no weights.
+    The tensors are lazy or mapped: reading a checkpoint reads no weights. A quantized matrix is one
+    entry, under the name of its weight.
     """
 
     path: Path
     config: Settings
     generation_config: Settings
-    tensors: dict[str, mx.array] = field(repr=False)
+    tensors: dict[str, Tensor] = field(repr=False)
     tokenizer: TokenizerData | None
+    sources: tuple[Source, ...] = field(default=(), repr=False)
+
+    def release(self) -> None:
+        """Give back the memory of the mapped pages read so far. They are read again if needed."""
+        for source in self.sources:
+            source.release()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,37 @@ def split_names(name: str) -> list[str]:
     return [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, int(count) + 1)] or [name]
 
 
+def is_gguf(path: Path) -> bool:
+    """Whether `path` names a GGUF file."""
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
+
+
+def models_among(names: Collection[str], tag: str = "") -> list[str]:
+    """The first file of each GGUF model in a listing, or of those with a `tag` like Q4_K_M."""
+    firsts = {split_names(n)[0] for n in names if n.lower().endswith(".gguf") and n[0] != "."}
+    # The tag ends the name, so that Q4_K is not taken for Q4_K_M.
+    ending = rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d+)?(\.gguf)?$" if tag else ""
+    return sorted(n for n in firsts if re.search(ending, n, re.IGNORECASE) and "mmproj" not in n)
+
+
+def choose_file(names: Collection[str], origin: str, remedy: str, tag: str = "") -> str:
+    """The first file of the one model that `models_among` finds."""
+    found = models_among(names, tag)
+    if len(found) == 1:
+        return found[0]
+    count = f"{len(found)} GGUF models" if found else "no GGUF model"
+    choices = ", ".join(found or models_among(names))
+    raise FileNotFoundError(
+        f"{origin} has {count}{f' for {tag}' if tag else ''}."
+        + (f" {remedy}: {choices}." if choices else "")
+    )
+
+
+def read_metadata(path: Path, files: list[GGUFFile]) -> Settings:
+    """The metadata of a model from `open_parts`."""
+    return Settings(str(path), files[0].metadata)
+
+
 def open_parts(path: Path) -> list[GGUFFile]:
     """The file, or all those that it was split into. The first holds the metadata."""
     return [GGUFFile.open(path.with_name(name)) for name in split_names(path.name)]
@@ -77,7 +108,7 @@ def open_parts(path: Path) -> list[GGUFFile]:
 def read_gguf(path: Path) -> Checkpoint:
     """The model in a GGUF file. Quantized matrices stay quantized."""
     files = open_parts(path)
-    metadata = Settings(str(path), files[0].metadata)
+    metadata = read_metadata(path, files)
     architecture = metadata.text("general.architecture")
     if architecture not in ARCHITECTURES:
         raise metadata.error(
@@ -91,7 +122,7 @@ def read_gguf(path: Path) -> Checkpoint:
         for name, stored in file.tensors.items()
     }
     factors = tensors.pop(ROPE_FACTORS, None)
-    config = _read_config(metadata, architecture, tensors, factors)
+    config = read_config(metadata, architecture, tensors, factors)
     if architecture == "llama":
         tensors = {name: to_halves(name, t, config["head_dim"]) for name, t in tensors.items()}
     sampling = {
@@ -101,14 +132,14 @@ def read_gguf(path: Path) -> Checkpoint:
     }
     if "temperature" in sampling:
         sampling["do_sample"] = sampling["temperature"] != 0
-    checkpoint = Checkpoint(
+    return Checkpoint(
         path,
         config=Settings(str(path), config),
         generation_config=Settings(str(path), sampling),
         tensors=_with_narrow_vectors(tensors),
         tokenizer=read_gguf_tokenizer(path, metadata),
+        sources=tuple(file.source for file in files),
     )
-    return replace(checkpoint, sources=tuple(file.source for file in files))
 
 
 def _as_written(value: Any) -> Any:
@@ -116,9 +147,11 @@ def _as_written(value: Any) -> Any:
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
-def _read_config(
+def read_config(
     metadata: Settings, architecture: str, tensors: dict[str, Tensor], factors: Tensor | None
 ) -> dict[str, Any]:
+    """The config.json that says the same as the metadata, the tensors and RoPE's `factors`."""
+
     def key(name: str) -> str:
         return f"{architecture}.{name}"
 
@@ -232,10 +265,12 @@ def _llama3_scaling(factors: list[float], config: dict[str, Any]) -> dict[str, A
 
 
 def _with_narrow_vectors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """GGUF widens norms and biases to float32. They take the matrices' type again if it is exact."""
+    """GGUF widens norms and biases to float32. They take the matrices' type if it is exact."""
     vectors = {n: t for n, t in tensors.items() if isinstance(t, mx.array) and t.ndim == 1}
     kinds = {
-        None if isinstance(t, Quantized) else t.dtype for n, t in tensors.items() if n not in vectors
+        None if isinstance(t, Quantized) else t.dtype
+        for n, t in tensors.items()
+        if n not in vectors
     }
     if len(kinds) != 1 or (dtype := kinds.pop()) is None:
         return tensors

@@ -36,6 +36,12 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
 
     tokens = _list(metadata, "tokens", str)
     kinds = _list(metadata, "token_type", int, [Kind.NORMAL.value] * len(tokens))
+    # Writers pad the vocabulary to the size of the embedding.
+    size = len(tokens)
+    while size and kinds[size - 1] == Kind.UNUSED and tokens[size - 1].startswith("[PAD"):
+        size -= 1
+    scores = _list(metadata, "scores", float, [0.0] * len(tokens))[:size]
+    tokens, kinds = tokens[:size], kinds[:size]
     usual = _SENTENCEPIECE_IDS if model == "llama" else {}
     ids = {name: _token(metadata, key, tokens, usual.get(name)) for name, key in TOKEN_KEYS.items()}
     config: dict[str, Any] = {name: tokens[n] for name, n in ids.items() if n is not None}
@@ -56,7 +62,6 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
         return TokenizerData(path, "tokenizers", serialized, Settings(str(path), config), ends)
 
     space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
-    scores = _list(metadata, "scores", float, [0.0] * len(tokens))
     pieces = _valid_pieces(tokens, scores, kinds, ids["unk_token"] or 0)
     config |= {
         "add_prefix_space": space_prefix,

@@ -1,28 +1,38 @@
 """Models on the Hugging Face Hub. A model that is in its cache needs no network."""
 
 import logging
+import os
 import re
-from fnmatch import fnmatch
 from pathlib import Path
 
-from lazulite.formats import folder
+from lazulite.formats import folder, gguf, meta
+
+
+class _NotInRepositoryError(FileNotFoundError):
+    pass
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether `name` has the form "owner/model"."""
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) is not None
+    """Whether `name` has the form "owner/model" or "owner/model:Q4_K_M"."""
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:\w[\w.-]*)?", name, re.ASCII) is not None
 
 
 def fetch(name: str, *, with_weights: bool) -> Path:
-    """The cached folder of a model, or of its tokenizer alone, downloaded if it is not whole."""
+    """The cached folder or GGUF file of a model, or of its tokenizer, downloaded if not whole."""
+    name, _, tag = name.partition(":")
     snapshot = _cached_snapshot(name)
-    if snapshot is not None and _is_whole(snapshot, with_weights):
-        return snapshot
+    if snapshot is not None and snapshot.is_dir():
+        if not tag and _is_whole(snapshot, with_weights):
+            return snapshot
+        if (file := _cached_gguf(snapshot, tag)) is not None:
+            return file
 
     from huggingface_hub import errors
 
     try:
-        return _download(name, with_weights)
+        return _download(name, tag, with_weights)
+    except _NotInRepositoryError:
+        raise
     except errors.GatedRepoError as error:
         raise PermissionError(
             f"{name} is gated. Accept its terms on the Hugging Face Hub, then run `hf auth login`."
@@ -63,27 +73,44 @@ def _is_whole(snapshot: Path, with_weights: bool) -> bool:
         folder.weight_files(snapshot)
     except FileNotFoundError:
         return False
-    return (snapshot / folder.CONFIG).exists()
+    return any((snapshot / name).exists() for name in (folder.CONFIG, meta.PARAMS))
 
 
-def _download(name: str, with_weights: bool) -> Path:
+def _cached_gguf(snapshot: Path, tag: str) -> Path | None:
+    # Without a tag, the file must not be a stand-in for a folder that is partly downloaded.
+    if not tag and any((snapshot / name).exists() for name in folder.SETTINGS_FILES):
+        return None
+    names = [os.path.relpath(file, snapshot) for file in snapshot.rglob("*")]
+    found = gguf.models_among(names, tag)
+    is_whole = len(found) == 1 and set(gguf.split_names(found[0])).issubset(names)
+    return snapshot / found[0] if is_whole else None
+
+
+def _download(name: str, tag: str, with_weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
-    available = list_repo_files(name)
-    logging.getLogger(__name__).info("Downloading %s", name)
+    def download(files: list[str]) -> list[Path]:
+        # One by one, so that Ctrl-C stops at once.
+        return [Path(hf_hub_download(name, file)) for file in files if file in available]
 
-    # Files come one by one, so that Ctrl-C stops at once, and those that `_is_whole` looks for come
-    # last, so that it never takes a broken-off download for a finished one.
-    wanted = [*(folder.SETTINGS_FILES if with_weights else ()), *folder.TOKENIZER_FILES]
-    paths = {file: Path(hf_hub_download(name, file)) for file in wanted if file in available}
+    available = list_repo_files(name)
+    weights = folder.preferred_weights(available)
+    if tag or (not weights and gguf.models_among(available)):
+        try:
+            file = gguf.choose_file(available, name, f"Choose one, as in {name}:Q4_K_M", tag)
+        except FileNotFoundError as error:
+            raise _NotInRepositoryError(str(error)) from None
+        logging.getLogger(__name__).info("Downloading %s from %s", file, name)
+        return download(gguf.split_names(file))[0]
+
+    # What `_is_whole` looks for comes last, so that it never takes a broken-off download for whole.
+    logging.getLogger(__name__).info("Downloading %s", name)
+    paths = download(list(folder.SETTINGS_FILES)) if with_weights else []
+    if with_weights and weights:
+        if weights[0].endswith(".json"):
+            weights = folder.shard_names(download(weights)[0])
+        paths += download(weights)
+    paths += download(list(folder.TOKENIZER_FILES))
     if not paths:
-        raise FileNotFoundError(f"it has neither {folder.CONFIG} nor a tokenizer.")
-    if with_weights:
-        if folder.WEIGHTS in available:
-            weights = [folder.WEIGHTS]
-        elif folder.INDEX in paths:
-            weights = folder.shard_names(paths[folder.INDEX])
-        else:
-            weights = [f for f in available if fnmatch(f, "*.safetensors") and "/" not in f]
-        paths |= {file: Path(hf_hub_download(name, file)) for file in weights}
-    return paths.popitem()[1].parent
+        raise _NotInRepositoryError(f"{name} has neither {folder.CONFIG} nor a tokenizer.")
+    return paths[0].parent

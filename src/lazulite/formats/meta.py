@@ -1,6 +1,7 @@
 """Checkpoints in the layout of Meta's own code, and of the MLX tutorial that converts them."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,9 @@ _USUAL_HEAD_DIM = 128
 _ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0}
 
 
-def has_meta_names(tensors: dict[str, Tensor]) -> bool:
+def has_meta_names(names: Container[str]) -> bool:
     """Whether the tensors are named as by Meta or the tutorial."""
-    return "tok_embeddings.weight" in tensors or "embedding.weight" in tensors
+    return "tok_embeddings.weight" in names or "embedding.weight" in names
 
 
 def join_shards(shards: dict[Path, dict[str, mx.array]]) -> dict[str, mx.array]:

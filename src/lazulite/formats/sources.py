@@ -1,37 +1,58 @@
 """From what a user calls a model to the reader of its format."""
 
 import os
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
-from lazulite.formats import hub
+from lazulite.formats import folder, gguf, hub
 from lazulite.formats.checkpoint import Checkpoint, TokenizerData
-from lazulite.formats.folder import VOCABULARIES, read_folder, read_folder_tokenizer
+from lazulite.formats.gguf_tokenizer import read_gguf_tokenizer
 
 Source: TypeAlias = str | os.PathLike[str]
 
-_FILE_READERS: dict[str, Callable[[Path], Checkpoint]] = {".safetensors": read_folder}
+_SUFFIXES = (".gguf", *folder.SUFFIXES)
 
 
-def read_checkpoint(source: Source) -> Checkpoint:
-    """The model in a folder or a file, or under a name on the Hugging Face Hub."""
+def read_checkpoint(source: Source, tokenizer: Source | None = None) -> Checkpoint:
+    """The model in a folder or a file, or under a name on the Hugging Face Hub.
+
+    `tokenizer` is where to take the tokenizer from, if not from the model.
+    """
+    path = locate_model(source)
+    checkpoint = gguf.read_gguf(path) if gguf.is_gguf(path) else folder.read_folder(path)
+    if tokenizer is None:
+        return checkpoint
+    return replace(checkpoint, tokenizer=read_tokenizer(tokenizer))
+
+
+def locate_model(source: Source) -> Path:
+    """The model's folder or file, downloaded if need be."""
     path = _locate(source, with_weights=True)
-    reader = read_folder if path.is_dir() else _FILE_READERS.get(path.suffix.lower())
-    if reader is None:
-        raise ValueError(
-            f"{path} is not a kind of model file that can be read. "
-            f"Give a model's folder, or a file that ends in {' or '.join(_FILE_READERS)}."
-        )
-    return reader(path)
+    if not path.is_dir():
+        if path.suffix.lower() not in _SUFFIXES:
+            raise ValueError(
+                f"{path} is not a kind of model file that can be read. "
+                f"Give a model's folder, or a file that ends in {', '.join(_SUFFIXES)}."
+            )
+        return path
+    names = os.listdir(path)
+    if folder.preferred_weights(names) or not gguf.models_among(names):
+        return path
+    return path / gguf.choose_file(names, str(path), "Give the path of one")
 
 
 def read_tokenizer(source: Source) -> TokenizerData:
     """The tokenizer in a folder or a file, or under a name on the Hugging Face Hub."""
     path = _locate(source, with_weights=False)
-    tokenizer = read_folder_tokenizer(path)
+    if gguf.is_gguf(path):
+        tokenizer = read_gguf_tokenizer(path, gguf.read_metadata(path, gguf.open_parts(path)))
+    elif path.suffix.lower() in _SUFFIXES:
+        tokenizer = folder.read_folder(path, needs_config=False).tokenizer
+    else:
+        tokenizer = folder.read_folder_tokenizer(path)
     if tokenizer is None:
-        raise FileNotFoundError(f"{path} has no {' or '.join(VOCABULARIES)}.")
+        raise FileNotFoundError(f"{path} has no {' or '.join(folder.VOCABULARIES)}.")
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""LLaMA 1, 2 and 3, and the models that share their architecture, such as TinyLlama and SmolLM2."""
+"""LLaMA 1, 2 and 3, the models that share their architecture, and Mistral, Qwen 2 and Qwen 3."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,11 @@ from lazulite.models.rope import Rope
 
 @dataclass(frozen=True)
 class LlamaConfig:
-    """A model's sizes and options, named as in config.json."""
+    """A model's sizes and options, named as in config.json.
+
+    LLaMA's relatives add biases to queries, keys and values (Qwen 2), normalize each head's queries
+    and keys (Qwen 3), or have a layer see only the last `sliding_windows[layer]` positions.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -27,14 +31,19 @@ class LlamaConfig:
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    sliding_windows: tuple[int, ...] = ()
 
     @classmethod
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json, refusing any setting that would make this the wrong model for it."""
+        family = config.text("model_type", "llama")
         hidden_size = config.integer("hidden_size", most=2**16)
         heads = config.integer("num_attention_heads", most=hidden_size)
         kv_heads = config.integer("num_key_value_heads", heads)
-        head_dim = config.integer("head_dim", hidden_size // heads, most=2**12)
+        usual_head_dim = 128 if family == "qwen3" else hidden_size // heads
+        head_dim = config.integer("head_dim", usual_head_dim, most=2**12)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"it must divide the {heads} query heads")
         if head_dim % 2:
@@ -42,13 +51,12 @@ class LlamaConfig:
         if config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise config.error("hidden_act", "only silu is supported")
         rope = Rope.from_settings(config, head_dim)
-        if config.integer("sliding_window", rope.context_length) < rope.context_length:
-            raise config.error("sliding_window", "LLaMA attends to its whole context")
+        layers = config.integer("num_hidden_layers", most=1024)
         return cls(
             vocab_size=config.integer("vocab_size", most=2**22),
             hidden_size=hidden_size,
             intermediate_size=config.integer("intermediate_size", most=2**20),
-            num_hidden_layers=config.integer("num_hidden_layers", most=1024),
+            num_hidden_layers=layers,
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,
             head_dim=head_dim,
@@ -57,23 +65,53 @@ class LlamaConfig:
             attention_bias=config.flag("attention_bias", False),
             mlp_bias=config.flag("mlp_bias", False),
             tie_word_embeddings=config.flag("tie_word_embeddings", False),
+            qkv_bias=family == "qwen2",
+            qk_norm=family == "qwen3",
+            sliding_windows=_sliding_windows(config, family, layers, rope.context_length),
         )
+
+
+def _sliding_windows(config: Settings, family: str, layers: int, context: int) -> tuple[int, ...]:
+    """Each layer's window, with 0 for none; or nothing, if no layer has one."""
+    # Mistral's window is turned off by a null, and not by leaving it out.
+    unstated = 4096 if family != "llama" and "sliding_window" not in config.values else context
+    if family.startswith("qwen") and not config.flag("use_sliding_window", False):
+        return ()
+    window = config.integer("sliding_window", unstated)
+    if window >= context:
+        return ()
+    if family == "llama":
+        raise config.error("sliding_window", "LLaMA attends to its whole context")
+    first = 0
+    if family.startswith("qwen") and config.get("max_window_layers") != 0:
+        first = config.integer("max_window_layers", 28)
+    full, sliding = "full_attention", "sliding_attention"
+    kinds = config.get("layer_types", [full if n < first else sliding for n in range(layers)])
+    if not isinstance(kinds, list) or kinds.count(full) + kinds.count(sliding) != layers:
+        raise config.error("layer_types", f"each of the {layers} layers needs {full} or {sliding}")
+    return tuple(window if kind == sliding else 0 for kind in kinds[:layers])
 
 
 class Attention(nn.Module):
     """Causal self-attention, in which a group of query heads shares each head of keys."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, window: int = 0) -> None:
         super().__init__()
+        self.window_size = window or -1
+        self.qk_norm = config.qk_norm
         self.head_dim = config.head_dim
         self.scale = config.rope.score_scale * config.head_dim**-0.5
         self.rope = config.rope
         query_size = config.num_attention_heads * config.head_dim
         kv_size = config.num_key_value_heads * config.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
-        self.k_proj = nn.Linear(config.hidden_size, kv_size, bias=config.attention_bias)
-        self.v_proj = nn.Linear(config.hidden_size, kv_size, bias=config.attention_bias)
+        bias = config.attention_bias or config.qkv_bias
+        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=bias)
+        self.k_proj = nn.Linear(config.hidden_size, kv_size, bias=bias)
+        self.v_proj = nn.Linear(config.hidden_size, kv_size, bias=bias)
         self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.attention_bias)
+        if config.qk_norm:
+            self.q_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
+            self.k_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
 
     def __call__(self, x: mx.array, cache: KVCache | None = None) -> mx.array:
         batch, length, _ = x.shape
@@ -81,6 +119,8 @@ class Attention(nn.Module):
         queries = self.q_proj(x).reshape(by_head).swapaxes(1, 2)  # (batch, heads, length, head_dim)
         keys = self.k_proj(x).reshape(by_head).swapaxes(1, 2)
         values = self.v_proj(x).reshape(by_head).swapaxes(1, 2)
+        if self.qk_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
 
         offset = 0 if cache is None else cache.offset
         queries, keys = self.rope(queries, offset), self.rope(keys, offset)
@@ -88,7 +128,13 @@ class Attention(nn.Module):
             keys, values = cache.append(keys, values)
 
         attended = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self.scale, mask="causal", length=offset + length
+            queries,
+            keys,
+            values,
+            scale=self.scale,
+            mask="causal",
+            window_size=self.window_size,
+            length=offset + length,
         )
         return self.o_proj(attended.swapaxes(1, 2).reshape(batch, length, -1))
 
@@ -108,14 +154,21 @@ class FeedForward(nn.Module):
         return self.down_proj(nn.silu(gate) * up)
 
 
+class LayerInputNorm(nn.RMSNorm):
+    """Hands the float32 sum of the layers so far to the next, in the type of the weights."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return super().__call__(x).astype(self.weight.dtype)
+
+
 class Block(nn.Module):
     """Attention and then the feed-forward network, each added to what it was given."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, window: int = 0) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.self_attn = Attention(config)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.input_layernorm = LayerInputNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn = Attention(config, window)
+        self.post_attention_layernorm = LayerInputNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = FeedForward(config)
 
     def __call__(self, x: mx.array, cache: KVCache | None = None) -> mx.array:
@@ -129,11 +182,14 @@ class Decoder(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [Block(config) for _ in range(config.num_hidden_layers)]
+        windows = config.sliding_windows or (0,) * config.num_hidden_layers
+        self.layers = [Block(config, window) for window in windows]
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
     def __call__(self, tokens: mx.array, cache: Sequence[KVCache] | None = None) -> mx.array:
+        # The sum over the layers would lose too much in a half type.
         x = self.embed_tokens(tokens)
+        x = x if x.dtype == mx.float64 else x.astype(mx.float32)
         for index, layer in enumerate(self.layers):
             x = layer(x, None if cache is None else cache[index])
         return self.norm(x)

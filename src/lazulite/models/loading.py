@@ -1,15 +1,18 @@
 """From a checkpoint to the model that it describes."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
 
 import lazulite.core as mx
-from lazulite.formats import Checkpoint, Settings
+from lazulite import nn
+from lazulite.formats import Checkpoint, Quantized, Settings, Tensor
+from lazulite.formats.rotary import to_halves
 from lazulite.models.llama import Llama, LlamaConfig
-from lazulite.utils import tree_flatten
+from lazulite.nn.layers.quantized import with_packed_weight
+from lazulite.utils import tree_flatten, tree_unflatten
 
-_ARCHITECTURES: dict[str, Callable[[Settings], LlamaConfig]] = {"llama": LlamaConfig.from_settings}
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -18,44 +21,98 @@ _HEAD = "lm_head.weight"
 def build_model(checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None) -> Llama:
     """The checkpoint's model, computing in `dtype` or else in the type of most of its weights.
 
-    Weights that already have that type stay mapped from their files.
+    Weights that already have that type stay mapped from their files, and quantized ones stay so.
     """
-    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
-    if isinstance(dtype, str) or not (dtype is None or dtype in _DTYPES.values()):
-        raise ValueError(f"The dtype must be one of {', '.join(_DTYPES)}, not {dtype}.")
-
-    config = _read_config(checkpoint.config)
-    # Older files keep RoPE's frequencies, which follow from the settings.
-    tensors = {name: t for name, t in checkpoint.tensors.items() if not name.endswith(".inv_freq")}
-    if "tie_word_embeddings" not in checkpoint.config:
-        config = replace(config, tie_word_embeddings=_HEAD not in tensors)
-    if config.tie_word_embeddings and _HEAD in tensors:
-        # Writers keep a shared tensor under either of its names, or under both.
-        tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
-
-    model = Llama(config)
-    _check_tensors(model, tensors, checkpoint)
-    if dtype is None:
-        dtype = _prevailing_dtype(tensors)
-    model.load_weights([(name, tensor.astype(dtype)) for name, tensor in tensors.items()])
+    dtype = float_dtype(dtype)
+    checkpoint, _, model = _checked(checkpoint)
+    dtype = dtype or prevailing_dtype(checkpoint.tensors)
+    layers = dict(model.named_modules())
+    arrays, packed = [], []
+    for name, tensor in checkpoint.tensors.items():
+        if isinstance(tensor, Quantized):
+            path = name.removesuffix(".weight")
+            layer = with_packed_weight(layers[path], *tensor.parts, tensor.group_size, tensor.bits)
+            packed.append((path, layer))
+            mx.eval(tensor.parts)
+        else:
+            arrays.append((name, tensor.astype(dtype)))
+            mx.eval(arrays[-1][1])
+        # What had to be copied out of its file would otherwise be in memory twice.
+        checkpoint.release()
+    if packed:
+        model.update_modules(tree_unflatten(packed))
+    model.load_weights(arrays, strict=False)
     model.eval()
-    mx.eval(model.parameters())
     return model
 
 
-def _read_config(config: Settings) -> LlamaConfig:
-    read = _ARCHITECTURES.get(config.text("model_type"))
-    if read is None:
-        raise config.error("model_type", f"only {', '.join(_ARCHITECTURES)} is supported")
-    if config.get("architectures") and "ForCausalLM" not in str(config.get("architectures")):
-        raise config.error("architectures", "only causal language models generate text")
-    for name in ("quantization", "quantization_config"):
-        if config.get(name):
-            raise config.error(name, "quantized weights are not supported")
-    return read(config)
+def normalized(checkpoint: Checkpoint) -> tuple[Checkpoint, LlamaConfig]:
+    """The checkpoint with just its model's tensors, checked and in order, and its parsed config."""
+    return _checked(checkpoint)[:2]
 
 
-def _check_tensors(model: Llama, tensors: dict[str, mx.array], checkpoint: Checkpoint) -> None:
+def model_tensors(model: Llama) -> dict[str, Tensor]:
+    """A model's parameters as a checkpoint holds them."""
+    tensors: dict[str, Tensor] = dict(tree_flatten(model.parameters()))
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
+            parts = layer.weight, layer.scales, layer.biases
+            tensors[f"{path}.weight"] = Quantized(*parts, layer.group_size, layer.bits)
+            del tensors[f"{path}.scales"], tensors[f"{path}.biases"]
+    return tensors
+
+
+def float_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype | None:
+    """A type that a model can compute in, given as itself or by name."""
+    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if isinstance(dtype, str) or not (dtype is None or dtype in _DTYPES.values()):
+        raise ValueError(f"The dtype must be one of {', '.join(_DTYPES)}, not {dtype}.")
+    return dtype
+
+
+def prevailing_dtype(tensors: Mapping[str, Tensor]) -> mx.Dtype:
+    """The type of most values; or, if most are quantized, the type of the norms."""
+    # One float32 norm among bfloat16 matrices would otherwise widen every product after it.
+    sizes: Counter[mx.Dtype | None] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.dtype if isinstance(tensor, mx.array) else None] += tensor.size
+    norm = tensors["model.norm.weight"]
+    assert isinstance(norm, mx.array)
+    return sizes.most_common(1)[0][0] or norm.dtype
+
+
+def _checked(checkpoint: Checkpoint) -> tuple[Checkpoint, LlamaConfig, Llama]:
+    """`normalized`'s results, and the model, whose own weights are never computed."""
+    settings = checkpoint.config
+    if settings.text("model_type") not in _MODEL_TYPES:
+        raise settings.error("model_type", f"only {', '.join(_MODEL_TYPES)} are supported")
+    if settings.get("architectures") and "ForCausalLM" not in str(settings.get("architectures")):
+        raise settings.error("architectures", "only causal language models generate text")
+
+    # Older files keep RoPE's frequencies, which follow from the settings.
+    tensors = {name: t for name, t in checkpoint.tensors.items() if not name.endswith(".inv_freq")}
+    tied = settings.flag("tie_word_embeddings", _HEAD not in tensors)
+    if tied and _HEAD in tensors:
+        # Writers keep a shared tensor under either of its names, or under both.
+        tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+    values = {**settings.values, "tie_word_embeddings": tied}
+    # Only MLX knows this setting, so the rows are put in the order that needs none.
+    values.pop("rope_traditional", None)
+    config = LlamaConfig.from_settings(Settings(settings.origin, values))
+    if settings.flag("rope_traditional", False):
+        tensors = {name: to_halves(name, t, config.head_dim) for name, t in tensors.items()}
+
+    model = Llama(config)
+    expected = dict(tree_flatten(model.parameters()))
+    _check_tensors(expected, tensors, checkpoint)
+    ordered = {name: tensors[name] for name in expected}
+    checked = replace(checkpoint, config=Settings(settings.origin, values), tensors=ordered)
+    return checked, config, model
+
+
+def _check_tensors(
+    expected: dict[str, mx.array], tensors: dict[str, Tensor], checkpoint: Checkpoint
+) -> None:
     def mismatch(fault: str) -> ValueError:
         return ValueError(
             f"The weights in {checkpoint.path} do not match {checkpoint.config.origin}: {fault}. "
@@ -65,7 +122,6 @@ def _check_tensors(model: Llama, tensors: dict[str, mx.array], checkpoint: Check
     def some(names: set[str]) -> str:
         return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
-    expected = dict(tree_flatten(model.parameters()))
     if missing := expected.keys() - tensors.keys():
         raise mismatch(f"they lack {some(missing)}")
     if surplus := tensors.keys() - expected.keys():
@@ -74,13 +130,5 @@ def _check_tensors(model: Llama, tensors: dict[str, mx.array], checkpoint: Check
         tensor = tensors[name]
         if tensor.shape != parameter.shape:
             raise mismatch(f"{name} has shape {tensor.shape}, not {parameter.shape}")
-        if not mx.issubdtype(tensor.dtype, mx.floating):
+        if isinstance(tensor, mx.array) and not mx.issubdtype(tensor.dtype, mx.floating):
             raise mismatch(f"{name} holds {tensor.dtype}, not floating-point numbers")
-
-
-def _prevailing_dtype(tensors: dict[str, mx.array]) -> mx.Dtype:
-    # One float32 norm among bfloat16 matrices would otherwise widen every product after it.
-    sizes: Counter[mx.Dtype] = Counter()
-    for tensor in tensors.values():
-        sizes[tensor.dtype] += tensor.size
-    return sizes.most_common(1)[0][0]

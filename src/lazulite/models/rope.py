@@ -35,11 +35,7 @@ class Rope:
     @classmethod
     def from_settings(cls, config: Settings, head_dim: int) -> Self:
         """The embedding that a model's config.json describes."""
-        scaling = config.section(
-            "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        )
-        kind = _checked_kind(config, scaling)
-        theta = scaling.number("rope_theta", config.number("rope_theta", 10_000.0))
+        scaling, kind, theta = cls.parameters(config)
         context = config.integer(
             "max_position_embeddings", config.integer("max_sequence_length", 2048)
         )
@@ -56,6 +52,16 @@ class Rope:
             return rope._yarn(scaling, theta)
         # Dynamic scaling changes nothing within the context that the model was trained on.
         return rope
+
+    @staticmethod
+    def parameters(config: Settings) -> tuple[Settings, str, float]:
+        """The section of config.json that describes the scaling, its kind, and theta."""
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        scaling = config.section(key)
+        theta = config.section("rope_parameters").number(
+            "rope_theta", config.number("rope_theta", 10_000.0)
+        )
+        return scaling, _checked_kind(config, scaling), scaling.number("rope_theta", theta)
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """Rotate `x` (batch, heads, length, head_dim), whose first position is `offset`."""

@@ -2,7 +2,6 @@
 
 from lazulite.text.chat import Chat
 from lazulite.text.generation import Piece, PromptCache, generate, stream_generate
-from lazulite.text.loading import load
 from lazulite.text.messages import read_messages
 from lazulite.text.sampling import Sampling
 from lazulite.text.tokenizer import Tokenizer
@@ -14,7 +13,6 @@ __all__ = [
     "Sampling",
     "Tokenizer",
     "generate",
-    "load",
     "read_messages",
     "stream_generate",
 ]

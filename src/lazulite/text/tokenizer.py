@@ -38,6 +38,7 @@ class Tokenizer:
         self.bos_token_id = named["bos_token"]
         self.eos_token_id = named["eos_token"]
         self.eos_token_ids: set[int] = set() if self.eos_token_id is None else {self.eos_token_id}
+        self.eos_token_ids.update(data.end_tokens)
         self.chat_template = _default_template(data.config)
         self.default_sampling = Sampling()
 

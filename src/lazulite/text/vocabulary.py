@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Protocol
 
 from lazulite.formats import Settings, TokenizerData
+from lazulite.formats.byte_pairs import LETTER_OF_BYTE
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 up.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_BYTE_OF_LETTER = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 # `normalizer_spec { add_dummy_prefix: false }`. Appended to a protobuf, it overrides that field.
 _NO_DUMMY_PREFIX = bytes.fromhex("1a 02 18 00")
 
@@ -19,6 +18,7 @@ class Vocabulary(Protocol):
     """Text to token ids and back. It adds no token of its own accord."""
 
     size: int
+    added_ids: set[int]
     special_ids: set[int]
     bos_id: int | None
     eos_id: int | None
@@ -76,6 +76,7 @@ class _JsonVocabulary:
 
         self._added = library.get_added_tokens_decoder()
         self.size: int = max(library.get_vocab_size(False), max(self._added, default=-1) + 1)
+        self.added_ids = set(self._added)
         self.special_ids = {token for token, entry in self._added.items() if entry.special}
         self._byte_level = "ByteLevel" in repr(library.decoder)
         self._byte_fallback = "ByteFallback" in repr(library.decoder)
@@ -135,8 +136,9 @@ class _SentencePieceVocabulary:
             self._added[token] = entry.text("content")
             if entry.flag("special", False):
                 self.special_ids.add(token)
-        self._added_ids = {name: token for token, name in self._added.items() if name}
-        longest_first = sorted(self._added_ids, key=len, reverse=True)
+        self.added_ids = set(self._added)
+        self._ids_by_name = {name: token for token, name in self._added.items() if name}
+        longest_first = sorted(self._ids_by_name, key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self.size = max(self._pieces, max(self._added) + 1)
 
@@ -148,7 +150,7 @@ class _SentencePieceVocabulary:
         tokens: list[int] = []
         for index, part in enumerate(self._added_pattern.split(text)):
             if index % 2:
-                tokens.append(self._added_ids[part])
+                tokens.append(self._ids_by_name[part])
             elif self._space_after_added if index else self._space_at_start:
                 tokens += self._library.EncodeAsIds(part)
             else:
@@ -156,7 +158,7 @@ class _SentencePieceVocabulary:
         return tokens
 
     def find(self, name: str) -> int | None:
-        token = self._added_ids.get(name, self._library.PieceToId(name))
+        token = self._ids_by_name.get(name, self._library.PieceToId(name))
         return token if self.name(token) == name else None
 
     def name(self, token: int) -> str:

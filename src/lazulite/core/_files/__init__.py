@@ -33,8 +33,9 @@ def load(
     """Load an array from an npy file, or a dict of arrays from npz, safetensors or GGUF.
 
     `format` defaults to the file's extension. With `return_metadata`, safetensors and GGUF give
-    `(arrays, metadata)`. The arrays are lazy, and nothing in a file is ever executed. Quantized
-    GGUF tensors are expanded to float16.
+    `(arrays, metadata)`. The arrays are lazy, and nothing in a file is ever executed. A quantized
+    GGUF tensor gives "NAME.weight", "NAME.scales" and "NAME.biases" in groups of 32, or else, if
+    its type has smaller groups, its values in float32.
 
     Safetensors and GGUF files of 16 MiB or more are mapped, not copied. The save functions may
     replace such a file, but nothing may overwrite it in place while its arrays are in use.

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from lazulite.core._files.errors import MissingFileError
 
-__all__ = ["atomic_write"]
+__all__ = ["atomic_write", "sync"]
 
 
 @contextlib.contextmanager
@@ -52,13 +52,14 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             kind = MissingFileError if error.errno == errno.ENOENT else OSError
             raise kind(error.errno, error.strerror, path) from None
         raise
-    _sync_folder(folder)
+    sync(folder)
 
 
-def _sync_folder(folder: str) -> None:
-    """Makes a rename survive a power cut, on file systems that can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: str | os.PathLike[str]) -> None:
+    """Makes a file, or the renames in a folder, survive a power cut."""
+    # Not every file system can do this for a folder.
+    with contextlib.suppress(OSError) if os.path.isdir(path) else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

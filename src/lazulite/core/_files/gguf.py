@@ -1,22 +1,34 @@
 """llama.cpp's format: typed metadata, a table of tensors, and their aligned bytes.
 
 The header is parsed here because the gguf package makes NumPy objects for each string of a
-vocabulary, which takes seconds. That package describes and expands the quantized types.
+vocabulary, which takes seconds. That package describes the types that we refuse.
 """
 
 import math
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from lazulite import _native
 from lazulite._native import Dtype, array
-from lazulite.core._files import tensors
+from lazulite.core._files import blocks, tensors
 from lazulite.core._files.errors import FileFormatError
+from lazulite.core._files.quantized import Quantized
 from lazulite.core._files.source import Source, open_source
 
-__all__ = ["MAGIC", "GGUFFile", "GGUFTensor", "make_header", "read", "write"]
+__all__ = [
+    "DENSE_CODES",
+    "MAGIC",
+    "GGUFFile",
+    "GGUFTensor",
+    "Stored",
+    "make_header",
+    "pack_header",
+    "read",
+    "write",
+    "write_tensor",
+]
 
 MAGIC = b"GGUF"
 
@@ -30,7 +42,7 @@ _DENSE_TYPES = {
     28: ("F64", _native.float64),
     30: ("BF16", _native.bfloat16),
 }
-_DENSE_CODES = {dtype: code for code, (_, dtype) in _DENSE_TYPES.items()}
+DENSE_CODES = {dtype: code for code, (_, dtype) in _DENSE_TYPES.items()}
 
 # The types of metadata, with their `struct` letters.
 _NUMBER_TYPES = {
@@ -65,46 +77,28 @@ class GGUFTensor(NamedTuple):
     shape: tuple[int, ...]
     data: array
     big_endian: bool
+    source: Source
 
     @property
     def is_quantized(self) -> bool:
         return self.type_code not in _DENSE_TYPES
 
-    def dense(self, dtype: Dtype = _native.float32) -> array:
-        """The values, lazily: in `dtype` if they are quantized, or else as they are stored."""
+    def dense(self) -> array:
+        """The values, lazily: in float32 if they are quantized, or else as they are stored."""
         if self.is_quantized:
-            return _native.host(_Expand(self, dtype), [self.data])[0]
+            return self.quantized().dense()
         stored = _DENSE_TYPES[self.type_code][1]
         return tensors.decode(self.data, stored, self.shape, self.big_endian)
 
-
-class _Expand:
-    """The host routine that turns quantized blocks into values."""
-
-    name = "dequantize_gguf"
-
-    def __init__(self, tensor: GGUFTensor, dtype: Dtype) -> None:
-        self._name, self._code, self._shape = tensor.name, tensor.type_code, tensor.shape
-        self._dtype = dtype
-
-    def output_types(self, inputs: object) -> list[tuple[tuple[int, ...], Dtype]]:
-        return [(self._shape, self._dtype)]
-
-    def __call__(self, *inputs: array) -> list[object]:
-        import gguf
-        import numpy as np
-
-        kind = gguf.GGMLQuantizationType(self._code)
-        if not inputs[0].size:
-            return [np.zeros(self._shape, np.float32)]
-        blocks = np.asarray(inputs[0]).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-        try:
-            with np.errstate(all="ignore"):
-                return [gguf.dequantize(blocks, kind).reshape(self._shape)]
-        except NotImplementedError:
-            raise FileFormatError(
-                f"[load] {self._name!r} is stored as {kind.name}, which is not supported."
-            ) from None
+    def quantized(self) -> Quantized:
+        """The same values in the affine layout, lazily."""
+        if self.type_code not in blocks.BLOCK_TYPES:
+            supported = ", ".join(kind.name for kind in blocks.BLOCK_TYPES.values())
+            raise self.source.error(
+                f"stores {self.name!r} as {self.type_name}, which is not supported. "
+                f"The quantized types that are: {supported}."
+            )
+        return blocks.decode(self.data, blocks.BLOCK_TYPES[self.type_code], self.shape)
 
 
 class _Parser:
@@ -188,6 +182,7 @@ class GGUFFile:
     """
 
     def __init__(self, source: Source) -> None:
+        self.source = source
         self.metadata: dict[str, Any] = {}
         self.metadata_dtypes: dict[str, Dtype] = {}
         self.tensors: dict[str, GGUFTensor] = {}
@@ -219,7 +214,7 @@ class GGUFFile:
             if name in self.tensors:
                 raise source.error(f"has two tensors named {name!r}.")
             data = source.lazy_bytes(start + offset if size else 0, size)
-            self.tensors[name] = GGUFTensor(name, code, type_name, shape, data, big_endian)
+            self.tensors[name] = GGUFTensor(name, code, type_name, shape, data, big_endian, source)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -250,26 +245,35 @@ def _read_entry(source: Source, parser: _Parser, big_endian: bool) -> _Entry:
         type_name, dtype = _DENSE_TYPES[code]
         return _Entry(name, code, type_name, shape, offset, math.prod(shape) * dtype.size)
 
-    import gguf
+    if code in blocks.BLOCK_TYPES:
+        type_name, block, block_bytes = blocks.BLOCK_TYPES[code][:3]
+    else:
+        import gguf
 
-    try:
-        kind = gguf.GGMLQuantizationType(code)
-    except ValueError:
-        raise source.error(f"stores {name!r} in the unknown type {code}.") from None
+        try:
+            kind = gguf.GGMLQuantizationType(code)
+        except ValueError:
+            raise source.error(f"stores {name!r} in the unknown type {code}.") from None
+        type_name, (block, block_bytes) = kind.name, gguf.GGML_QUANT_SIZES[kind]
     if big_endian:
-        raise source.error(f"stores {name!r} as big-endian {kind.name}, which is not supported.")
-    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        raise source.error(f"stores {name!r} as big-endian {type_name}, which is not supported.")
     if not shape or shape[-1] % block:
         raise source.error(
-            f"gives {name!r} the shape {shape}, but rows of {kind.name} are blocks of {block}."
+            f"gives {name!r} the shape {shape}, but rows of {type_name} are blocks of {block}."
         )
-    return _Entry(name, code, kind.name, shape, offset, math.prod(shape) // block * block_bytes)
+    return _Entry(name, code, type_name, shape, offset, math.prod(shape) // block * block_bytes)
 
 
 def read(source: Source) -> tuple[dict[str, array], dict[str, Any]]:
     """The lazy arrays, and the metadata with its numbers as arrays."""
     file = GGUFFile(source)
-    arrays = {name: tensor.dense(_native.float16) for name, tensor in file.tensors.items()}
+    arrays: dict[str, array] = {}
+    for name, tensor in file.tensors.items():
+        # MLX has no groups of 16.
+        if tensor.is_quantized and (matrix := tensor.quantized()).group_size == 32:
+            arrays |= matrix.named_parts(name)
+        else:
+            arrays[name] = tensor.dense()
     numbers = {key: array(file.metadata[key], dtype) for key, dtype in file.metadata_dtypes.items()}
     return arrays, file.metadata | numbers
 
@@ -311,34 +315,51 @@ def _alignment(metadata: Mapping[str, object]) -> int:
     return int(value)
 
 
+class Stored(NamedTuple):
+    """What the header says of a tensor. It takes `size` bytes."""
+
+    name: str
+    type_code: int
+    shape: tuple[int, ...]
+    size: int
+
+
 def make_header(arrays: Mapping[str, array], metadata: Mapping[str, object]) -> bytes:
     """All that comes before the tensors. It needs only their shapes and dtypes."""
+    for name, a in arrays.items():
+        if a.dtype not in DENSE_CODES:
+            raise FileFormatError(
+                f"[save_gguf] {name!r} is {a.dtype.name}, but GGUF holds only signed integers "
+                "and real floats. Cast it, or use save_safetensors."
+            )
+    table = [Stored(name, DENSE_CODES[a.dtype], a.shape, a.nbytes) for name, a in arrays.items()]
+    return pack_header(table, metadata)
+
+
+def pack_header(table: Sequence[Stored], metadata: Mapping[str, object]) -> bytes:
+    """The header for tensors in this order. Their order and types do not change its length."""
     alignment = _alignment(metadata)
-    header = bytearray(MAGIC + struct.pack("<IQQ", 3, len(arrays), len(metadata)))
+    header = bytearray(MAGIC + struct.pack("<IQQ", 3, len(table), len(metadata)))
     for key, value in metadata.items():
         if not isinstance(key, str):
             raise FileFormatError(f"[save_gguf] Metadata keys must be strings, got {key!r}.")
         header += _pack_string(key) + _pack_value(key, value)
     offset = 0
-    for name, a in arrays.items():
-        if a.dtype not in _DENSE_CODES:
-            raise FileFormatError(
-                f"[save_gguf] {name!r} is {a.dtype.name}, but GGUF holds only signed integers "
-                "and real floats. Cast it, or use save_safetensors."
-            )
+    for name, code, shape, size in table:
         header += _pack_string(name)
-        header += struct.pack(
-            f"<I{a.ndim}QIQ", a.ndim, *a.shape[::-1], _DENSE_CODES[a.dtype], offset
-        )
-        offset += a.nbytes + -a.nbytes % alignment
+        header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], code, offset)
+        offset += size + -size % alignment
     return bytes(header) + bytes(-len(header) % alignment)
+
+
+def write_tensor(file: BinaryIO, a: array, alignment: int = _DEFAULT_ALIGNMENT) -> None:
+    file.write(tensors.encode(a))
+    file.write(bytes(-a.nbytes % alignment))
 
 
 def write(
     file: BinaryIO, header: bytes, arrays: Mapping[str, array], metadata: Mapping[str, object]
 ) -> None:
-    alignment = _alignment(metadata)
     file.write(header)
     for a in arrays.values():
-        file.write(tensors.encode(a))
-        file.write(bytes(-a.nbytes % alignment))
+        write_tensor(file, a, _alignment(metadata))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
 from lazulite import _native
@@ -11,7 +11,7 @@ from lazulite.core._files import tensors
 from lazulite.core._files.errors import FileFormatError, format_size
 from lazulite.core._files.source import Source
 
-__all__ = ["make_header", "read", "write"]
+__all__ = ["Writer", "make_header", "read", "write"]
 
 _DTYPES = {
     "BOOL": _native.bool_,
@@ -117,7 +117,7 @@ def make_header(arrays: Mapping[str, array], metadata: Mapping[str, str] | None)
     header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
     for name, a in arrays.items():
         header[name] = {"dtype": _NAMES[a.dtype], "shape": a.shape, "data_offsets": spans[name]}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text = _compact(header)
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     if len(text) > tensors.MAX_HEADER:
         raise FileFormatError(
@@ -131,3 +131,33 @@ def write(file: BinaryIO, header: bytes, arrays: Mapping[str, array]) -> None:
     file.write(header)
     for name in _storage_order(arrays):
         file.write(tensors.encode(arrays[name]))
+
+
+class Writer:
+    """Writes arrays as they come, so that none need wait in memory, and the header last."""
+
+    def __init__(self, file: BinaryIO, names: Iterable[str], metadata: Mapping[str, str]) -> None:
+        """`names` includes all that may come, for arrays of at most two axes."""
+        self.size = 0
+        self._file = file
+        self._header: dict[str, object] = {_METADATA: dict(metadata)}
+        widest = {"dtype": "BF16", "shape": [2**32] * 2, "data_offsets": [2**40] * 2}
+        room = len(_compact(self._header | dict.fromkeys(names, widest)))
+        self._room = room + -(8 + room) % _ALIGNMENT
+        file.seek(8 + self._room)
+
+    def add(self, name: str, a: array) -> None:
+        span = [self.size, self.size + a.nbytes]
+        self._header[name] = {"dtype": _NAMES[a.dtype], "shape": a.shape, "data_offsets": span}
+        self._file.write(tensors.encode(a))
+        self.size += a.nbytes
+
+    def finish(self) -> None:
+        text = _compact(self._header).ljust(self._room)
+        assert len(text) == self._room
+        self._file.seek(0)
+        self._file.write(len(text).to_bytes(8, "little") + text)
+
+
+def _compact(header: Mapping[str, object]) -> bytes:
+    return json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()

@@ -36,6 +36,12 @@ class Source:
         """`count` bytes as a lazy uint8 array."""
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Gives back the memory of the pages read so far. They are read again when needed.
+
+        This undoes any write to a mapped array through an export.
+        """
+
     def reader(self) -> io.RawIOBase:
         """A seekable file object over the contents, with a position of its own."""
         return _Reader(self)
@@ -105,6 +111,15 @@ class _MappedFile(Source):
 
     def lazy_bytes(self, offset: int, count: int) -> array:
         return _native.slice(self._pages, [offset], [offset + count], [1])
+
+    def release(self) -> None:
+        import ctypes
+        import mmap
+
+        start = ctypes.c_char.from_buffer(memoryview(self._pages))
+        ctypes.CDLL(None).madvise(
+            ctypes.byref(start), ctypes.c_size_t(self.size), mmap.MADV_DONTNEED
+        )
 
 
 class _OpenFile(Source):

@@ -1,0 +1,131 @@
+"""`lazulite convert`."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from lazulite.commands.progress import progress_bar
+from lazulite.commands.shared import (
+    compute_options,
+    json_option,
+    note,
+    peak_memory_mb,
+    print_json,
+    use_hardware,
+)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  lazulite convert HuggingFaceTB/SmolLM2-135M-Instruct smollm-q4 --quantize q4
+  lazulite convert ./Llama-3.2-1B/original llama.gguf --quantize q8
+  lazulite convert model.gguf ./dense --dequantize --dtype bfloat16
+"""
+)
+@click.argument("paths", nargs=-1, metavar="MODEL DEST")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16", "bfloat16"]),
+    show_default="as stored",
+    help="The type of the weights that are not quantized, and of the scales.",
+)
+@click.option(
+    "--quantize",
+    type=click.Choice(["q4", "q8"]),
+    is_flag=False,
+    flag_value="q4",
+    show_default="as stored",
+    help="A preset for the matrices. In a GGUF file, q4 is Q4_0 and q8 is Q8_0.",
+)
+@click.option("-q", "short_quantize", is_flag=True, help="Short for --quantize q4.")
+@click.option(
+    "--q-bits",
+    type=click.Choice([2, 3, 4, 5, 6, 8]),
+    show_default="the preset's",
+    help="Bits for each weight.",
+)
+@click.option(
+    "--q-group-size",
+    type=click.Choice([32, 64, 128]),
+    show_default="the preset's",
+    help="Weights that share a scale and a bias.",
+)
+@click.option(
+    "--calibrate",
+    metavar="TEXT_FILE",
+    help="Quantize so as to change the model's output on this text the least. Takes minutes.",
+)
+@click.option("--dequantize", "-d", is_flag=True, help="Expand quantized matrices.")
+@click.option(
+    "--tokenizer",
+    metavar="MODEL",
+    show_default="the model's",
+    help="Where to take the tokenizer from.",
+)
+@click.option("--force", "-f", is_flag=True, help="Replace a model at DEST.")
+@click.option("--hf-path", "--model", "hf_path", metavar="MODEL", help="MODEL, as in mlx-lm.")
+@click.option("--mlx-path", metavar="DEST", help="DEST, as in mlx-lm.")
+@compute_options
+@json_option
+def convert(
+    paths: tuple[str, ...],
+    hf_path: str | None,
+    mlx_path: str | None,
+    short_quantize: bool,
+    threads: int | None,
+    device: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write a model in another format, or quantize it.
+
+    MODEL is a Hugging Face name (repo:Q4_K_M picks a GGUF file), a folder or a file. DEST is a
+    folder, or ends in .gguf or .npz. It appears whole or not at all.
+    """
+    given = [path for path in (hf_path, *paths, mlx_path) if path is not None]
+    if len(given) != 2:
+        raise click.UsageError("Give a MODEL to read and a DEST to write.")
+    if short_quantize:
+        options["quantize"] = options["quantize"] or "q4"
+    quantizing = ("quantize", "q_bits", "q_group_size", "calibrate")
+    if options["dequantize"] and any(options[name] is not None for name in quantizing):
+        raise click.UsageError("--dequantize cannot go with the flags that quantize.")
+    if given[1].lower().endswith(".gguf") and (
+        options["q_bits"] not in (None, 4, 8) or options["q_group_size"] not in (None, 32)
+    ):
+        raise click.UsageError("A GGUF file takes only --q-bits 4 or 8, and --q-group-size 32.")
+
+    from lazulite import convert as library
+    from lazulite.core._files.errors import format_size
+
+    use_hardware(threads, device)
+    with _exiting_on_termination(), progress_bar("Converting") as progress:
+        result = library.convert(given[0], given[1], progress=progress, **options)
+    if as_json:
+        print_json(
+            {**vars(result), "path": str(result.path), "peak_memory_mb": round(peak_memory_mb(), 1)}
+        )
+    else:
+        note(
+            f"Wrote {result.path}: {format_size(result.bytes)}, "
+            f"{result.bits_per_weight:.2f} bits a weight. Peak memory: {peak_memory_mb():.0f} MB."
+        )
+
+
+@contextlib.contextmanager
+def _exiting_on_termination() -> Iterator[None]:
+    """Has SIGTERM unwind the stack, so that gigabytes of unfinished output are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    former = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, former)

@@ -1,0 +1,159 @@
+"""Converting a model, and saving one that is in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import lazulite.core as mx
+from lazulite.convert.fusing import Fuser
+from lazulite.convert.gguf_export import export_gguf
+from lazulite.convert.recipe import Progress, Recipe
+from lazulite.formats import Checkpoint, Settings, Tensor, saving
+from lazulite.formats.folder import weight_files
+from lazulite.formats.sources import Source, read_checkpoint
+from lazulite.formats.staging import is_draft
+from lazulite.formats.textfile import read_text
+from lazulite.models import Llama
+from lazulite.models.loading import float_dtype, model_tensors, normalized, prevailing_dtype
+from lazulite.text import Tokenizer
+from lazulite.text.loading import open_tokenizer
+
+_NOT_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".npy", ".onnx")
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What `convert` wrote. `bytes` counts the files of weights, `bits_per_weight` the tensors."""
+
+    path: Path
+    bytes: int
+    bits_per_weight: float
+
+
+def convert(
+    model: Source,
+    dest: Source,
+    *,
+    dtype: mx.Dtype | str | None = None,
+    quantize: str | None = None,
+    q_bits: int | None = None,
+    q_group_size: int | None = None,
+    calibrate: Source | None = None,
+    dequantize: bool = False,
+    adapter_path: Source | None = None,
+    tokenizer: Source | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Converted:
+    """Write a model in another format. The output appears whole or not at all.
+
+    Args:
+        model: A Hugging Face name, a folder or a file.
+        dest: A folder, or a file that ends in .gguf or .npz.
+        dtype: float32, float16 or bfloat16. By default each tensor keeps its type.
+        quantize: "q4" or "q8", which in a GGUF file are Q4_0 and Q8_0.
+        q_bits, q_group_size: Override the preset, which is then "q4" by default.
+        calibrate: A text file on which to lessen the error of quantizing.
+        dequantize: Expand quantized matrices.
+        adapter_path: A LoRA adapter to fuse into the weights.
+        tokenizer: Where to take the tokenizer from, if not from the model.
+        force: Replace a model at `dest`.
+        progress: Called with the number of values done, and their total.
+    """
+    if quantize is None and any(x is not None for x in (q_bits, q_group_size, calibrate)):
+        quantize = "q4"
+    if quantize is not None and dequantize:
+        raise ValueError("A conversion either quantizes or dequantizes, not both.")
+    path, dtype = _destination(dest, force), float_dtype(dtype)
+    suffix = path.suffix.lower()
+    text = None if calibrate is None else read_text(Path(calibrate).expanduser())
+    fuser = None if adapter_path is None else Fuser(adapter_path)
+
+    checkpoint, config = normalized(read_checkpoint(model, tokenizer))
+    needs_tokenizer = suffix == ".gguf" or text is not None
+    opened = open_tokenizer(checkpoint) if checkpoint.tokenizer or needs_tokenizer else None
+    if fuser is not None:
+        shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+        fuser.adapter.check(shapes, config.tie_word_embeddings)
+    recipe = Recipe(
+        layout="gguf" if suffix == ".gguf" else "mlx",
+        dtype=dtype,
+        preset=quantize,
+        bits=q_bits,
+        group_size=q_group_size,
+        dequantize=dequantize,
+        fuser=fuser,
+        calibration=opened.encode(text) if opened and text is not None else None,
+    )
+    about = _described(checkpoint, opened, dtype or prevailing_dtype(checkpoint.tensors))
+    count = sum(tensor.size for tensor in checkpoint.tensors.values())
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        yield from recipe.apply(checkpoint, progress)
+        # Something may have appeared there meanwhile.
+        _destination(dest, force)
+
+    if opened and suffix == ".gguf":
+        stored = export_gguf(path, checkpoint, config, opened, tensors())
+    elif suffix == ".npz":
+        stored = saving.write_npz(path, about, tensors())
+    else:
+        stored = saving.write_folder(path, about, list(checkpoint.tensors), tensors())
+    files = weight_files(path) if path.is_dir() else [path]
+    return Converted(path, sum(f.stat().st_size for f in files), round(8 * stored / count, 3))
+
+
+def save_model(folder: Source, model: Llama, source: Checkpoint) -> None:
+    """Save a model as a folder, with the settings and the tokenizer of `source`.
+
+    It replaces the model in `folder`, if there is one, and leaves other files there alone.
+    """
+    checkpoint, _ = normalized(replace(source, tensors=model_tensors(model), sources=()))
+    opened = open_tokenizer(checkpoint) if checkpoint.tokenizer else None
+    about = _described(checkpoint, opened, prevailing_dtype(checkpoint.tensors))
+    names = list(checkpoint.tensors)
+    saving.write_folder(Path(folder).expanduser(), about, names, Recipe().apply(checkpoint))
+
+
+def _destination(dest: Source, force: bool) -> Path:
+    if dest == "":
+        raise ValueError("The destination is empty. Name a folder, or a .gguf or .npz file.")
+    path = Path(dest).expanduser()
+    if path.suffix.lower() in _NOT_FOLDERS and not path.is_dir():
+        raise ValueError(
+            f"{path} is not a kind of file that can be written. Name a folder, which will hold "
+            "safetensors, or a file that ends in .gguf or .npz."
+        )
+    if not path.exists():
+        return path
+    is_file = path.suffix.lower() in (".gguf", ".npz")
+    if not (path.is_file() if is_file else path.is_dir()):
+        kind = "a regular file" if is_file else "a folder"
+        raise FileExistsError(f"{path} exists and is not {kind}. Choose another name.")
+    if not force and (is_file or not all(map(is_draft, path.iterdir()))):
+        raise FileExistsError(f"{path} exists. Choose another name, or replace it with --force.")
+    return path
+
+
+def _described(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: mx.Dtype) -> Checkpoint:
+    """The checkpoint with all the settings that other tools look for."""
+    config: dict[str, Any] = dict(checkpoint.config.values)
+    generation = dict(checkpoint.generation_config.values)
+    # transformers reads the first name from version 4.56 on, and mlx-lm the second.
+    config |= {"dtype": dtype.name, "torch_dtype": dtype.name}
+    config.setdefault("architectures", [f"{config['model_type'].capitalize()}ForCausalLM"])
+    if tokenizer is not None:
+        ends = sorted(tokenizer.eos_token_ids)
+        known = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": ends or None}
+        if len(ends) == 1:
+            known["eos_token_id"] = ends[0]
+        config |= {name: ids for name, ids in known.items() if name not in config}
+        # With a generation_config.json, transformers takes its stop tokens from there alone.
+        if generation and "eos_token_id" not in generation:
+            generation["eos_token_id"] = known["eos_token_id"]
+    return replace(
+        checkpoint,
+        config=Settings(checkpoint.config.origin, config),
+        generation_config=Settings(checkpoint.generation_config.origin, generation),
+    )

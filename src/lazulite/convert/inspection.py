@@ -1,0 +1,94 @@
+"""What a model's files hold, from their headers."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from lazulite.formats import Quantized, Tensor, gguf
+from lazulite.formats.folder import read_folder
+from lazulite.formats.sources import Source, locate_model
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """A tensor. Its `type` is a dtype, a GGUF type, or "q4/64" for 4 bits in groups of 64."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A model. `bytes` counts its tensors as stored, and `settings` has its main sizes."""
+
+    path: Path
+    architecture: str | None
+    parameters: int
+    bytes: int
+    bits_per_weight: float
+    settings: dict[str, int]
+    has_tokenizer: bool
+    has_chat_template: bool
+    tensors: list[TensorSummary]
+
+
+_SIZES = (*gguf.SIZE_KEYS, "num_key_value_heads", "vocab_size")
+
+
+def inspect(model: Source) -> Summary:
+    """Describe the model under a Hugging Face name, in a folder or in a file.
+
+    No weights are read, and the architecture need not be one that can run.
+    """
+    path = locate_model(model)
+    if gguf.is_gguf(path):
+        files = gguf.open_parts(path)
+        metadata = files[0].metadata
+        architecture = metadata.get("general.architecture")
+        keys = gguf.SIZE_KEYS | {"num_key_value_heads": "attention.head_count_kv"}
+        config = {ours: metadata.get(f"{architecture}.{theirs}") for ours, theirs in keys.items()}
+        tensors = [
+            TensorSummary(name, stored.shape, stored.type_name, stored.data.size)
+            for file in files
+            for name, stored in file.tensors.items()
+        ]
+        vocabulary = metadata.get("tokenizer.ggml.tokens")
+        has_tokenizer = isinstance(vocabulary, list)
+        config["vocab_size"] = len(vocabulary) if isinstance(vocabulary, list) else None
+        has_template = "tokenizer.chat_template" in metadata
+    else:
+        checkpoint = read_folder(path, needs_config=False)
+        config, tokenizer = dict(checkpoint.config.values), checkpoint.tokenizer
+        architecture = config.get("model_type")
+        tensors = [
+            TensorSummary(name, tensor.shape, _type_name(tensor), tensor.nbytes)
+            for name, tensor in checkpoint.tensors.items()
+        ]
+        has_tokenizer = tokenizer is not None
+        has_template = tokenizer is not None and "chat_template" in tokenizer.config
+
+    # Frequencies follow from the settings, and a tied matrix counts once.
+    derived = [".inv_freq", gguf.ROPE_FACTORS]
+    if config.get("tie_word_embeddings") and any("embed_tokens" in t.name for t in tensors):
+        derived.append("lm_head.weight")
+    parameters = sum(math.prod(t.shape) for t in tensors if not t.name.endswith(tuple(derived)))
+    size = sum(tensor.bytes for tensor in tensors)
+    return Summary(
+        path,
+        architecture=architecture if isinstance(architecture, str) else None,
+        parameters=parameters,
+        bytes=size,
+        bits_per_weight=round(8 * size / max(parameters, 1), 3),
+        settings={name: n for name in _SIZES if isinstance(n := config.get(name), int)},
+        has_tokenizer=has_tokenizer,
+        has_chat_template=has_template,
+        tensors=tensors,
+    )
+
+
+def _type_name(tensor: Tensor) -> str:
+    if isinstance(tensor, Quantized):
+        return f"q{tensor.bits}/{tensor.group_size}"
+    return tensor.dtype.name

@@ -1,0 +1,30 @@
+"""What makes an npz file a whole model: a folder's small files, each as an array of bytes."""
+
+from pathlib import Path
+
+import lazulite.core as mx
+from lazulite.formats.checkpoint import Settings, TokenizerData
+from lazulite.formats.textfile import decode_text, parse_object
+
+
+def take_documents(
+    path: Path, arrays: dict[str, mx.array]
+) -> tuple[Settings, Settings, TokenizerData | None] | None:
+    """Removes the config, the generation config and the tokenizer from `arrays`, if there."""
+    if "config.json" not in arrays:
+        return None
+
+    def take(name: str) -> bytes:
+        return bytes(arrays.pop(name))
+
+    def settings(name: str) -> Settings:
+        origin = f"{name} in {path}"
+        text = decode_text(take(name), origin) if name in arrays else "{}"
+        return Settings(origin, parse_object(text, origin))
+
+    tokenizer, config = None, settings("tokenizer_config.json")
+    if "tokenizer.json" in arrays:
+        tokenizer = TokenizerData(path, "tokenizers", take("tokenizer.json"), config)
+    elif "tokenizer.model" in arrays:
+        tokenizer = TokenizerData(path, "sentencepiece", take("tokenizer.model"), config)
+    return settings("config.json"), settings("generation_config.json"), tokenizer

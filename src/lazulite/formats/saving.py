@@ -1,0 +1,187 @@
+"""Writing a model as a safetensors folder, an npz file or a GGUF file, a tensor at a time.
+
+Each writer takes the tensors from an iterable and holds on to none, so they can be made as needed.
+It returns the bytes that they take.
+"""
+
+import contextlib
+import json
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias, cast
+
+import lazulite.core as mx
+from lazulite.core._files import blocks, gguf, npy, safetensors
+from lazulite.formats import folder
+from lazulite.formats.checkpoint import Checkpoint, Quantized, Tensor
+from lazulite.formats.mlx_layout import quantization_entries
+from lazulite.formats.staging import staged_file, staged_folder
+
+Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
+
+SHARD_BYTES = 5 * 10**9
+
+# llama.cpp's numbers for a file that is mostly of a type, by that type's code.
+_FILE_TYPES = {0: 0, 1: 1, 2: 2, 3: 3, 8: 7, 30: 32}
+_NUMBER_TYPES = {bool: mx.bool_, int: mx.uint32, float: mx.float32}
+_LIST_TYPES = _NUMBER_TYPES | {int: mx.int32}
+
+
+def write_folder(path: Path, about: Checkpoint, names: Iterable[str], tensors: Tensors) -> int:
+    """A folder for transformers and mlx-lm, with the settings and the tokenizer of `about`.
+
+    `names` are those of the `tensors` to come. Files in `path` that are no part of a model stay.
+    """
+    layouts: dict[str, tuple[int, int]] = {}
+    with staged_folder(path, _is_model_file) as draft:
+        size = _write_shards(draft, names, _as_arrays(tensors, layouts))
+        for name, contents in _documents(about, layouts).items():
+            (draft / name).write_bytes(contents)
+        if about.tokenizer is None:
+            return size
+        if isinstance(template := about.tokenizer.config.get("chat_template"), str):
+            (draft / "chat_template.jinja").write_bytes(template.encode())
+        # Other tools want the original of a tokenizer.json that was made from one.
+        original = about.tokenizer.path.with_name("tokenizer.model")
+        if about.tokenizer.path.name == "tokenizer.json" and original.is_file():
+            shutil.copyfile(original, draft / original.name)
+    return size
+
+
+def write_npz(path: Path, about: Checkpoint, tensors: Tensors) -> int:
+    """An npz file of what `write_folder` would write, with each small file as an array of bytes."""
+    import zipfile
+
+    layouts: dict[str, tuple[int, int]] = {}
+    size = 0
+    with staged_file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+
+        def add(name: str, array: mx.array) -> None:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write(cast(BinaryIO, member), array)
+
+        for arrays in _as_arrays(tensors, layouts):
+            for name, array in arrays.items():
+                add(name, array)
+                size += array.nbytes
+        for name, contents in _documents(about, layouts).items():
+            add(name, mx.array(memoryview(contents)))
+    return size
+
+
+def write_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    tensors: Tensors,
+) -> int:
+    """A GGUF file of `tensors`, which have these `shapes` and llama.cpp's names.
+
+    A quantized matrix must be one that `blocks.exact_type` finds a type for.
+    """
+    typed = {key: _typed(value) for key, value in metadata.items()}
+
+    def header(table: list[gguf.Stored]) -> bytes:
+        sizes: Counter[int] = Counter()
+        for stored in table:
+            sizes[stored.type_code] += stored.size if stored.name.startswith("blk.") else 0
+        file_type = _FILE_TYPES[sizes.most_common(1)[0][0]]
+        return gguf.pack_header(table, typed | {"general.file_type": _typed(file_type)})
+
+    with staged_file(path) as draft, draft.open("wb") as file:
+        file.seek(len(header([gguf.Stored(name, 0, shape, 0) for name, shape in shapes.items()])))
+        table = []
+        for name, tensor in tensors:
+            if isinstance(tensor, Quantized):
+                code, data = blocks.encode(tensor)
+            else:
+                code, data = gguf.DENSE_CODES[tensor.dtype], tensor
+            gguf.write_tensor(file, data)
+            table.append(gguf.Stored(name, code, tensor.shape, data.nbytes))
+        assert {stored.name: stored.shape for stored in table} == shapes
+        file.seek(0)
+        file.write(header(table))
+    return sum(stored.size for stored in table)
+
+
+def _typed(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value if isinstance(value, str) else mx.array(value, _NUMBER_TYPES[type(value)])
+    is_text = not value or isinstance(value[0], str)
+    return value if is_text else mx.array(value, _LIST_TYPES[type(value[0])])
+
+
+def _is_model_file(name: str) -> bool:
+    is_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name) is not None
+    return is_weights or name in (folder.INDEX, *folder.SETTINGS_FILES, *folder.TOKENIZER_FILES)
+
+
+def _as_arrays(
+    tensors: Tensors, layouts: dict[str, tuple[int, int]]
+) -> Iterator[dict[str, mx.array]]:
+    """The arrays of each tensor. `layouts` gains the group size and bits of the quantized ones."""
+    for name, tensor in tensors:
+        if isinstance(tensor, Quantized):
+            layouts[name] = tensor.group_size, tensor.bits
+            yield tensor.named_parts(name)
+        else:
+            yield {name: tensor}
+
+
+def _write_shards(draft: Path, names: Iterable[str], groups: Iterable[dict[str, mx.array]]) -> int:
+    possible = [
+        part
+        for name in names
+        for part in (name, *(name.removesuffix("weight") + end for end in ("scales", "biases")))
+    ]
+    writers: list[safetensors.Writer] = []
+    shard_of = {}
+    with contextlib.ExitStack() as files:
+        for arrays in groups:
+            size = sum(array.nbytes for array in arrays.values())
+            if not writers or writers[-1].size + size > SHARD_BYTES:
+                file = files.enter_context((draft / str(len(writers))).open("wb"))
+                writers.append(safetensors.Writer(file, possible, {"format": "pt"}))
+            for name, array in arrays.items():
+                writers[-1].add(name, array)
+                shard_of[name] = len(writers) - 1
+        for writer in writers:
+            writer.finish()
+
+    count, total = len(writers), sum(writer.size for writer in writers)
+    shards = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    for number, shard in enumerate(shards):
+        (draft / str(number)).rename(draft / (shard if count > 1 else folder.WEIGHTS))
+    if count > 1:
+        index = {
+            "metadata": {"total_size": total},
+            "weight_map": {name: shards[number] for name, number in shard_of.items()},
+        }
+        (draft / folder.INDEX).write_bytes(_json(index))
+    return total
+
+
+def _documents(about: Checkpoint, layouts: dict[str, tuple[int, int]]) -> dict[str, bytes]:
+    """The small files that go with the weights, by name."""
+    documents = {folder.CONFIG: _json({**about.config.values, **quantization_entries(layouts)})}
+    if about.generation_config.values:
+        documents["generation_config.json"] = _json(about.generation_config.values)
+    if (tokenizer := about.tokenizer) is not None:
+        is_json = tokenizer.kind == "tokenizers"
+        # Without these, transformers guesses from the model's type and may split text otherwise.
+        config: dict[str, Any] = (
+            {"tokenizer_class": "PreTrainedTokenizerFast"}
+            if is_json
+            else {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True}
+        )
+        config |= {k: v for k, v in tokenizer.config.values.items() if v not in (None, {})}
+        documents["tokenizer_config.json"] = _json(config)
+        documents["tokenizer.json" if is_json else "tokenizer.model"] = tokenizer.serialized
+    return documents
+
+
+def _json(values: Mapping[str, Any]) -> bytes:
+    return (json.dumps(dict(values), indent=2) + "\n").encode()

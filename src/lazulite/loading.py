@@ -1,0 +1,51 @@
+"""A model and its tokenizer in one call."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import lazulite.core as mx
+from lazulite.formats.sources import Source, read_checkpoint
+from lazulite.models import Llama, build_model
+from lazulite.models.loading import float_dtype, normalized
+from lazulite.text import Tokenizer
+from lazulite.text.loading import open_tokenizer
+
+
+def load(
+    model: Source,
+    *,
+    tokenizer: Source | None = None,
+    dtype: mx.Dtype | str | None = None,
+    quantize: str | None = None,
+    adapter_path: Source | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> tuple[Llama, Tokenizer]:
+    """Load a model and its tokenizer from a Hugging Face name, a folder or a file.
+
+    Args:
+        model: Where the model is. A name is downloaded once, and then needs no network.
+        tokenizer: Where to take the tokenizer from, if not from the model.
+        dtype: float32, float16 or bfloat16. By default the weights are used as they are stored,
+            straight from their files.
+        quantize: "q4" or "q8", to quantize each matrix as it is read, as `convert` would.
+        adapter_path: A LoRA adapter to apply.
+        progress: Called while quantizing, with the number of values done and their total.
+    """
+    dtype, adapter = float_dtype(dtype), None
+    if adapter_path is not None:
+        from lazulite.formats.adapters import read_adapter
+
+        adapter = read_adapter(adapter_path)
+    checkpoint = read_checkpoint(model, tokenizer)
+    if quantize is not None:
+        from lazulite.convert.recipe import Recipe
+
+        checkpoint, _ = normalized(checkpoint)
+        quantized = Recipe(dtype=dtype, preset=quantize).apply(checkpoint, progress)
+        checkpoint = replace(checkpoint, tensors=dict(quantized))
+    network = build_model(checkpoint, dtype)
+    if adapter is not None:
+        from lazulite.models.lora import apply_adapter
+
+        apply_adapter(network, adapter)
+    return network, open_tokenizer(checkpoint)
