@@ -7,7 +7,7 @@ import re
 import pytest
 
 # Sharded layers and quantized activations are not part of the library.
-ABSENT = re.compile(r"shard|qqlinear|average_gradients", re.IGNORECASE)
+ABSENT = re.compile(r"shard|qqlinear", re.IGNORECASE)
 MODULES = ["nn", "nn.layers", "nn.init", "nn.losses", "nn.utils", "optimizers", "utils"]
 
 

@@ -1,6 +1,8 @@
 """Ops that run a Python routine, such as LAPACK's, when their node is evaluated."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from lazulite import _native
@@ -8,10 +10,27 @@ from lazulite._native import Dtype, Node, array
 from lazulite.core._creation import zeros_like
 from lazulite.core._shapes import moveaxis
 
-__all__ = ["ArrayType", "HostRoutine", "Tangents"]
+__all__ = ["ArrayType", "HostRoutine", "Tangents", "anchored_to", "anchors"]
 
 ArrayType: TypeAlias = tuple[tuple[int, ...], Dtype]
 Tangents: TypeAlias = list[array | None]
+
+_anchors: ContextVar[tuple[array, ...]] = ContextVar("anchors", default=())
+
+
+@contextlib.contextmanager
+def anchored_to(placeholders: Sequence[array]) -> Iterator[None]:
+    """Marks the block in which `compile` records a function of `placeholders`."""
+    token = _anchors.set(tuple(placeholders[:1]) or _anchors.get())
+    try:
+        yield
+    finally:
+        _anchors.reset(token)
+
+
+def anchors() -> tuple[array, ...]:
+    """Extra inputs for a routine with effects, which keep `compile` from running it only once."""
+    return _anchors.get()
 
 
 class HostRoutine:

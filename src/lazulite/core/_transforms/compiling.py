@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 from lazulite import _native as native
 from lazulite._native import Plan, Trace, array, flatten_tree, rebuild_tree, refill_tree, value_id
 from lazulite.core import _sizes
+from lazulite.core._host import anchored_to
 from lazulite.core._transforms.building import fresh_handle
 from lazulite.core._transforms.trees import (
     arrays_of,
@@ -180,7 +181,8 @@ class Compiled:
                 if inputs:
                     refill_tree(inputs, handles[count:])
                 args, kwargs = rebuild_tree(arguments, handles[:count])
-                result = self._fun(*args, **kwargs)
+                with anchored_to(placeholders):
+                    result = self._fun(*args, **kwargs)
                 results = arrays_of((result, outputs))
                 if arrays[count:]:
                     _require_reads_through_state(results, arrays[count:], value_id(placeholders[0]))

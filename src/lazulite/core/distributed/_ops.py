@@ -12,7 +12,7 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Dtype, Node, array, bfloat16, bool_, float16, float32, int32, uint8
-from lazulite.core._host import ArrayType, HostRoutine, Tangents
+from lazulite.core._host import ArrayType, HostRoutine, Tangents, anchors
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._shapes import moveaxis
 from lazulite.core.distributed._groups import Group, init
@@ -92,40 +92,60 @@ class _SumScatter(_Exchange):
         return self.apply(moveaxis(inputs[0], axes[0] or 0, 1)), [0]
 
 
-class _Send(_Exchange):
+class _Transfer(_Exchange):
+    """One end of a message to or from `peer`. It ignores its inputs, but for one that it sends."""
+
+    def __init__(self, group: Group, peer: int) -> None:
+        super().__init__(group)
+        self.peer = operator.index(peer)
+        if self.peer == group.rank() or not 0 <= self.peer < group.size():
+            raise ValueError(
+                f"[{self.name}] Expected the rank of another process, but received {peer} "
+                f"at rank {group.rank()} in a group of {group.size()}."
+            )
+
+    def vmap(
+        self, node: Node, inputs: list[array], axes: list[int | None]
+    ) -> tuple[list[array], list[int | None]]:
+        raise ValueError(f"[{self.name}] A message cannot be mapped. Send the whole batch.")
+
+
+class _Send(_Transfer):
     name = "send"
 
-    def __init__(self, group: Group, destination: int) -> None:
-        super().__init__(group)
-        self.destination = destination
+    def output_types(self, inputs: list[ArrayType]) -> Sequence[ArrayType]:
+        return inputs[:1]
 
     def __call__(self, *inputs: array) -> Sequence[object]:
-        self.mpi.Send(bytes(inputs[0]), self.destination)
-        return inputs
+        self.mpi.Send(bytes(inputs[0]), self.peer)
+        return inputs[:1]
 
     def jvp(self, node: Node, tangents: Tangents) -> Tangents:
-        return tangents
+        return tangents[:1]
+
+    def vjp(self, node: Node, cotangents: Tangents) -> Tangents:
+        return [*cotangents, *[None] * (len(node.inputs) - 1)]
 
 
-class _Receive(_Exchange):
+class _Receive(_Transfer):
     name = "recv"
 
-    def __init__(self, group: Group, source: int, shape: tuple[int, ...], dtype: Dtype) -> None:
-        super().__init__(group)
-        self.source, self.shape, self.dtype = source, shape, dtype
+    def __init__(self, group: Group, peer: int, shape: tuple[int, ...], dtype: Dtype) -> None:
+        super().__init__(group, peer)
+        self.shape, self.dtype = shape, dtype
 
     def output_types(self, inputs: list[ArrayType]) -> Sequence[ArrayType]:
         return [(self.shape, self.dtype)]
 
     def __call__(self, *inputs: array) -> Sequence[object]:
         status = importlib.import_module("mpi4py.MPI").Status()
-        message = self.mpi.Mprobe(self.source, status=status)
+        message = self.mpi.Mprobe(self.peer, status=status)
         data = bytearray(status.Get_count())
         message.Recv(data)
         if len(data) != (expected := math.prod(self.shape) * self.dtype.size):
             raise ValueError(
                 f"[recv] Shape {self.shape} of {self.dtype.name} takes {expected} bytes, "
-                f"but rank {self.source} sent {len(data)}."
+                f"but rank {self.peer} sent {len(data)}."
             )
         return [_from_bytes(data, self.shape, self.dtype)]
 
@@ -148,16 +168,6 @@ def _summed(routine: _Exchange, x: array) -> array:
 def _stacked(x: array, group: Group | None) -> array:
     group, x = group or init(), _native.as_array(x)
     return x[None] if group.size() == 1 else _Stack(group).apply(x)[0]
-
-
-def _peer(caller: str, rank: int, group: Group) -> int:
-    rank = operator.index(rank)
-    if rank == group.rank() or not 0 <= rank < group.size():
-        raise ValueError(
-            f"[{caller}] Expected the rank of another process, but received {rank} "
-            f"at rank {group.rank()} in a group of {group.size()}."
-        )
-    return rank
 
 
 @op
@@ -207,8 +217,7 @@ def sum_scatter(x: array, *, group: Group | None = None, stream: StreamOrDevice 
 @op
 def send(x: array, dst: int, *, group: Group | None = None, stream: StreamOrDevice = None) -> array:
     """`x` again, in a form whose evaluation sends it to rank `dst`."""
-    group = group or init()
-    return _Send(group, _peer("send", dst, group)).apply(_native.as_array(x))[0]
+    return _Send(group or init(), dst).apply(_native.as_array(x), *anchors())[0]
 
 
 @op
@@ -221,8 +230,7 @@ def recv(
     stream: StreamOrDevice = None,
 ) -> array:
     """The next array that rank `src` sends here, which must have this shape and type."""
-    group = group or init()
-    return _Receive(group, _peer("recv", src, group), tuple(shape), dtype).apply()[0]
+    return _Receive(group or init(), src, tuple(shape), dtype).apply(*anchors())[0]
 
 
 @op
@@ -230,6 +238,4 @@ def recv_like(
     x: array, src: int, *, group: Group | None = None, stream: StreamOrDevice = None
 ) -> array:
     """`recv` with the shape and type of `x`."""
-    group = group or init()
-    # With `x` as its input, the node is no constant to `compile`, and receives on every call.
-    return _Receive(group, _peer("recv_like", src, group), x.shape, x.dtype).apply(x)[0]
+    return recv(x.shape, x.dtype, src, group=group)

@@ -1,0 +1,176 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from generation import tiny
+from training import toy
+from training.toy import arrays, same_bits
+
+import lazulite
+import lazulite.core as mx
+from lazulite.convert import convert
+from lazulite.convert.fusing import Fuser
+from lazulite.formats.adapters import Adapter, LowRank, write_adapter
+from lazulite.train import evaluate_llama, train_llama
+
+VERSION_1 = Path(__file__).with_name("version1")
+TOKENS = [1, 40, 7, 200, 31, 99]
+WEIGHTS = "adapters.safetensors"
+
+
+def logits(model, adapter=None):
+    return np.array(lazulite.load(model, adapter_path=adapter)[0](mx.array([TOKENS]))[0])
+
+
+def merged_logits(folder, config=tiny.CONFIG):
+    """From the definition of mlx-lm's layout, in NumPy."""
+    scale = json.loads((folder / "adapter_config.json").read_text())["lora_parameters"]["scale"]
+    factors, weights = arrays(folder, WEIGHTS), tiny.random_weights(config)
+    for layer in {name.rpartition(".")[0] for name in factors}:
+        update = scale * factors[f"{layer}.lora_a"] @ factors[f"{layer}.lora_b"]
+        weights[f"{layer}.weight"] += update if "embed" in layer else update.T
+    return tiny.numpy_logits(config, weights, TOKENS)
+
+
+@pytest.fixture(scope="module")
+def adapter(base, answers, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    settings = {"lora_targets": "v_proj,mlp.down_proj,lm_head,embed_tokens", "lora_layers": 1}
+    train_llama(answers, folder, model=base, steps=8, learning_rate=0.01, lora_rank=3, **settings)
+    assert np.abs(logits(base, folder) - logits(base)).max() > 0.5
+    return folder
+
+
+def test_applied_and_fused_adapters_are_the_merged_model(base, adapter, tmp_path):
+    layers = ["lm_head", "model.embed_tokens"]
+    layers += ["model.layers.1.mlp.down_proj", "model.layers.1.self_attn.v_proj"]
+    assert sorted(arrays(adapter, WEIGHTS)) == [f"{n}.lora_{f}" for n in layers for f in "ab"]
+    expected = merged_logits(adapter)
+    np.testing.assert_allclose(logits(base, adapter), expected, atol=1e-4)
+    for name in ("fused", "fused.gguf"):
+        fused = convert(base, tmp_path / name, adapter_path=adapter, dtype="float32")
+        np.testing.assert_allclose(logits(fused.path), expected, atol=1e-4)
+
+
+def test_a_tied_table_is_adapted_at_both_ends(answers, tmp_path):
+    base = tiny.write_model(tmp_path / "tied", tie_word_embeddings=True)
+    options = {"lora_targets": ["embed_tokens"], "learning_rate": 0.01}
+    train_llama(answers, tmp_path / "out", model=base, steps=2, **options)
+    expected = merged_logits(tmp_path / "out", tiny.CONFIG | {"tie_word_embeddings": True})
+    np.testing.assert_allclose(logits(base, tmp_path / "out"), expected, atol=1e-4)
+
+
+def test_lora_learns_on_a_quantized_base(answers, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    base = convert(
+        tiny.write_model(tmp_path / "dense", **sizes), tmp_path / "q4", quantize="q4"
+    ).path
+    train_llama(answers, tmp_path / "out", model=base, lora=True, steps=25, learning_rate=0.01)
+    before, after = (
+        evaluate_llama(base, answers, adapter_path=a) for a in (None, tmp_path / "out")
+    )
+    assert after["loss"] < before["loss"] / 3
+    with pytest.raises(ValueError, match="quantized, so only an adapter"):
+        train_llama(answers, tmp_path / "full", model=base)
+
+
+def test_training_goes_on_from_an_adapter(base, answers, adapter, tmp_path):
+    options = {"model": base, "adapter_path": adapter / WEIGHTS, "validation_fraction": 0}
+    summary = train_llama(answers, tmp_path / "more", steps=1, batch_size=40, **options)
+    start = evaluate_llama(base, answers, adapter_path=adapter)
+    assert summary["train_loss"] == pytest.approx(start["loss"], rel=1e-5)
+    assert arrays(tmp_path / "more", WEIGHTS).keys() == arrays(adapter, WEIGHTS).keys()
+    with pytest.raises(ValueError, match="has its own --lora-rank"):
+        train_llama(answers, tmp_path / "other", lora_rank=4, **options)
+
+
+def test_mlx_lm_and_we_read_each_other(base, adapter, reference, tmp_path):
+    theirs, utils = reference("mlx.core"), reference("mlx_lm.utils")
+    tuner = reference("mlx_lm.tuner.utils")
+    model = tuner.load_adapters(utils.load_model(base)[0], str(adapter))
+    found = np.array(model(theirs.array([TOKENS]))[0])
+    np.testing.assert_allclose(found, logits(base, adapter), atol=1e-4)
+
+    model, parameters = utils.load_model(base)[0], {"rank": 2, "scale": 20.0, "dropout": 0.0}
+    model.freeze()
+    tuner.linear_to_lora_layers(model, 1, parameters)
+    shapes = reference("mlx.utils").tree_flatten(model.trainable_parameters())
+    factors = {name: 0.03 * theirs.random.normal(factor.shape) for name, factor in shapes}
+    model.load_weights(list(factors.items()), strict=False)
+    theirs.save_safetensors(str(tmp_path / WEIGHTS), factors)
+    config = {"fine_tune_type": "lora", "num_layers": 1, "lora_parameters": parameters}
+    tiny.write_json(tmp_path / "adapter_config.json", config)
+    found = np.array(model(theirs.array([TOKENS]))[0])
+    np.testing.assert_allclose(logits(base, tmp_path), found, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_we_read_peft(base, reference, tmp_path):
+    torch, transformers, peft = map(reference, ("torch", "transformers", "peft"))
+    patterns = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 1}}
+    targets = ["q_proj", "k_proj", "up_proj", "embed_tokens", "lm_head"]
+    for index, more in enumerate([{}, {"use_rslora": True, **patterns}]):
+        torch.manual_seed(index)
+        config = peft.LoraConfig(r=4, lora_alpha=3, target_modules=targets, **more)
+        model = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(base), config)
+        with torch.no_grad():
+            for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+                parameter.normal_(0, 0.1)
+            expected = model(torch.tensor([TOKENS])).logits[0]
+        model.save_pretrained(tmp_path / str(index))
+        np.testing.assert_allclose(logits(base, tmp_path / str(index)), expected, atol=1e-4)
+
+
+def test_adapters_that_would_be_misread_are_refused(base, adapter, tmp_path):
+    factors, name = arrays(adapter, WEIGHTS), "model.layers.1.self_attn.v_proj"
+    peft = {"peft_type": "LORA"}
+    for config, changed, message in [
+        ({"fine_tune_type": "dora"}, {}, "only lora"),
+        ({"format_version": 2}, {}, "Upgrade"),
+        (peft | {"use_dora": True}, {}, "use_dora"),
+        (peft | {"init_lora_weights": "pissa"}, {}, "changes the base model"),
+        ({}, {f"{name}.m": np.ones(4)}, "no LoRA matrix"),
+        ({}, {f"{name}.lora_a": np.ones((48, 2))}, "two matrices of one rank"),
+        ({}, {f"{name}.lora_a": np.full((48, 3), np.nan)}, "NaN"),
+        ({}, {f"{name}.lora_a": np.ones((64, 3))}, r"\(16, 64\), but the model's is \(16, 48\)"),
+    ]:
+        shutil.copy(adapter / "adapter_config.json", tmp_path)
+        tiny.edit_json(tmp_path / "adapter_config.json", **config)
+        safetensors.numpy.save_file(factors | changed, tmp_path / WEIGHTS)
+        with pytest.raises(ValueError, match=message):
+            lazulite.load(base, adapter_path=tmp_path / WEIGHTS)
+
+
+def test_an_update_that_the_type_loses_is_reported(tmp_path, caplog):
+    update = LowRank(mx.ones((4, 1)), mx.full((1, 4), 0.001), 2.0)
+    write_adapter(tmp_path, Adapter(tmp_path, {"lm_head": update}), "base", 1)
+    for dtype, value, warned in [(mx.float32, 1.002, False), (mx.bfloat16, 1.0, True)]:
+        fuser = Fuser(tmp_path)
+        fused = fuser.fuse("lm_head.weight", mx.ones((4, 4), mx.bfloat16), dtype)
+        assert fused[0, 0].item() == pytest.approx(value)
+        fuser.report()
+        assert ("by 100% of the adapter's update" in caplog.text) == warned
+
+
+def test_an_adapter_of_version_1_loads(base):
+    folder = VERSION_1 / "adapter"
+    np.testing.assert_allclose(logits(base, folder), merged_logits(folder), atol=1e-4)
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    shutil.copy(VERSION_1 / "checkpoint.safetensors", tmp_path)
+    assert toy.fit(tmp_path, resume=True)["resumed_from_step"] == 7
+    toy.fit(tmp_path / "whole")
+    # Not the same bits: the file may come from another kind of processor.
+    for name, weight in arrays(tmp_path / "whole").items():
+        np.testing.assert_allclose(arrays(tmp_path)[name], weight, atol=1e-5)
+
+
+def test_recomputing_activations_changes_no_bit(base, answers, tmp_path):
+    for recompute in (False, True):
+        options = {"lora_dropout": 0.3, "checkpoint_activations": recompute}
+        train_llama(answers, tmp_path / str(recompute), model=base, steps=3, **options)
+    assert same_bits(arrays(tmp_path / "False", WEIGHTS), arrays(tmp_path / "True", WEIGHTS))
