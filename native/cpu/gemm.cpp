@@ -10,29 +10,11 @@ namespace {
 
 // Up to this many rows, reading `b` where it lies beats packing it.
 constexpr int64_t kFewRows = 8;
-// A packed block of `b` fills half of a small second-level cache.
-constexpr int64_t kPackedBytes = 256 << 10;
 constexpr int64_t kMaxDepthBytes = 2560;
 // How much of `a` is converted at a time.
 constexpr int64_t kConvertedBytes = 8 << 20;
 // Multiply-adds that cost as much as one element of a cheap elementwise op.
 constexpr int64_t kProductsPerElement = 4;
-
-// Each thread keeps its own, so that it stays in that thread's cache.
-template <typename T>
-T* packing_buffer() {
-  struct alignas(64) Buffer {
-    std::byte bytes[kPackedBytes];
-  };
-  thread_local const std::unique_ptr<Buffer> buffer(new Buffer);
-  return reinterpret_cast<T*>(buffer->bytes);
-}
-
-// The size, a multiple of `unit`, of equal blocks of at most `largest` that cover `total`.
-int64_t even_block(int64_t total, int64_t largest, int64_t unit) {
-  const int64_t units = ceil_div(total, unit);
-  return ceil_div(units, ceil_div(units, std::max<int64_t>(largest / unit, 1))) * unit;
-}
 
 template <typename T>
 struct Blocking {
@@ -43,20 +25,17 @@ struct Blocking {
         width(kPackedBytes / sizeof(T) / depth / panel_width * panel_width) {}
 };
 
-// A block of a quantized matrix, or of its transpose, as a right operand.
+// A block of a quantized matrix, as a right operand.
 struct QuantizedBlock {
   const Quantized& whole;
-  bool is_transposed;
   int64_t rows, columns;
   int64_t first_row = 0, first_column = 0;
 
   QuantizedBlock row_block(int64_t first, int64_t count) const {
-    return {whole,   is_transposed,     std::min(count, rows - first),
-            columns, first_row + first, first_column};
+    return {whole, std::min(count, rows - first), columns, first_row + first, first_column};
   }
   QuantizedBlock column_block(int64_t first, int64_t count) const {
-    return {whole,     is_transposed,       rows, std::min(count, columns - first),
-            first_row, first_column + first};
+    return {whole, rows, std::min(count, columns - first), first_row, first_column + first};
   }
 };
 
@@ -65,30 +44,24 @@ void pack(T* panels, const Matrix& b) {
   loops().matrices.of<T>().pack(panels, b);
 }
 
-// A panel at a time, through a buffer that stays in the cache.
+// A few panels at a time, through a buffer that stays in the cache.
 void pack(float* panels, const QuantizedBlock& b) {
   constexpr int64_t kMaxDepth = kMaxDepthBytes / sizeof(float), kMaxWidth = 16;
-  static_assert(kMaxDepth <= QuantizedLoops::kMaxRun);
-  const auto dequantize = loops().quantized.dequantize;
   alignas(64) float values[kMaxDepth * kMaxWidth];
   for (int64_t j = 0; j < b.columns; j += kMaxWidth) {
-    const int64_t width = std::min(kMaxWidth, b.columns - j), column = b.first_column + j;
-    if (b.is_transposed) {
-      for (int64_t n = 0; n < width; ++n)
-        dequantize(values + n * b.rows, b.whole, column + n, b.first_row, b.rows);
-      pack(panels + j * b.rows, Matrix::dense(values, width, b.rows).transposed());
-    } else {
-      for (int64_t k = 0; k < b.rows; ++k)
-        dequantize(values + k * width, b.whole, b.first_row + k, column, width);
-      pack(panels + j * b.rows, Matrix::dense(values, b.rows, width));
+    const int64_t width = std::min(kMaxWidth, b.columns - j);
+    for (int64_t k = 0; k < b.rows; ++k) {
+      loops().quantized.dequantize(values + k * width, b.whole, b.first_row + k, b.first_column + j,
+                                   width);
     }
+    pack(panels + j * b.rows, Matrix::dense(values, b.rows, width));
   }
 }
 
 template <typename T, typename Right>
 void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool accumulate) {
   const MatrixLoops<T>& kernels = loops().matrices.of<T>();
-  T* panels = packing_buffer<T>();
+  T* panels = reinterpret_cast<T*>(packing_buffer());
   const Blocking<T> block(a.columns, kernels.panel_width);
   const int64_t width = even_block(b.columns, block.width, kernels.panel_width);
   for (int64_t j = 0; j < b.columns; j += width) {
@@ -100,21 +73,16 @@ void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool acc
   }
 }
 
-// One thread's part of the product, rounded to the dtype of `c` only at the end.
+// One thread's part of the product.
 template <typename T, typename Right>
 void multiply_block(const Matrix& c, const Matrix& a, const Right& b) {
-  const auto multiply_into = [&](const Matrix& target) {
+  compute_wide<T>(c, [&](const Matrix& sums) {
     if constexpr (std::is_same_v<Right, Matrix>) {
-      multiply_here<T>(target, a, b, false);
+      multiply_here<T>(sums, a, b, false);
     } else {
-      multiply_packing<T>(target, a, b, false);
+      multiply_packing<T>(sums, a, b, false);
     }
-  };
-  if (c.dtype == dtype_of<T>) return multiply_into(c);
-  const Scratch<T> sums(c.rows * c.columns);
-  multiply_into(Matrix::dense(sums.data(), c.rows, c.columns));
-  const Loop narrow = loops().elementwise.cast(dtype_of<T>, c.dtype);
-  for (int64_t i = 0; i < c.rows; ++i) narrow(c.at(i, 0), c.columns, &sums[i * c.columns]);
+  });
 }
 
 // Threads share out the columns first, so that each part of `b` is read and packed once.
@@ -191,8 +159,16 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
   }
 }
 
-void multiply(const Matrix& c, const Matrix& a, const Quantized& w, bool transpose) {
-  multiply_as<float>(c, a, QuantizedBlock{w, transpose, a.columns, c.columns});
+void multiply(const Matrix& c, const Matrix& a, const Quantized& w) {
+  multiply_as<float>(c, a, QuantizedBlock{w, a.columns, c.columns});
+}
+
+std::byte* packing_buffer() {
+  struct alignas(64) Buffer {
+    std::byte bytes[kPackedBytes];
+  };
+  thread_local const std::unique_ptr<Buffer> buffer(new Buffer);
+  return buffer->bytes;
 }
 
 int64_t stream_count(int64_t count, int64_t item_bytes) {

@@ -19,6 +19,27 @@ inline Tensor tensor_of(const Matrix& matrix) {
   return tensor;
 }
 
+// A packed block fills half of a small second-level cache.
+inline constexpr int64_t kPackedBytes = 256 << 10;
+// Room for one. Each thread keeps its own, so that it stays in that thread's cache.
+std::byte* packing_buffer();
+
+// The size, a multiple of `unit`, of equal blocks of at most `largest` that cover `total`.
+inline int64_t even_block(int64_t total, int64_t largest, int64_t unit) {
+  const int64_t units = ceil_div(total, unit);
+  return ceil_div(units, ceil_div(units, std::max<int64_t>(largest / unit, 1))) * unit;
+}
+
+// Has `compute` fill a matrix of T, which is `c` itself or is rounded into it afterwards.
+template <typename T, typename Compute>
+void compute_wide(const Matrix& c, Compute compute) {
+  if (c.dtype == dtype_of<T>) return compute(c);
+  const Scratch<T> sums(c.rows * c.columns);
+  compute(Matrix::dense(sums.data(), c.rows, c.columns));
+  const Loop narrow = loops().elementwise.cast(dtype_of<T>, c.dtype);
+  for (int64_t i = 0; i < c.rows; ++i) narrow(c.at(i, 0), c.columns, &sums[i * c.columns]);
+}
+
 // Into how many pieces to cut `count` items that are streamed from memory. Each piece starts with
 // cold streams, so there are no more of them than the threads need to finish together.
 int64_t stream_count(int64_t count, int64_t item_bytes);
@@ -30,7 +51,7 @@ void multiply_here(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
 
 // c = a b on the pool. `c` is row-major, and `a` and `b` have its real dtype or a narrower one.
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b);
-// The same for b = w or its transpose, which is expanded one block at a time.
-void multiply(const Matrix& c, const Matrix& a, const Quantized& w, bool transpose);
+// The same for a quantized b, which is expanded one block at a time.
+void multiply(const Matrix& c, const Matrix& a, const Quantized& b);
 
 }  // namespace lazulite::cpu

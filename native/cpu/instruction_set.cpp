@@ -6,11 +6,12 @@
 
 namespace lazulite::cpu {
 
-#define INSTRUCTION_SET(name)                                                            \
-  namespace name {                                                                       \
-  LAZULITE_DECLARE_LOOPS                                                                 \
-  constinit const InstructionSet kSet{#name,        kElementwiseLoops, kReductionLoops,  \
-                                      kMatrixLoops, kRowLoops,         kQuantizedLoops}; \
+#define INSTRUCTION_SET(name)                                         \
+  namespace name {                                                    \
+  LAZULITE_DECLARE_LOOPS                                              \
+  constinit const InstructionSet kSet{                                \
+      #name,     kElementwiseLoops, kReductionLoops,    kMatrixLoops, \
+      kRowLoops, kQuantizedLoops,   kQuantizedTileLoops};             \
   }
 
 INSTRUCTION_SET(portable)

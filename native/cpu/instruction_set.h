@@ -125,6 +125,15 @@ struct QuantizedLoops {
   void (*dot_rows)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row);
 };
 
+struct QuantizedTileLoops {
+  // Rounds whole groups of activations to 16 bits, leaving them in their order.
+  void (*narrow)(const Activations& target, const float* x, int64_t groups, int64_t group_size);
+  // Adds activations times codes times scales to `c`. In `pairs` and `panels`, each float's place
+  // holds two 16-bit integers. `panels` and `scales` are packed as for a dense product.
+  void (*add_tiles)(const Matrix& c, const Matrix& pairs, const Matrix& x_scales,
+                    const float* panels, const float* scales);
+};
+
 template <typename T>
 struct RowLoops {
   // What a norm subtracts from a row, and what it then multiplies by.
@@ -166,6 +175,7 @@ struct InstructionSet {
   const ByPrecision<MatrixLoops>& matrices;
   const ByPrecision<RowLoops>& rows;
   const QuantizedLoops& quantized;
+  const QuantizedTileLoops& quantized_tiles;
 };
 
 // The best that this CPU runs, unless another was selected.
@@ -180,6 +190,7 @@ void select_instruction_set(std::string_view name);
   extern const ReductionLoops kReductionLoops;        \
   extern const ByPrecision<MatrixLoops> kMatrixLoops; \
   extern const ByPrecision<RowLoops> kRowLoops;       \
-  extern const QuantizedLoops kQuantizedLoops;
+  extern const QuantizedLoops kQuantizedLoops;        \
+  extern const QuantizedTileLoops kQuantizedTileLoops;
 
 }  // namespace lazulite::cpu

@@ -278,9 +278,29 @@ class Interpreter {
   int64_t cost_ = 0;
 };
 
+// One instruction on small, dense operands of one size is a single call of its loop.
+bool run_directly(const Program& program, const Call& call) {
+  constexpr int64_t kSmall = kParallelWork / 4;
+  const auto& [op, dtype, arity, values] = program.code[0];
+  Tensor& result = call.output();
+  const int64_t size = result.size();
+  if (program.code.size() > 1 || size >= kSmall || op == Op::Cast || op == Op::Copy) return false;
+  const void* operands[3] = {};
+  for (int n = 0; n < arity; ++n) {
+    const Tensor& input = call.input(values[n]);
+    if (is_half(input.dtype) || input.size() != size || !input.is_row_major()) return false;
+    operands[n] = input.data;
+  }
+  call.donate_or_allocate(values[0], result);
+  const Loop loop = loops().elementwise.op(op, call.input(values[arity - 1]).dtype);
+  loop(result.data, size, operands[0], operands[1], operands[2]);
+  return true;
+}
+
 }  // namespace
 
 void interpret(const Program& program, const Call& call) {
+  if (run_directly(program, call)) return;
   if (call.output().size() > 0) return Interpreter(program, call).run();
   for (Tensor* output : call.outputs) output->allocate();
 }

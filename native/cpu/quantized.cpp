@@ -1,3 +1,5 @@
+#include "cpu/quantized.h"
+
 #include <cstring>
 
 #include "cpu/batches.h"
@@ -7,8 +9,8 @@
 namespace lazulite::cpu {
 namespace {
 
-// Up to this many rows, multiplying the codes as they lie beats expanding them into panels.
-constexpr int64_t kFewRows = 16;
+// Up to this many rows, multiplying the codes as they lie beats packing them into panels.
+constexpr int64_t kFewRows = 5;
 
 // The kernel reads past the end of a row, so a matrix's last rows are given to it in a copy that
 // has room behind it.
@@ -108,24 +110,23 @@ void quantized_matmul(const Call& call) {
   const Tensor scales = row_major(call.input(2)), biases = row_major(call.input(3));
   const int64_t rows = words.size(-2), columns = scales.size(-1) * group_size;
 
-  for_each_product(result, call.input(0), words,
-                   [&](const Matrix& c, const Matrix& x, int64_t offset) {
-                     const int64_t first_group = offset * 32 / bits / group_size;
-                     const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
-                                       scales.at(first_group),
-                                       biases.at(first_group),
-                                       scales.dtype,
-                                       rows,
-                                       columns,
-                                       group_size,
-                                       bits};
-                     if (!transpose || x.rows > kFewRows || columns == 0)
-                       return multiply(c, x, w, transpose);
-                     const Tensor target = tensor_of(c), sums = wide_target(target);
-                     multiply_few_rows(matrix_at(sums, 0),
-                                       matrix_at(row_major(tensor_of(x), Dtype::Float32), 0), w);
-                     cast_into(target, sums);
-                   });
+  for_each_product(
+      result, call.input(0), words, [&](const Matrix& c, const Matrix& x, int64_t offset) {
+        const int64_t first_group = offset * 32 / bits / group_size;
+        const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
+                          scales.at(first_group),
+                          biases.at(first_group),
+                          scales.dtype,
+                          rows,
+                          columns,
+                          group_size,
+                          bits};
+        if (!transpose || columns == 0) return multiply(c, x, w);
+        if (x.rows > kFewRows) return multiply_many_rows(c, x, w);
+        const Tensor wide = row_major(tensor_of(x), Dtype::Float32);
+        compute_wide<float>(
+            c, [&](const Matrix& sums) { multiply_few_rows(sums, matrix_at(wide, 0), w); });
+      });
 }
 
 }  // namespace lazulite::cpu

@@ -135,6 +135,12 @@ Tensor in_memory_order(const Tensor& tensor, Dims& order) {
   return permuted;
 }
 
+// Whether a single fold is the whole reduction.
+bool is_one_short_row(const Tensor& input, const Tensor& result) {
+  return result.size() == 1 && input.dtype == result.dtype && !is_half(input.dtype) &&
+         input.size() < kParallelWork && input.is_row_major();
+}
+
 // Calls `visit(outer index, first column, width)` on the pool, for strips of the inner axis.
 template <typename Visit>
 void for_each_strip(AroundAxes extent, Visit visit) {
@@ -174,6 +180,12 @@ void reduce(const Call& call) {
   if (call.input(0).size() == 0) {
     result.allocate();
     return fill_with_identity(result.data, result.size(), combiner, result.dtype);
+  }
+
+  if (is_one_short_row(call.input(0), result)) {
+    result.allocate();
+    return loops().reductions.fold(combiner, result.dtype)(result.data, call.input(0).data, 1,
+                                                           call.input(0).size());
   }
 
   Dims order;

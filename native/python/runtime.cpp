@@ -8,6 +8,7 @@
 #include "cpu/instruction_set.h"
 #include "graph/lock.h"
 #include "runtime/evaluator.h"
+#include "runtime/launch.h"
 #include "runtime/schedule.h"
 #include "runtime/thread_pool.h"
 
@@ -124,6 +125,21 @@ void bind_processor(nb::module_& module) {
   if (forced && *forced) cpu::select_instruction_set(forced);
 }
 
+void bind_profile(nb::module_& module) {
+  module.def("start_profile", [] {
+    const GraphLock lock;
+    start_profile();
+  });
+  module.def("stop_profile", [] {
+    const GraphLock lock;
+    nb::list rows;
+    for (const auto& [name, calls, seconds, bytes] : stop_profile()) {
+      rows.append(nb::make_tuple(name, calls, seconds, bytes));
+    }
+    return rows;
+  });
+}
+
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
@@ -137,6 +153,7 @@ void bind_runtime(nb::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw nb::python_error();
   bind_memory(module);
   bind_processor(module);
+  bind_profile(module);
 }
 
 }  // namespace lazulite::python

@@ -3,14 +3,12 @@
 #include <chrono>
 
 #include "graph/lock.h"
+#include "runtime/launch.h"
 #include "runtime/plan.h"
 #include "runtime/schedule.h"
 
 namespace lazulite {
 namespace {
-
-// Below this many elements, letting go of the embedder's lock would cost more than the work.
-constexpr int64_t kLargeWork = 1 << 17;
 
 uint64_t evaluations_so_far = 0;
 
@@ -34,30 +32,32 @@ void collect(Value& value) {
 
 class Evaluation {
  public:
-  explicit Evaluation(std::span<const Array> roots) : schedule_(roots) {}
-
   // Returns false if another evaluation ran inside this one (from a host node, a signal handler or
   // a finalizer), since the schedule may then point at nodes that are gone.
-  bool run() {
-    if (schedule_.work() < kLargeWork) return run_tasks();
+  bool run(std::span<const Array> roots) {
+    Task task;
+    if (roots.size() == 1 && describe_small_lone_node(*roots[0].value(), task)) {
+      run_task(task);
+      return true;
+    }
+    Schedule schedule(roots);
+    const auto run_all = [&] {
+      while (schedule.next(task)) {
+        run_task(task);
+        poll_interrupt();
+        if (evaluations_so_far != number_) return false;
+      }
+      return true;
+    };
+    if (schedule.is_small()) return run_all();
     is_long_ = true;
     bool complete = false;
-    embedder().without_lock([&] { complete = run_tasks(); });
+    embedder().without_lock([&] { complete = run_all(); });
     return complete;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
-
-  bool run_tasks() {
-    Task task;
-    while (schedule_.next(task)) {
-      run_task(task);
-      poll_interrupt();
-      if (evaluations_so_far != number_) return false;
-    }
-    return true;
-  }
 
   void poll_interrupt() {
     if (!is_long_) return;
@@ -94,7 +94,12 @@ class Evaluation {
 
     node.running = true;
     try {
-      launch(task, {node.op, node.attributes.get(), inputs, outputs, expendable});
+      const Call call{node.op, node.attributes.get(), inputs, outputs, expendable};
+      if (node.op == Op::Compiled) {
+        replay(node, call);
+      } else {
+        launch(node.stream.device, task.program, call);
+      }
     } catch (...) {
       node.running = false;
       for (Tensor* output : outputs) output->storage.reset();
@@ -110,14 +115,6 @@ class Evaluation {
     for (Value* output : task.outputs) spent_nodes.push_back(mark_ready(*output));
   }
 
-  void launch(const Task& task, const Call& call) {
-    Node& node = task.node();
-    if (node.op == Op::Compiled) return replay(node, call);
-    Backend& backend = backend_for(node.stream.device);
-    if (task.is_program()) return backend.run(task.program, call);
-    backend.run(call);
-  }
-
   void replay(Node& node, const Call& call) {
     const Plan& plan = call.arguments<Plan>();
     if (!node.replay) {
@@ -131,7 +128,6 @@ class Evaluation {
   }
 
   const uint64_t number_ = ++evaluations_so_far;
-  Schedule schedule_;
   bool is_long_ = false;
   Clock::time_point next_poll_;
 };
@@ -141,7 +137,7 @@ class Evaluation {
 void eval(std::span<const Array> arrays) {
   if (std::ranges::all_of(arrays, &Value::is_ready, &Array::value)) return;
   const GraphLock lock;
-  while (!Evaluation(arrays).run()) {
+  while (!Evaluation().run(arrays)) {
   }
   for (const Array& array : arrays) collect(*array.value());
 }

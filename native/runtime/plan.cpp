@@ -5,6 +5,7 @@
 #include "graph/arguments.h"
 #include "graph/lock.h"
 #include "runtime/evaluator.h"
+#include "runtime/launch.h"
 #include "runtime/schedule.h"
 
 namespace lazulite {
@@ -44,6 +45,7 @@ void Plan::lay_out_steps() {
 
   const GraphLock lock;
   Schedule schedule(outputs);
+  work_ = schedule.work();
   for (Task task; schedule.next(task);) {
     const Node& node = task.node();
     if (node.op == Op::Placeholder) continue;
@@ -104,13 +106,7 @@ Types infer::compiled(const Query& query) {
 
 std::vector<std::string> Plan::step_names() const {
   std::vector<std::string> names;
-  for (const Step& step : steps_) {
-    std::string name;
-    for (const auto& instruction : step.program.code) {
-      name.append(name.empty() ? "" : "+").append(name_of(instruction.op));
-    }
-    names.push_back(name.empty() ? name_of(step.op) : name);
-  }
+  for (const Step& step : steps_) names.push_back(launch_name(step.op, step.program));
   return names;
 }
 
@@ -133,12 +129,8 @@ bool Plan::step(Replay& replay) const {
     outputs.push_back(&replay.slots[slot]);
   }
 
-  const Call call{step.op, step.attributes.get(), inputs, outputs, step.expendable};
-  if (step.program.code.empty()) {
-    backend_for(step.device).run(call);
-  } else {
-    backend_for(step.device).run(step.program, call);
-  }
+  launch(step.device, step.program,
+         {step.op, step.attributes.get(), inputs, outputs, step.expendable});
   ++replay.next_step;
   for (size_t slot : step.dead_afterwards) replay.slots[slot].storage.reset();
   return true;

@@ -17,6 +17,7 @@ class Plan : public Attributes {
   Arrays operator()(Arrays inputs) const;
 
   bool captures_tracers() const { return captures_tracers_; }
+  int64_t work() const { return work_; }
   const Types& input_types() const { return input_types_; }
   const Types& output_types() const { return output_types_; }
   std::vector<std::string> step_names() const;
@@ -47,6 +48,7 @@ class Plan : public Attributes {
   Types input_types_;
   Types output_types_;
   bool captures_tracers_;
+  int64_t work_ = 0;
   // The inputs come first. Constants already have their memory.
   std::vector<Tensor> initial_slots_;
   std::vector<Step> steps_;

@@ -1,7 +1,11 @@
 #include "runtime/schedule.h"
 
+#include "runtime/plan.h"
+
 namespace lazulite {
 namespace {
+
+constexpr int64_t kLargeWork = 1 << 17;
 
 std::atomic<bool> fusion_enabled{true};
 
@@ -9,7 +13,7 @@ int64_t work_of(const Value& value) {
   constexpr int64_t kPerNode = 64;
   constexpr int64_t kPlenty = int64_t{1} << 32;
   const Node& node = *value.node;
-  if (node.op == Op::Compiled) return kPlenty;
+  if (node.op == Op::Compiled) return node.attributes->as<Plan>().work();
   if (primitive(node.op).kind == Primitive::View) return kPerNode;
   int64_t elements = value.tensor.size();
   for (const Array& input : node.inputs) elements = std::max(elements, input.size());
@@ -28,7 +32,31 @@ size_t index_in(const Values& values, const Value* value) {
   return std::find(values.begin(), values.end(), value) - values.begin();
 }
 
+void describe_node(Value& value, Task& task) {
+  task.last = &value;
+  for (const Array& input : value.node->inputs) {
+    task.inputs.push_back(input.value());
+    task.input_uses.push_back(1);
+  }
+  if (value.node->results.empty()) task.outputs.push_back(&value);
+}
+
 }  // namespace
+
+bool describe_small_lone_node(Value& value, Task& task) {
+  if (value.is_ready() || value.node->finished || work_of(value) >= kLargeWork) return false;
+  const Node& node = *value.node;
+  if (!std::ranges::all_of(node.inputs, &Value::is_ready, &Array::value)) return false;
+  describe_node(value, task);
+  if (is_elementwise(node.op)) {
+    const auto arity = static_cast<uint8_t>(node.inputs.size());
+    task.program.code.push_back({node.op, value.tensor.dtype, arity, {0, 1, 2}});
+    task.program.outputs.push_back(arity);
+  }
+  return true;
+}
+
+bool Schedule::is_small() const { return work_ < kLargeWork; }
 
 bool set_fusion(bool enabled) { return fusion_enabled.exchange(enabled); }
 
@@ -87,12 +115,8 @@ bool Schedule::next(Task& task) {
     describe_program(index, task);
     return true;
   }
-  for (const Array& input : task.node().inputs) {
-    task.inputs.push_back(input.value());
-    task.input_uses.push_back(1);
-  }
+  describe_node(*task.last, task);
   if (entries_[index].member_count > 1) task.inputs[1] = task.inputs[1]->node->inputs[0].value();
-  if (task.node().results.empty()) task.outputs.push_back(task.last);
   return true;
 }
 

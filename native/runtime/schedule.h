@@ -10,15 +10,13 @@ struct Task {
   // An output of the task's last node.
   Value* last = nullptr;
   Program program;
-  // A program's inputs are distinct; `input_uses` counts the references that the task holds to
-  // each.
+  // `input_uses` counts the references that the task holds through each entry of `inputs`.
   SmallVector<Value*, 4> inputs;
   SmallVector<uint32_t, 4> input_uses;
   // Empty for a node with several outputs, which computes into its `results`.
   SmallVector<Value*, 2> outputs;
 
   Node& node() const { return *last->node; }
-  bool is_program() const { return !program.code.empty(); }
 };
 
 // The work that some arrays still need, in the order in which it was asked for. That order keeps
@@ -30,6 +28,8 @@ class Schedule {
 
   // Fills in the next task, if there is one.
   bool next(Task& task);
+  // Whether letting go of the embedder's lock would cost more than the work.
+  bool is_small() const;
   // A rough count of the elements to be touched.
   int64_t work() const { return work_; }
 
@@ -57,6 +57,10 @@ class Schedule {
   int64_t work_ = 0;
   int64_t position_ = 0;
 };
+
+// The commonest small evaluation needs no schedule: one cheap node whose inputs are all ready.
+// Fills in the empty `task` if `value` is such a node's.
+bool describe_small_lone_node(Value& value, Task& task);
 
 // Returns the former setting.
 bool set_fusion(bool enabled);

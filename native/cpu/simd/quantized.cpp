@@ -89,29 +89,12 @@ constexpr int kPlanes = 16 / kLaneBits<Bits>;
 template <int Bits>
 constexpr int kStepCodes = kLanes<int16_t> * kPlanes<Bits>;
 
-void quantize_group(int16_t* values, float& scale, float& sum, const float* x, int64_t count) {
-  constexpr float kLargest = 32767;
-  const auto larger = [](float a, float b) { return b > a || b != b ? b : a; };
-  const float peak = fold_terms<float>(count, [x](int64_t i) { return std::fabs(x[i]); }, larger);
-  const float factor = peak > 0x1p-100f ? kLargest / peak : 0;
-  int32_t total = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    values[i] = static_cast<int16_t>(math::nearest_integer(x[i], factor).integer);
-    total += values[i];
-  }
-  scale = peak / kLargest;
-  sum = scale * total;
-}
-
 void prepare(const Activations& target, const float* x, const Quantized& w) {
   const int64_t padded = Activations::padded(w.columns), groups = w.columns / w.group_size;
   std::fill(target.values + w.columns, target.values + padded, 0);
   std::fill_n(target.scales + groups, kWords, 0.0f);
   std::fill_n(target.sums + groups, kWords, 0.0f);
-  for (int64_t group = 0, at = 0; group < groups; ++group, at += w.group_size) {
-    quantize_group(target.values + at, target.scales[group], target.sums[group], x + at,
-                   w.group_size);
-  }
+  kQuantizedTileLoops.narrow(target, x, groups, w.group_size);
   dispatch_bits(w.bits, [&]<int Bits>() {
     for (int16_t* step = target.values; step < target.values + w.columns;
          step += kStepCodes<Bits>) {

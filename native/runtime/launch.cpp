@@ -1,0 +1,65 @@
+#include "runtime/launch.h"
+
+#include <chrono>
+#include <map>
+#include <optional>
+
+namespace lazulite {
+namespace {
+
+std::optional<std::map<std::string, ProfileRow>> profile;
+
+void run(Backend& backend, const Program& program, const Call& call) {
+  if (program.code.empty()) return backend.run(call);
+  backend.run(program, call);
+}
+
+int64_t bytes_touched(const Call& call) {
+  if (primitive(call.op).kind == Primitive::View) return 0;
+  int64_t bytes = 0;
+  for (const Tensor* input : call.inputs) bytes += input->bytes();
+  for (const Tensor* output : call.outputs) bytes += output->bytes();
+  return bytes;
+}
+
+[[gnu::noinline]] void run_timed(Backend& backend, const Program& program, const Call& call) {
+  const auto start = std::chrono::steady_clock::now();
+  run(backend, program, call);
+  backend.synchronize();
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  // A host node may have stopped it.
+  if (!profile) return;
+  ProfileRow& row = (*profile)[launch_name(call.op, program)];
+  ++row.calls;
+  row.seconds += elapsed.count();
+  row.bytes += bytes_touched(call);
+}
+
+}  // namespace
+
+void launch(Device device, const Program& program, const Call& call) {
+  (profile ? run_timed : run)(backend_for(device), program, call);
+}
+
+std::string launch_name(Op op, const Program& program) {
+  std::string name;
+  for (const Program::Instruction& instruction : program.code) {
+    name.append(name.empty() ? "" : "+").append(name_of(instruction.op));
+  }
+  return name.empty() ? name_of(op) : name;
+}
+
+void start_profile() {
+  if (profile) fail<std::runtime_error>("profile", "A profile is already being taken.");
+  profile.emplace();
+}
+
+std::vector<ProfileRow> stop_profile() {
+  std::vector<ProfileRow> rows;
+  if (!profile) return rows;
+  for (auto& [name, row] : *profile) rows.emplace_back(std::move(row)).name = name;
+  profile.reset();
+  return rows;
+}
+
+}  // namespace lazulite
