@@ -170,13 +170,13 @@ def finish(writer):
     writer.close()
 
 
-def logits(source, **options):
-    """Ours for `TOKENS`, in float32. A model with no options needs no tokenizer."""
+def logits(source, tokens=TOKENS, **options):
+    """Ours, in float32. A model with no options needs no tokenizer."""
     if options:
         model, _ = lazulite.load(source, dtype="float32", **options)
     else:
         model = build_model(read_checkpoint(source), "float32")
-    return np.array(model(mx.array([TOKENS]))[0])
+    return np.array(model(mx.array([tokens]))[0])
 
 
 def relative_error(found, expected):

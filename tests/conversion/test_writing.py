@@ -227,6 +227,42 @@ def test_transformers_and_mlx_lm_load_our_shards(
         assert relative_error(np.array(theirs), logits(tmp_path / name)) < 2e-3
 
 
+@pytest.mark.parametrize("name", ["llama 3", "qwen2"])
+def test_rope_parameters_reach_mlx_lm_and_transformers(name, tmp_path, reference):
+    family, settings = RELATIVES[name]
+    expected = samples.write_relative(reference, tmp_path / "model", family, **settings)
+    assert "rope_theta" not in samples.read_json(tmp_path / "model/config.json")
+    out = convert(tmp_path / "model", tmp_path / "out").path
+    theirs = reference("mlx_lm").load(str(out))[0](reference("mlx.core").array([TOKENS]))[0]
+    assert relative_error(np.array(theirs), expected) < 1e-5
+    assert relative_error(transformers_logits(reference, out), expected) < 1e-5
+
+
+def test_values_past_float16_are_kept_or_refused(folder, tmp_path):
+    weights = {name: mx.array(w, mx.bfloat16) for name, w in samples.weights().items()}
+    weights["lm_head.weight"][0, :2] = mx.array([1.5, 2**20])
+    mx.save_safetensors(folder / "model.safetensors", weights)
+    kept = read_checkpoint(convert(folder, tmp_path / "a.gguf").path).tensors["lm_head.weight"]
+    assert kept[0, :2].tolist() == [1.5, 2**20]
+    with pytest.raises(ValueError, match=r"lm_head\.weight has values too large for float16"):
+        convert(folder, tmp_path / "out", dtype="float16")
+
+
+@pytest.mark.real_model
+def test_llama_cpp_answers_from_smollm2_as_we_do(tmp_path, reference):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    path = convert(name, tmp_path / "a.gguf", dtype="float32").path
+    model, tokenizer = lazulite.load(path)
+    original = lazulite.load(name)[1]
+    with samples.llama_cpp_model(reference, path) as peer:
+        for text in TEXTS:
+            ids = original.encode(text)
+            assert samples.llama_cpp_tokens(peer, text) == tokenizer.encode(text) == ids
+        reply = peer.create_chat_completion(MESSAGES, temperature=0, max_tokens=12)
+    ours = lazulite.generate(model, tokenizer, MESSAGES, max_tokens=12)
+    assert reply["choices"][0]["message"]["content"] == ours
+
+
 def test_numpy_and_mlx_load_our_npz(folder, tmp_path, reference):
     path = convert(folder, tmp_path / "a.npz").path
     for loaded in (dict(np.load(path)), reference("mlx.core").load(str(path))):

@@ -62,6 +62,7 @@ Examples:
     help="Quantize so as to change the model's output on this text the least. Takes minutes.",
 )
 @click.option("--dequantize", "-d", is_flag=True, help="Expand quantized matrices.")
+@click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to fuse into the weights.")
 @click.option(
     "--tokenizer",
     metavar="MODEL",

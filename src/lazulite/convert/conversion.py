@@ -14,11 +14,12 @@ from lazulite.formats.folder import weight_files
 from lazulite.formats.sources import Source, read_checkpoint
 from lazulite.formats.staging import is_draft
 from lazulite.formats.textfile import read_text
-from lazulite.models import Llama
+from lazulite.models import Llama, LlamaConfig, Rope
 from lazulite.models.loading import float_dtype, model_tensors, normalized, prevailing_dtype
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
+_STATED = ("head_dim", "num_key_value_heads", "rms_norm_eps")
 _NOT_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".npy", ".onnx")
 
 
@@ -86,7 +87,7 @@ def convert(
         fuser=fuser,
         calibration=opened.encode(text) if opened and text is not None else None,
     )
-    about = _described(checkpoint, opened, dtype or prevailing_dtype(checkpoint.tensors))
+    about = _described(checkpoint, config, opened, dtype or prevailing_dtype(checkpoint.tensors))
     count = sum(tensor.size for tensor in checkpoint.tensors.values())
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
@@ -109,9 +110,9 @@ def save_model(folder: Source, model: Llama, source: Checkpoint) -> None:
 
     It replaces the model in `folder`, if there is one, and leaves other files there alone.
     """
-    checkpoint, _ = normalized(replace(source, tensors=model_tensors(model), sources=()))
+    checkpoint, config = normalized(replace(source, tensors=model_tensors(model), sources=()))
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer else None
-    about = _described(checkpoint, opened, prevailing_dtype(checkpoint.tensors))
+    about = _described(checkpoint, config, opened, prevailing_dtype(checkpoint.tensors))
     names = list(checkpoint.tensors)
     saving.write_folder(Path(folder).expanduser(), about, names, Recipe().apply(checkpoint))
 
@@ -136,10 +137,19 @@ def _destination(dest: Source, force: bool) -> Path:
     return path
 
 
-def _described(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: mx.Dtype) -> Checkpoint:
+def _described(
+    checkpoint: Checkpoint, parsed: LlamaConfig, tokenizer: Tokenizer | None, dtype: mx.Dtype
+) -> Checkpoint:
     """The checkpoint with all the settings that other tools look for."""
     config: dict[str, Any] = dict(checkpoint.config.values)
     generation = dict(checkpoint.generation_config.values)
+    # Tools differ in their defaults, and mlx-lm does not look in rope_parameters.
+    config |= {name: getattr(parsed, name) for name in _STATED}
+    scaling, kind, config["rope_theta"] = Rope.parameters(checkpoint.config)
+    for name in ("rope_parameters", "rope_scaling"):
+        config.pop(name, None)
+    if kind != "default":
+        config["rope_scaling"] = {k: v for k, v in scaling.values.items() if k != "rope_theta"}
     # transformers reads the first name from version 4.56 on, and mlx-lm the second.
     config |= {"dtype": dtype.name, "torch_dtype": dtype.name}
     config.setdefault("architectures", [f"{config['model_type'].capitalize()}ForCausalLM"])

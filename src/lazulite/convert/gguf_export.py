@@ -56,8 +56,8 @@ def export_gguf(
         for name, tensor in tensors:
             if architecture == "llama":
                 tensor = to_neighbours(name, tensor, config.head_dim)
-            if isinstance(tensor, mx.array) and tensor.ndim == 1:
-                # llama.cpp aborts on norms and biases of any other type.
+            if isinstance(tensor, mx.array) and (tensor.ndim == 1 or tensor.dtype == mx.float64):
+                # llama.cpp aborts on float64, and on norms and biases of a half type.
                 tensor = tensor.astype(mx.float32)
             yield gguf.gguf_name(name), tensor
 

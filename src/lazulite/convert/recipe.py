@@ -92,7 +92,7 @@ class Recipe:
             if self.fuser is not None and name in self.fuser:
                 yield name, self._fused(self.fuser, name, tensor, scheme, dtype)
             else:
-                yield name, self._converted_tensor(tensor, scheme, dtype)
+                yield name, self._converted_tensor(name, tensor, scheme, dtype)
         if moved:
             _log.warning(
                 "%d matrices were quantized again, with a small loss, because %s.",
@@ -137,13 +137,15 @@ class Recipe:
         fuser.note_stored(name, fused, stored.dense())
         return stored
 
-    def _converted_tensor(self, tensor: Tensor, scheme: Scheme | None, dtype: mx.Dtype) -> Tensor:
+    def _converted_tensor(
+        self, name: str, tensor: Tensor, scheme: Scheme | None, dtype: mx.Dtype
+    ) -> Tensor:
         if scheme is not None and not (isinstance(tensor, Quantized) and _has(tensor, scheme)):
             return _quantized(tensor, scheme, dtype)
         if isinstance(tensor, mx.array):
-            return tensor.astype(self.dtype or tensor.dtype)
+            return _cast(name, tensor, self.dtype or tensor.dtype)
         if self.dequantize:
-            return tensor.dense(dtype)
+            return _cast(name, tensor.dense(), dtype)
         if self.dtype is None or self.layout == "gguf":
             return tensor
         return replace(
@@ -165,6 +167,13 @@ def _has(matrix: Quantized, scheme: Scheme) -> bool:
 
 def _dense(tensor: Tensor, dtype: mx.Dtype) -> mx.array:
     return tensor.dense(dtype) if isinstance(tensor, Quantized) else tensor.astype(dtype)
+
+
+def _cast(name: str, tensor: mx.array, dtype: mx.Dtype) -> mx.array:
+    cast = tensor.astype(dtype)
+    if dtype == mx.float16 != tensor.dtype and (mx.isinf(cast) & mx.isfinite(tensor)).any():
+        raise ValueError(f"{name} has values too large for float16. Use bfloat16 or float32.")
+    return cast
 
 
 def _quantized(matrix: Tensor, scheme: Scheme, dtype: mx.Dtype) -> Quantized:
