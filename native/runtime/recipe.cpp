@@ -19,16 +19,18 @@ bool is_cheaper_to_repeat(const TapeEntry& entry) {
          size_of(result.dtype()) > size_of(entry.inputs[0].dtype());
 }
 
-// A large array of one value is cheaper to fill again than to keep, and can then be donated.
-std::vector<TapeEntry> nodes_of_large_fill(const Array& constant) {
-  if (constant.size() < kLarge) return {};
-  std::optional<TapeEntry> copy = producer_of(constant);
-  if (!copy || copy->op != Op::Copy) return {};
-  std::optional<TapeEntry> broadcast = producer_of(copy->inputs[0]);
+// The nodes of a large constant that is cheaper to make on each call than to keep: a widening cast,
+// or an array of one value, which can then be donated.
+std::vector<TapeEntry> nodes_not_to_fold(const Array& constant) {
+  std::optional<TapeEntry> last = constant.size() < kLarge ? std::nullopt : producer_of(constant);
+  if (!last) return {};
+  last->outputs = {constant};
+  if (is_cheaper_to_repeat(*last)) return {*last};
+  if (last->op != Op::Copy) return {};
+  std::optional<TapeEntry> broadcast = producer_of(last->inputs[0]);
   if (!broadcast || broadcast->op != Op::Broadcast) return {};
-  copy->outputs = {constant};
-  broadcast->outputs = copy->inputs;
-  return {*broadcast, *copy};
+  broadcast->outputs = last->inputs;
+  return {*broadcast, *last};
 }
 
 }  // namespace
@@ -59,7 +61,7 @@ class Recipe::Writer {
 
   size_t number_of(const Array& array) {
     if (!numbers_.contains(array.id())) {
-      for (const TapeEntry& entry : nodes_of_large_fill(array)) add(entry);
+      for (const TapeEntry& entry : nodes_not_to_fold(array)) add(entry);
     }
     const auto [known, is_new] = numbers_.try_emplace(array.id());
     if (is_new) known->second = add_constant(array);

@@ -102,6 +102,14 @@ def test_a_plan_takes_over_its_dead_inputs():
     assert state[:5].tolist() == [2, 2, 2, 1, 2]
 
 
+def test_a_plan_keeps_no_wide_copy_of_a_captured_weight():
+    weight = evaluated(mx.ones((1024, 1024), mx.bfloat16))
+    before = mx.get_active_memory()
+    plan = mx.compile(lambda x: x @ weight.T)
+    assert plan(mx.ones((1, 1024)))[0, 0].item() == 1024
+    assert mx.get_active_memory() - before < BYTES
+
+
 def test_an_export_pins_its_memory():
     x = evaluated(mx.ones(COUNT))
     exported = np.asarray(x)
