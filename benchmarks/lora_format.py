@@ -85,7 +85,7 @@ def main() -> None:
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     if preset:
         base = convert(base, folder / "base", quantize=preset, force=True).path
-    print(train_llama(data, adapter, model=base, lora=True, steps=40, resume=True))
+    print(train_llama(data, adapter, model=base, lora=True, steps=20, resume=True))
 
     count_followed("without the adapter", ours(base))
     count_followed("with the adapter", ours(base, adapter))

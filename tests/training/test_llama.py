@@ -3,6 +3,7 @@ import json
 import math
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -66,14 +67,13 @@ def test_fifty_steps_follow_pytorch(base, answers, reference, tmp_path, monkeypa
 
 
 def test_a_model_from_scratch_learns_its_text(run, corpus, tmp_path):
-    command = ["train", "llama", "--data", corpus, "--out", tmp_path, *SMALL, "--lr", 0.02]
+    command = ["train", "llama", "--data", corpus, "--out", tmp_path, *SMALL, "--lr", 0.006]
     summary = run(*command, "--iters", 150, "--json").fields
     assert (summary["steps"], summary["resumed_from_step"]) == (150, 0)
-    # Knowing only how common each word is would cost 1.2.
-    assert summary["val_bits_per_character"] < 1
+    assert summary["val_bits_per_character"] < 0.7
     assert summary["tokens_per_second"] > 0 and summary["peak_memory_mb"] > 0
     written = run("generate", "--model", tmp_path, "-p", "red is", "-m", 12, "--temp", 0).stdout
-    assert written.startswith(" not ")
+    assert re.match(r" not \w+\.\n\w+ is not", written)
     assert run("evaluate", "--model", tmp_path, "--data", corpus, "--json").fields["perplexity"] < 4
     assert "Took 150 steps" in run(*command, "--iters", 150, "--resume").stdout
 
@@ -82,7 +82,7 @@ def test_a_model_from_scratch_learns_to_chat(tmp_path):
     turns = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]
     (tmp_path / "train.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 4)
     shutil.copy(tmp_path / "train.jsonl", tmp_path / "valid.jsonl")
-    options = {"hidden_size": 32, "layers": 1, "steps": 40, "learning_rate": 0.02}
+    options = {"hidden_size": 32, "layers": 1, "steps": 60, "learning_rate": 0.006}
     summary = train_llama(tmp_path, tmp_path / "out", **options)
     assert summary["val_loss"] == pytest.approx(evaluate_llama(tmp_path / "out", tmp_path)["loss"])
     model, tokenizer = lazulite.load(tmp_path / "out")

@@ -105,7 +105,7 @@ class Run:
 
 def _abort_on_error(kind: type[BaseException] | None, *_: object) -> None:
     if kind is not None:
-        abort_at_exit()
+        abort_at_exit(130 if issubclass(kind, KeyboardInterrupt) else 1)
 
 
 def _remove_if_empty(folder: Path) -> None:

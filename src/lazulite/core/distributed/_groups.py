@@ -74,10 +74,10 @@ def init(strict: bool = False, backend: str = "any") -> Group:
     return _ALONE
 
 
-def abort_at_exit() -> None:
+def abort_at_exit(status: int = 1) -> None:
     """End every process when this one exits, since they would wait for it forever."""
     if _world.cache_info().currsize and _world().size() > 1:
-        importlib.import_module("mpi4py.run").set_abort_status(1)
+        importlib.import_module("mpi4py.run").set_abort_status(status)
 
 
 def _may_be_mpi(caller: str, backend: str) -> bool:
