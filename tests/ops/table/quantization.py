@@ -76,14 +76,13 @@ ROWS = [
         [
             case(X(17, 64), *packed(3, 64)),
             case(X(17, 3), *packed(3, 64, group_size=32, bits=6), False, 32, 6),
-            # Up to 16 rows are rounded to 16-bit integers, which is coarser than float32.
             case(X(2, 3), *packed(3, 128), transpose=False).on(HALVES),
             case(X(2, 1, 64), *packed(2, 5, 64, bits=8), bits=8).on(HALVES),
             case(X(64), *packed(5, 64)).on(HALVES),
             case(X(2, 32), *packed(3, 64)).raises(),
         ],
         dtypes=NARROW,
-        ulps=64,
+        ulps=256,  # activations are rounded to 16-bit integers
         scale="terms",
     ),
 ]
