@@ -84,7 +84,7 @@ def test_bfloat16_is_exact_and_pytorch_is_not_imported(folder, reference):
     torch = reference("torch")
     module = torch.nn.Linear(2, 1, bias=False, dtype=torch.bfloat16)
     module.weight.data[0] = torch.tensor([1.5, 2**20])
-    torch.save({"epoch": 3, "model": module.state_dict()}, folder / "saved.pth")
+    torch.save({"epoch": 3, "seen": {1, 2}, "model": module.state_dict()}, folder / "saved.pth")
     # An archiver may have packed the file again, compressed.
     with (
         zipfile.ZipFile(folder / "saved.pth") as plain,

@@ -57,6 +57,8 @@ class _Unpickler(pickle.Unpickler):
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
+            case "builtins" | "__builtin__", "set":
+                return set
             case "torch", "Size":
                 return tuple
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":

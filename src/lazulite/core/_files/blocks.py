@@ -20,9 +20,12 @@ _Parts: TypeAlias = tuple[array, array, array]
 def _fields(data: array, bits: int, run: int) -> array:
     """Splits bytes into fields: of each `run` bytes the lowest fields come first, and so on up."""
     rows, width = data.shape
-    runs = data.reshape(rows, width // run, 1, run)
-    shifts = array([[shift] for shift in range(0, 8, bits)], uint8)
-    return ((runs >> shifts) & ((1 << bits) - 1)).reshape(rows, width * 8 // bits)
+    # Each step works on the bytes of a whole word at once.
+    word = _native.uint32 if run % 8 else _native.uint64
+    words = _native.view(_native.contiguous(data).reshape(rows * width // run, run), word)
+    mask = array(int.from_bytes(bytes([(1 << bits) - 1] * word.size)), word)
+    fields = _native.concatenate([words >> shift & mask for shift in range(0, 8, bits)], 1)
+    return _native.view(fields, uint8).reshape(rows, width * 8 // bits)
 
 
 def _half(blocks: array, offset: int) -> array:
