@@ -42,4 +42,5 @@ def predict(threads: int | None, device: str, as_json: bool, **flags: Any) -> No
     if as_json:
         print_json({name: value for name, value in vars(result).items() if value is not None})
     elif flags["out"] is None:
-        click.echo(result.to_csv(), nl=False)
+        # As bytes, so that no locale changes an id.
+        click.echo(result.to_csv().encode(), nl=False)

@@ -68,9 +68,9 @@ class _Number(NamedTuple):
     unit: str = ""
 
 
-def is_missing(text: str) -> bool:
-    """Whether the cell is empty, or holds a usual mark for that, such as NA."""
-    return text.lower() in _MISSING
+def is_missing(text: str, kind: str = "text") -> bool:
+    """Whether a cell in that `kind` of column is empty, or holds a mark for that, such as NA."""
+    return text.lower() in (_MISSING if kind == "text" else _UNMEASURED)
 
 
 def is_number(text: str) -> bool:
@@ -100,6 +100,8 @@ def kind_of(column: Column) -> Literal["number", "date", "text"]:
 
 def read_numbers(table: Table, column: Column, remedy: str) -> tuple[list[float], str]:
     """The value of each distinct cell, or NaN if it is missing; and the unit that they all bear."""
+    if table.notation.decimal != "," and (plain := _plain_numbers(column.texts)):
+        return plain, ""
     numbers: dict[int, _Number] = {}
     for code, text in enumerate(column.texts):
         if number := _number(text):
@@ -168,6 +170,19 @@ def read_dates(
 def show_date(days: float) -> str:
     """The day that is so many after the start of 1970."""
     return date.fromordinal(_EPOCH.toordinal() + math.floor(days)).isoformat()
+
+
+def _plain_numbers(texts: list[str]) -> list[float] | None:
+    """The quick way, for a column whose cells Python reads, and whose points are not in doubt."""
+    try:
+        values = [math.nan if text.lower() in _UNMEASURED else float(text) for text in texts]
+    except ValueError:
+        return None
+    whole = "".join(texts)
+    shows_point = any(plain and plain[1] for plain in map(_PLAIN.fullmatch, texts[:_SAMPLE]))
+    if "_" in whole or ("." in whole and not shows_point):
+        return None
+    return None if any(abs(value) > _LARGEST for value in values) else values
 
 
 def _number(text: str) -> _Number | None:

@@ -18,7 +18,7 @@ _LOGGER = logging.getLogger(__name__)
 _SEPARATORS = ("\t", ";", "|", ",")
 _SAMPLE_ROWS = 100
 _CELLS_AT_ONCE = 200_000
-_TOTAL = re.compile(r"(grand )?(totals?|totale|totaal|sum|summe|gesamt):?")
+_TOTALS = {"total", "totals", "grand total", "totale", "totaal", "sum", "summe", "gesamt"}
 _UNIT = re.compile(r"[(\[].*[)\]]|[^\d\s][^\s]{0,7}")
 
 
@@ -134,7 +134,7 @@ def _spans(cells: list[str], used: int) -> bool:
 
 
 def _is_units(cells: list[str], numeric: set[int]) -> bool:
-    given = {i: cell for i, cell in enumerate(cells) if not is_missing(cell)}
+    given = {i: cell for i, cell in enumerate(cells) if not is_missing(cell, "number")}
     marked = [cell for cell in given.values() if cell[0] in "(["]
     return (
         all(_UNIT.fullmatch(cell) and not is_number(cell) for cell in given.values())
@@ -176,7 +176,7 @@ def _data(
             if last:
                 total_is_label = total_is_label or _is_total(last.cells)
                 yield last
-            last = _Row(row.number, cells[:width] + [""] * (width - len(cells)))
+            last = row if len(cells) == width else _Row(row.number, (cells + [""] * width)[:width])
     if last and _is_total(last.cells) and not total_is_label:
         skipped.append((last, "totals"))
     elif last:
@@ -185,7 +185,7 @@ def _data(
 
 
 def _is_total(cells: list[str]) -> bool:
-    return bool(_TOTAL.fullmatch(next(filter(None, cells), "").lower()))
+    return (cells[0] or next(filter(None, cells))).lower().rstrip(":") in _TOTALS
 
 
 def _gather(names: list[str], rows: Iterator[_Row]) -> tuple[Sequence[int], list[Column]]:

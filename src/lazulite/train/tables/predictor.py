@@ -178,8 +178,9 @@ class Predictor:
 
     def _checked_outputs(self, table: Table) -> mx.array:
         dtype = mx.float32 if isinstance(self.model, MLP) else mx.float64
-        outputs = self.outputs(self.preprocessing.encode(table, dtype))
-        finite = mx.isfinite(outputs).reshape(len(table), -1).all(1)
+        inputs = self.preprocessing.encode(table, dtype)
+        outputs = self.outputs(inputs)
+        finite = mx.isfinite(inputs).all(1) & mx.isfinite(outputs).reshape(len(table), -1).all(1)
         if not finite.all():
             raise ValueError(
                 f"{table.origin}, row {table.rows[int(finite.argmin())]} has no finite prediction. "

@@ -278,7 +278,7 @@ def _fit_input(
 ) -> tuple[Encoding | None, str]:
     """A column's encoding, unless it is dropped; and what is done to it, in words."""
     kind = "text" if as_text or has_id_name(column) else kind_of(column)
-    absent = column.spread([is_missing(text) for text in column.texts], mx.int32)
+    absent = column.spread([is_missing(text, kind) for text in column.texts], mx.int32)
     missing = int(absent[indices].sum())
     if missing == len(rows):
         return None, "dropped: empty"

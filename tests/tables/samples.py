@@ -1,0 +1,33 @@
+"""Small invented tables."""
+
+import csv
+import io
+import random
+from datetime import date, timedelta
+
+TOWNS = {"Åre": 0, "Bern": 40_000, "Cádiz": -15_000}
+
+
+def houses(count=60, seed=0):
+    """A header and rows. The price follows the area, the town and the date; "big" the area."""
+    draw = random.Random(seed)
+    rows = [["house_id", "floor area", "town", "rooms", "sold", "big", "price"]]
+    for i in range(count):
+        area, town = round(draw.uniform(30, 200), 1), draw.choice(list(TOWNS))
+        day = draw.randrange(1200)
+        price = round(2500 * area + TOWNS[town] + 20 * day + draw.gauss(0, 3000), 2)
+        rooms = "NA" if i % 13 == 5 else draw.randint(1, 6)
+        sold = date(2020, 1, 1) + timedelta(day)
+        rows.append([f"H{i:03}", area, town, rooms, sold, "yes" if area > 120 else "no", price])
+    return rows
+
+
+def as_csv(rows, separator=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+def columns(inputs, targets):
+    """Arrays as a dict of columns."""
+    return {**{f"x{i}": column for i, column in enumerate(inputs.T)}, "y": targets}
