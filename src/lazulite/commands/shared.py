@@ -44,6 +44,20 @@ def _note_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None:
         ctx.meta["debug"] = True
 
 
+def _start_profile(ctx: click.Context, _: click.Parameter, given: bool) -> None:
+    if not given:
+        return
+    import lazulite.core as mx
+
+    def report() -> None:
+        if profile.costs:
+            click.echo(profile.table(), err=True)
+
+    # These unwind in reverse, so the profile has ended by the time of the report.
+    ctx.find_root().call_on_close(report)
+    profile = ctx.find_root().with_resource(mx.profile())
+
+
 debug_option = click.option(
     "--debug",
     is_flag=True,
@@ -64,6 +78,13 @@ compute_options = options(
     ),
     click.option(
         "--device", type=click.Choice(["cpu", "gpu"]), default="cpu", help="Where to compute."
+    ),
+    click.option(
+        "--profile",
+        is_flag=True,
+        expose_value=False,
+        callback=_start_profile,
+        help="At the end, print the time, calls and bytes of each primitive to stderr.",
     ),
     debug_option,
 )

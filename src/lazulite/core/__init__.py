@@ -30,6 +30,7 @@ from lazulite.core._memory import *
 from lazulite.core._methods import *
 from lazulite.core._printing import *
 from lazulite.core._products import *
+from lazulite.core._profile import *
 from lazulite.core._quantization import *
 from lazulite.core._reductions import *
 from lazulite.core._scans import *
