@@ -1,16 +1,17 @@
 """LLaMA models on a fast, lazy array core.
 
-`load`, `generate` and `stream_generate` turn prompts into text. Arrays are in `lazulite.core`.
+`load`, `generate`, `stream_generate` and `batch_generate` turn prompts into text.
+Arrays are in `lazulite.core`.
 """
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lazulite.loading import load
-    from lazulite.text import generate, stream_generate
+    from lazulite.text import batch_generate, generate, stream_generate
 
 __version__ = "0.1.0"
-__all__ = ["generate", "load", "stream_generate"]
+__all__ = ["batch_generate", "generate", "load", "stream_generate"]
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `lazulite --help` and array programs do not wait for them.

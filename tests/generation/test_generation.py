@@ -177,13 +177,14 @@ def test_a_cache_saves_work_and_changes_nothing(loaded):
         assert [piece.token for piece in pieces] == tokens_of(loaded, prompt)
 
 
-def test_a_cache_survives_an_interruption_between_layers(loaded, monkeypatch):
+@pytest.mark.parametrize("interrupted_call", [1, 3])
+def test_a_cache_survives_an_interruption_between_layers(interrupted_call, loaded, monkeypatch):
     model, cache = loaded[0], PromptCache(loaded[0])
     block, calls = type(model.model.layers[0]), itertools.count()
     original = block.__call__
 
     def interrupted(*arguments):
-        if next(calls) == 7:
+        if next(calls) == interrupted_call:
             raise KeyboardInterrupt
         return original(*arguments)
 
@@ -191,6 +192,43 @@ def test_a_cache_survives_an_interruption_between_layers(loaded, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tokens_of(loaded, "Hello", cache=cache)
     assert tokens_of(loaded, "Hello you", cache=cache) == tokens_of(loaded, "Hello you")
+
+
+def test_decoding_runs_the_models_code_again_only_when_the_cache_grows(loaded, monkeypatch):
+    original, calls = Llama.__call__, []
+    monkeypatch.setattr(Llama, "__call__", lambda *given: calls.append(1) or original(*given))
+    tokens = tokens_of(loaded, LONG_PROMPT[:250], max_tokens=600)
+    assert len(calls) == 3  # the prompt, and a trace for each capacity
+    logits = loaded[0](mx.array([LONG_PROMPT[:250] + tokens[:-1]]))[0, 249:]
+    chosen = logits[mx.arange(600), mx.array(tokens)]
+    assert (logits.max(-1) - chosen).max() < 1e-4
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "q4"}])
+def test_the_compiled_step_copies_no_weights(options, tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 2048, "vocab_size": 2048, "head_dim": 8}
+    model, tokenizer = lazulite.load(tiny.write_model(tmp_path, **sizes), **options)
+    mx.eval(model.parameters())
+    active = mx.get_active_memory()
+    pieces = lazulite.stream_generate(model, tokenizer, "Hi", max_tokens=9, ignore_eos=True)
+    next(pieces)
+    one_matrix = model.model.layers[0].mlp.up_proj.weight.nbytes
+    assert mx.get_active_memory() - active < one_matrix
+
+
+def test_changed_weights_are_noticed(folder):
+    loaded = model, _ = lazulite.load(folder)
+    cache, prompt = PromptCache(model), LONG_PROMPT[:30]
+    replies = [tokens_of(loaded, prompt, cache=cache)]
+    attention = model.model.layers[0].self_attn
+    for change in (
+        lambda: attention.update({"v_proj": {"weight": -attention.v_proj.weight}}),
+        lambda: attention.k_proj.weight.__imul__(-3),
+    ):
+        change()
+        replies.append(tokens_of(loaded, prompt, cache=cache))
+        logits = model(mx.array([prompt + replies[-1][:-1]]))[0, 29:]
+        assert replies[-2] != replies[-1] == logits.argmax(-1).tolist()
 
 
 def test_a_cache_serves_one_model_and_one_generation(loaded):

@@ -1,8 +1,10 @@
 """Text in and out of language models: tokenizers, chat templates, sampling and generation."""
 
+from lazulite.text.batching import batch_generate, stream_batch
 from lazulite.text.chat import Chat
 from lazulite.text.generation import Piece, PromptCache, generate, stream_generate
 from lazulite.text.messages import read_messages
+from lazulite.text.prompts import read_prompts
 from lazulite.text.sampling import Sampling
 from lazulite.text.tokenizer import Tokenizer
 
@@ -12,7 +14,10 @@ __all__ = [
     "PromptCache",
     "Sampling",
     "Tokenizer",
+    "batch_generate",
     "generate",
     "read_messages",
+    "read_prompts",
+    "stream_batch",
     "stream_generate",
 ]

@@ -27,6 +27,11 @@ def parse_messages(text: str, origin: str) -> list[Message]:
         entries = inner
     if not entries:
         raise ValueError(f"{origin} holds no messages. Write them as [{_EXAMPLE}].")
+    return checked_messages(entries, origin)
+
+
+def checked_messages(entries: list[Any], origin: str) -> list[Message]:
+    """JSON values as messages, each with a known role and with text for its content."""
     return [_checked(entry, f"Message {n} of {origin}") for n, entry in enumerate(entries, 1)]
 
 

@@ -59,15 +59,17 @@ class Sampling:
 
 
 class Sampler:
-    """Chooses the tokens that follow `prompt`, with random numbers of its own."""
+    """Chooses the tokens that follow `prompt`, with the random numbers of `seed + index`."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], seed: int | None) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], seed: int | None, index: int = 0
+    ) -> None:
         if seed is None:
             seed = int.from_bytes(os.urandom(8))
         elif not isinstance(seed, Integral) or not 0 <= seed < 2**64:
             raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
         self._sampling = sampling
-        self._key = mx.random.key(int(seed))
+        self._key = mx.random.key((int(seed) + index) % 2**64)
         self._unmarked = list(prompt)
         self._seen: mx.array | None = None
 
