@@ -1,0 +1,101 @@
+"""Measure the machine's limits, and race Lazulite against llama.cpp, PyTorch, JAX and NumPy.
+
+    python benchmarks/speed                                      # the whole table
+    python benchmarks/speed decode prompt --models 135M --types q4
+    python benchmarks/speed --json results.json --chart chart.svg
+
+The sides take turns, and each figure is a median. It needs the `benchmark` extra.
+"""
+
+import argparse
+import importlib
+import json
+import os
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+# A row's module is imported only if it is run, since each needs other peers.
+ROWS = {
+    **dict.fromkeys(("decode", "context", "prompt", "batch", "large", "start"), "generation"),
+    **dict.fromkeys(("mlp", "lora", "fine-tune"), "training"),
+    **dict.fromkeys(("small-ops", "gradients"), "small_ops"),
+}
+PACKAGES = ("lazulite", "llama-cpp-python", "torch", "peft", "jax", "numpy")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "benchmarks/speed", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    sizes, types = ["135M", "360M"], ["q4", "q8", "bfloat16"]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lazulite/benchmarks")
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (all)")
+    add("--models", nargs="+", choices=sizes, default=sizes, help="sizes of SmolLM2 (both)")
+    add("--types", nargs="+", choices=types, default=types, help="of the weights (all)")
+    add("--rounds", type=int, default=3, help="turns that each side takes (%(default)s)")
+    add("--threads", type=int, default=2, help="for each side (%(default)s)")
+    add("--cache", type=Path, default=cache, help="keeps converted models (%(default)s)")
+    add("--details", action="store_true", help="list every side and every small op")
+    add("--json", type=Path, metavar="FILE", help="write all the results")
+    add("--chart", type=Path, metavar="FILE", help="draw the ratios, as .svg or .png")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - ROWS.keys():
+        parser.error(f"there is no row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    if min(options.rounds, options.threads) < 1:
+        parser.error("--rounds and --threads must be 1 or more")
+    return options
+
+
+def limit_threads(count: int) -> None:
+    """Libraries read these as they load, here and in the processes that this one starts."""
+    for library in ("OMP", "OPENBLAS", "MKL"):
+        os.environ[f"{library}_NUM_THREADS"] = str(count)
+    # JAX has no such setting, and counts the cores that it may use.
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def main() -> None:
+    options = parse_options()
+    limit_threads(options.threads)
+
+    import machine
+    import report
+    from measuring import Settings
+
+    import lazulite.core as mx
+
+    mx.set_num_threads(options.threads)
+    installed = {package.name: package.version for package in metadata.distributions()}
+    about = {
+        "processor": f"{machine.processor_name()} ({mx.instruction_set()})",
+        "threads": options.threads,
+        "rounds": options.rounds,
+        "read GB/s": round(machine.read_bandwidth(), 1),
+        "float32 GFLOP/s": round(machine.arithmetic_rate()),
+    } | {name: installed[name] for name in PACKAGES if name in installed}
+    print("; ".join(f"{name} {value}" for name, value in about.items()), end="\n\n")
+
+    cache = options.cache.expanduser()
+    settings = Settings(options.models, options.types, options.rounds, options.threads, cache)
+    results = []
+    print(report.HEADER, flush=True)
+    for name in options.rows or ROWS:
+        mx.clear_cache()
+        row = getattr(importlib.import_module(ROWS[name]), name.replace("-", "_"))
+        for result in row(settings):
+            results.append(result)
+            print(report.table_row(result), flush=True)
+            if options.json:
+                record = {"about": about, "results": [asdict(result) for result in results]}
+                options.json.write_text(json.dumps(record, indent=1) + "\n")
+    for result in results if options.details else ():
+        print(f"\n{result.work}", *(f"{k}: {v}" for k, v in result.details.items()), sep="\n  ")
+    if options.chart:
+        report.draw_chart(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
