@@ -150,8 +150,16 @@ class FeedForward(nn.Module):
         self.down_proj = nn.Linear(inner, outer, bias=config.mlp_bias)
 
     def __call__(self, x: mx.array) -> mx.array:
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        return self.down_proj(nn.silu(gate) * up)
+        # The backward pass computes the gating again, which costs less than keeping its steps.
+        gated = _recomputed_gated if self.training else _gated
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
+
+
+def _gated(gate: mx.array, up: mx.array) -> mx.array:
+    return nn.silu(gate) * up
+
+
+_recomputed_gated = mx.checkpoint(_gated)
 
 
 class LayerInputNorm(nn.RMSNorm):
