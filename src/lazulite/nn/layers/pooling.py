@@ -1,9 +1,11 @@
 """Pooling of (batch, *space, channels). `stride` is `kernel_size` unless it is given."""
 
 import math
+import operator
 from typing import ClassVar
 
 import lazulite.core as mx
+from lazulite import _native
 from lazulite.nn._checks import Sizes, per_axis
 from lazulite.nn._precision import narrow, widen
 from lazulite.nn.layers.base import Module
@@ -24,37 +26,38 @@ class _Pool(Module):
         return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
     def _pad(self, x: mx.array, fill: float) -> mx.array:
-        name = type(self).__name__
         if x.ndim != self._axes + 2:
             raise ValueError(
-                f"[{name}] The input must have {self._axes + 2} dimensions, "
+                f"[{type(self).__name__}] The input must have {self._axes + 2} dimensions, "
                 f"(batch, ..., channels), but has shape {x.shape}."
             )
         if any(self.padding):
             x = mx.pad(x, [(0, 0), *((p, p) for p in self.padding), (0, 0)], constant_values=fill)
         space = x.shape[1:-1]
-        if any(kernel > size for kernel, size in zip(self.kernel_size, space, strict=True)):
+        if any(map(operator.gt, self.kernel_size, space)):
             raise ValueError(
-                f"[{name}] The window {self.kernel_size} is larger than the padded input, {space}."
+                f"[{type(self).__name__}] The window {self.kernel_size} is larger than the padded "
+                f"input, {space}."
             )
         return x
 
     def _windows(self, x: mx.array, axis: int) -> mx.array:
         """Puts two axes, (windows, kernel), in the place of one."""
         kernel, stride = self.kernel_size[axis - 1], self.stride[axis - 1]
-        count = (x.shape[axis] - kernel) // stride + 1
+        size = x.shape[axis]
+        count = (size - kernel) // stride + 1
         if stride == kernel:  # Windows that tile the input need no copy.
-            covered = x[(*(slice(None),) * axis, slice(count * kernel))]
-            return mx.unflatten(covered, axis, (count, kernel))
+            if count * kernel < size:
+                x = x[(*(slice(None),) * axis, slice(count * kernel))]
+            return _native.unflatten(x, axis, (count, kernel))
         return mx.take(x, stride * mx.arange(count)[:, None] + mx.arange(kernel), axis)
 
 
 class _MaxPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
-        if mx.issubdtype(x.dtype, mx.integer):
-            lowest: float = mx.iinfo(x.dtype).min
-        else:
-            lowest = False if x.dtype == mx.bool_ else -math.inf
+        lowest: float = False if x.dtype is mx.bool_ else -math.inf
+        if x.dtype.kind in "iu":
+            lowest = mx.iinfo(x.dtype).min
         x = self._pad(x, lowest)
         for axis in range(self._axes, 0, -1):
             x = self._windows(x, axis)
@@ -64,10 +67,10 @@ class _MaxPool(_Pool):
 
 class _AvgPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
-        y = self._pad(widen(x), 0)
+        y = self._pad(widen(x) if x.dtype.kind in "fc" else x.astype(mx.float32), 0)
         for axis in range(1, self._axes + 1):
-            y = mx.mean(self._windows(y, axis), axis + 1)
-        return narrow(y, x.dtype)
+            y = mx.sum(self._windows(y, axis), axis + 1)
+        return narrow(y / math.prod(self.kernel_size), x.dtype)
 
 
 class MaxPool1d(_MaxPool):
