@@ -13,6 +13,7 @@ import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert
 from lazulite.convert.fusing import Fuser
+from lazulite.formats import Quantized
 from lazulite.formats.adapters import Adapter, LowRank, write_adapter
 from lazulite.train import evaluate_llama, train_llama
 
@@ -153,6 +154,19 @@ def test_an_update_that_the_type_loses_is_reported(tmp_path, caplog):
         assert fused[0, 0].item() == pytest.approx(value)
         fuser.report()
         assert ("by 100% of the adapter's update" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_weights_keep_an_update_far_below_their_step(tmp_path, bits):
+    mx.random.seed(0)
+    matrix = Quantized(*mx.quantize(mx.random.normal((256, 512)), 64, bits), 64, bits)
+    a, b = mx.random.normal((512, 1)), mx.random.normal((1, 256))
+    scale = 0.02 * mx.abs(matrix.scales).mean().item()
+    write_adapter(tmp_path, Adapter(tmp_path, {"lm_head": LowRank(a, b, scale)}), "base", 1)
+    fused, again = (Fuser(tmp_path).fuse_quantized("lm_head.weight", matrix) for _ in range(2))
+    assert mx.array_equal(fused.weight, again.weight)
+    update, change = scale * (a @ b).T, fused.dense() - matrix.dense()
+    assert ((change * update).sum() / (update * update).sum()).item() == pytest.approx(1, abs=0.1)
 
 
 def test_an_adapter_of_version_1_loads(base):

@@ -169,6 +169,13 @@ def test_early_stopping_keeps_the_best_weights_across_a_resume(tmp_path):
     assert (last["steps"], last["saved_step"], last["val_loss"]) == (12, 12, 1.5)
 
 
+def test_a_solved_task_ends_its_run_for_good(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy.Toy, "solved", lambda _: True)
+    for first_step in (0, 3):
+        summary = fit(tmp_path, resume=True)
+        assert (summary["resumed_from_step"], summary["steps"]) == (first_step, 3)
+
+
 def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(tmp_path, unbroken):
     def poison(count, x, y, weights):
         return (x, y * math.nan, weights) if count == 8 else None

@@ -57,10 +57,11 @@ class Loop:
         # Through JSON, as the saved one has been.
         self._identity = json.loads(json.dumps({**task.identity, **settings.identity()}))
         self._stepper = Stepper(task, settings, group)
-        self._order = Order(task.size, settings.seed)
+        self._order = Order(task.size, settings.seed, shuffle=settings.batch_size < task.size)
         self._progress = Progress()
         self._best_weights: dict[str, mx.array] = {}
         self._saved_step = 0
+        self._solved = False
         self._save_after = time.monotonic() + _SECONDS_BETWEEN_SAVES
         self._timed_work, self._timed_seconds = 0, 0.0
 
@@ -88,6 +89,7 @@ class Loop:
                     loss = self._step(timed=progress.step > first_step)
                     display.advance(progress.step, loss, self._rate)
                     self._record(display)
+                    self._check_solved()
                     interrupts.agree(self._group)
                     if self._finished or interrupts.agreed or self._save_is_due:
                         self._save()
@@ -141,6 +143,9 @@ class Loop:
             }
             append_metrics(self._folder / METRICS, record | validation_fields(metrics))
 
+    def _check_solved(self) -> None:
+        self._solved = self._progress.step % self._eval_every == 0 and self._task.solved()
+
     def _validate(self) -> dict[str, Any] | None:
         progress = self._progress
         self._task.model.eval()
@@ -186,6 +191,7 @@ class Loop:
         self._best_weights, self._saved_step = checkpoint.best_weights, progress.step
         if progress.best_step == progress.step and self._settings.keep_best:
             self._best_weights = self._stepper.weights()
+        self._check_solved()
         verb = "The run finished at" if self._finished else "Resuming after"
         _LOGGER.info("%s step %s.", verb, f"{progress.step:,}")
 
@@ -213,10 +219,8 @@ class Loop:
 
     @property
     def _finished(self) -> bool:
-        patience = self._settings.patience or math.inf
-        return (
-            self._progress.step >= self._steps or self._progress.validations_since_best >= patience
-        )
+        stalled = self._progress.validations_since_best >= (self._settings.patience or math.inf)
+        return self._progress.step >= self._steps or self._solved or stalled
 
     @property
     def _save_is_due(self) -> bool:

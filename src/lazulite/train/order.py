@@ -15,16 +15,17 @@ class Order:
     needs. A batch may span two passes, which keeps every batch the same size.
     """
 
-    def __init__(self, size: int, seed: int) -> None:
+    def __init__(self, size: int, seed: int, shuffle: bool) -> None:
+        self._shuffle = shuffle
         self._size = size
         self._seed = seed
         self._epoch = -1
-        self._shuffled: NDArray[Any] = np.empty(0, np.int32)
+        self._shuffled: NDArray[Any] = np.arange(size, dtype=np.uint32)
 
     def take(self, position: int, count: int) -> NDArray[Any]:
         """The indices of the `count` examples from `position` on."""
         epoch, start = divmod(position, self._size)
-        if epoch != self._epoch:
+        if self._shuffle and epoch != self._epoch:
             # The odd factor keeps one seed's passes apart from those of the next seed.
             key = mx.random.key((self._seed + (epoch + 1) * 0x9E3779B97F4A7C15) % 2**64)
             self._epoch, self._shuffled = (

@@ -57,6 +57,10 @@ class Task(ABC):
         """Metrics on held-out data, if there is any. The lowest "loss" marks the best weights."""
         return None
 
+    def solved(self) -> bool:
+        """Whether more steps would change nothing, by the weights alone. It ends the run."""
+        return False
+
     def weights(self) -> dict[str, Any]:
         """The tree of the arrays that training changes, which a checkpoint holds."""
         return self.model.parameters()
