@@ -154,9 +154,10 @@ def round_with_feedback(w: mx.array, feedback: Feedback, scheme: Scheme) -> Pack
     importance = feedback.importance.reshape(-1, scheme.group_size, 1)
     grid = fit_grid(columns.reshape(by_group), importance, scheme, w.dtype)
     scales, biases = grid.scales.astype(mx.float32), grid.biases.astype(mx.float32)
-    columns, groups = columns[feedback.order], (feedback.order // scheme.group_size).tolist()
+    columns = columns[feedback.order]
+    groups: list[int] = (feedback.order // scheme.group_size).tolist()
     grids = [Grid(s, b, grid.lowest, grid.highest) for s, b in zip(scales, biases, strict=True)]
-    codes = []
+    codes: list[mx.array] = []
 
     def round_from(first: int, targets: mx.array) -> mx.array:
         """Round as many columns as `targets` has, and return their errors."""
