@@ -77,10 +77,8 @@ def test_logistic_regression_agrees_with_scikit_learn(reference, out, classes, l
     theirs.fit((inputs - mean) / scale, labels)
 
     data, folder = columns(inputs, labels), out()
-    summary = train_regression(
-        data, folder, l2=l2, class_weights=weights, validation_fraction=0, steps=500
-    )
-    assert summary["converged"]
+    summary = train_regression(data, folder, l2=l2, class_weights=weights, validation_fraction=0)
+    assert summary["converged"] and summary["steps"] < 1000
     slopes, intercepts = summary["coefficients"], summary["intercept"]
     if classes > 2:
         slopes, intercepts = list(slopes.values()), list(intercepts.values())
@@ -118,7 +116,9 @@ def test_dependent_columns_are_named_and_share_their_weight(fit, caplog):
 def test_separable_classes_are_reported(fit, caplog):
     inputs = np.arange(20.0)[:, None]
     assert not fit(inputs, inputs[:, 0] > 9, steps=100)["converged"]
-    assert "--l2" in caplog.messages[-1]
+    assert "separate without error" in caplog.messages[-1]
+    assert not fit(inputs, inputs[:, 0] > 9, steps=3, l2=0.001)["converged"]
+    assert "--resume --steps 15" in caplog.messages[-1]
     assert fit(inputs, inputs[:, 0] > 9, steps=300, l2=0.001)["converged"]
 
 
@@ -145,3 +145,11 @@ def test_a_longer_run_goes_on_to_the_same_bits(out):
     data["x0"][3:6] = 0
     with pytest.raises(ValueError, match="training data was"):
         train_regression(data, broken, steps=15, resume=True)
+
+
+def test_a_run_ends_at_its_solution_unless_steps_are_given(out):
+    inputs, signal, _ = problem(0)
+    data, folder = columns(inputs, signal), out()
+    assert train_regression(data, folder)["steps"] == 2
+    assert train_regression(data, folder, resume=True)["steps"] == 2
+    assert train_regression(data, folder, resume=True, steps=6)["steps"] == 6

@@ -100,12 +100,14 @@ Examples:
     help="Add this times the squared weights of the scaled columns to the mean loss.",
 )
 @training_options(
-    steps="10 for a number; up to 2000 for classes; 2000 with an --optimizer",
+    steps="until solved, up to 2000; 2000 with an --optimizer",
     epochs="as many as --steps take",
     batch_size="all rows",
     optimizer="accelerated gradient descent; adam with --batch-size",
     learning_rate="1; 0.05 with an --optimizer",
     schedule="constant; cosine with an --optimizer",
+    eval_every="2 for a number, 50 for classes",
+    log_every="1",
     keep_best="keep-last",
 )
 def regression(**flags: Any) -> None:

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 _LOGGER = logging.getLogger(__name__)
 _MOST_FEATURES = 4096
 _MOST_PARAMETERS = 2**28
-_CONVERGED = 1e-6
+# Norms of the gradient: one that deserves no warning, and one at which more steps are a waste.
+_CONVERGED, _SOLVED = 1e-6, 1e-10
 _SYNTHETIC_SHAPE, _SYNTHETIC_NOISE = (1000, 20), 0.01
 
 
@@ -55,7 +56,9 @@ def train_regression(
     reading, running = _sorted_options(options)
     # Steps of this size suit only the gradient of all rows, which has no noise.
     exact = running.get("batch_size") is None and running.get("optimizer") is None
-    defaults = RunSettings(batch_size=2**31, optimizer="adam", learning_rate=0.05, keep_best=False)
+    defaults = RunSettings(
+        steps=2000, batch_size=2**31, optimizer="adam", learning_rate=0.05, keep_best=False
+    )
     if exact:
         defaults = replace(defaults, optimizer="sgd", learning_rate=1.0, schedule="constant")
 
@@ -63,17 +66,23 @@ def train_regression(
         source, truth = _synthetic(run.settings.seed) if data is None else (data, None)
         task = _RegressionTask(Dataset.read(source, reading, run.settings.seed, linear=True), l2)
         if exact:
-            task.optimizer = Nesterov(run.settings.learning_rate)
-            task.identity = {**task.identity, "method": "accelerated gradient descent"}
-        steps = task.usual_steps() if exact else 2000
-        summary = run.fit(task, replace(defaults, steps=steps).updated(**running))
-        converged = task.slope() < _CONVERGED
-        if exact and not converged:
-            remedy = "Add --resume, and more --steps."
-            if task.classifies and not l2:
-                remedy = "If the classes can be told apart without error, they never will: add "
-                remedy += f"--l2 0.001. Otherwise add --resume --steps {5 * summary['steps']}."
-            _LOGGER.warning("The coefficients have not converged. %s", remedy)
+            task.solve_exactly(stops=running.get("steps") is None and running.get("epochs") is None)
+            gap = 50 if task.classifies else 2
+            defaults = replace(defaults, steps=task.most_steps(), eval_every=gap, log_every=1)
+        summary = run.fit(task, defaults.updated(**running))
+        separable = task.classifies and not l2 and task.makes_no_errors()
+        converged = not separable and task.slope() < _CONVERGED
+        if separable:
+            _LOGGER.warning(
+                "The classes separate without error, so the coefficients would grow without end. "
+                "Add a penalty, such as --l2 0.001."
+            )
+        elif exact and not converged:
+            _LOGGER.warning(
+                "The coefficients have not converged. Go on with --resume --steps %d, "
+                "or train again with a larger --l2.",
+                5 * summary["steps"],
+            )
 
     summary |= task.dataset.summary() | task.predictor().coefficients() | {"converged": converged}
     if isinstance(target := task.dataset.preprocessing.target, Classes):
@@ -182,6 +191,7 @@ class _MLPTask(_TableTask):
 
 class _RegressionTask(_TableTask):
     model: Whitened
+    _stops = False
 
     def __init__(self, dataset: Dataset, l2: float) -> None:
         super().__init__(dataset)
@@ -197,12 +207,24 @@ class _RegressionTask(_TableTask):
             total = total + weight * self.l2 * mx.square(self.model.regression().weight).sum()
         return total, weight
 
-    def usual_steps(self) -> int:
-        """Enough for least squares; for classes more, as far as the size of the data allows."""
+    def solve_exactly(self, stops: bool) -> None:
+        """Use the optimizer for steps on all rows. With `stops`, a solution ends the run."""
+        self.optimizer, self._stops = Nesterov(1.0), stops
+        self.identity = {**self.identity, "method": "accelerated gradient descent"}
+
+    def solved(self) -> bool:
+        return self._stops and self.slope() < _SOLVED
+
+    def most_steps(self) -> int:
+        """Plenty for least squares; for classes more, as far as the size of the data allows."""
         if not self.classifies:
             return 10
         work = self.inputs.size * (4 + self.dataset.preprocessing.outputs)
         return min(max(round(2e10 / work), 300), 2000)
+
+    def makes_no_errors(self) -> bool:
+        """Whether every training row gets its class."""
+        return bool((as_logits(self.model(self.inputs)).argmax(1) == self.targets).all())
 
     def slope(self) -> float:
         """The norm of the gradient over all rows, which is 0 at the solution."""
