@@ -127,12 +127,20 @@ class Recipe:
     def _fused(
         self, fuser: Fuser, name: str, tensor: Tensor, scheme: Scheme | None, dtype: mx.Dtype
     ) -> Tensor:
-        if scheme is None and isinstance(tensor, Quantized) and not self.dequantize:
+        dense = _dense(tensor, mx.float32)
+        if scheme is None and (self.dequantize or isinstance(tensor, mx.array)):
+            return fuser.fuse(name, dense, dtype)
+        fused = fuser.fuse(name, dense, mx.float32)
+        if isinstance(tensor, Quantized) and (scheme is None or _has(tensor, scheme)):
+            # An update below half a step would be rounded away; a larger one needs new scales.
+            steps = tensor.scales.astype(mx.float32)
+            if mx.square(fused - dense).mean() < mx.square(steps / 2).mean():
+                return self._converted_tensor(
+                    name, fuser.fuse_quantized(name, tensor), scheme, dtype
+                )
             symmetric = self.layout == "gguf"
             scheme = Scheme(tensor.bits, 32 if symmetric else tensor.group_size, symmetric)
-        if scheme is None:
-            return fuser.fuse(name, _dense(tensor, mx.float32), dtype)
-        fused = fuser.fuse(name, _dense(tensor, mx.float32), mx.float32)
+        assert scheme is not None
         stored = _quantized(fused, scheme, dtype)
         fuser.note_stored(name, fused, stored.dense())
         return stored

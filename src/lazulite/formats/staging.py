@@ -111,11 +111,10 @@ def _swapped(draft: Path, target: Path, kept: set[str]) -> bool:
             os.link(target / name, draft / name, follow_symlinks=False)
         library, first, second = ctypes.CDLL(None), os.fsencode(draft), os.fsencode(target)
         exchange, current_folder = 2, -100
-        status: int
         if sys.platform == "darwin":
             status = library.renamex_np(first, second, exchange)
         else:
             status = library.renameat2(current_folder, first, current_folder, second, exchange)
     except (OSError, AttributeError):
         return False
-    return status == 0
+    return not status
