@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", choices=["q4", "q8"])
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -85,16 +86,19 @@ def main() -> None:
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     if preset:
         base = convert(base, folder / "base", quantize=preset, force=True).path
-    print(train_llama(data, adapter, model=base, lora=True, steps=20, resume=True))
+    print(train_llama(data, adapter, model=base, lora=True, steps=arguments.steps, resume=True))
 
     count_followed("without the adapter", ours(base))
     count_followed("with the adapter", ours(base, adapter))
     fused = convert(base, folder / "fused", adapter_path=adapter, force=True).path
     count_followed("fused", ours(fused))
-    gguf = convert(base, folder / "fused.gguf", adapter_path=adapter, quantize=preset, force=True)
-    count_followed("fused into GGUF", ours(gguf.path))
-    if importlib.util.find_spec("llama_cpp"):
-        count_followed("that GGUF in llama.cpp", llama_cpp(gguf.path))
+    for again in dict.fromkeys([None, preset]):
+        gguf = convert(
+            base, folder / "fused.gguf", adapter_path=adapter, quantize=again, force=True
+        )
+        count_followed(f"GGUF, --quantize {again}" if again else "fused into GGUF", ours(gguf.path))
+        if importlib.util.find_spec("llama_cpp"):
+            count_followed("that GGUF in llama.cpp", llama_cpp(gguf.path))
 
 
 if __name__ == "__main__":
