@@ -19,6 +19,7 @@ LAYERS = [
     {"models"},
     {"text"},
     {"train", "convert", "doctor"},
+    {"loading"},
     {"commands"},
     {"cli"},
 ]

@@ -73,6 +73,15 @@ void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool acc
   }
 }
 
+// Packing pays unless few rows share it and a panel fits the first-level cache where it lies. Rows
+// a large power of two apart would all fall into the same few of that cache's sets.
+template <typename T>
+bool is_worth_packing(const Matrix& a, const Matrix& b) {
+  const bool is_readable = b.dtype == dtype_of<T> && b.column_stride == 1;
+  const bool collides = b.rows > 32 && b.row_stride * sizeof(T) % 256 == 0;
+  return !is_readable || collides || a.rows > 48 || b.rows > 256;
+}
+
 // One thread's part of the product.
 template <typename T, typename Right>
 void multiply_block(const Matrix& c, const Matrix& a, const Right& b) {
@@ -141,6 +150,13 @@ void multiply_here(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
   if (a.rows <= kFewRows && a.column_stride == 1) {
     if (b.row_stride == 1) return kernels.dot_columns(c, a, b, accumulate);
     if (b.column_stride == 1) return kernels.combine_rows(c, a, b, accumulate);
+  }
+  if (!is_worth_packing<T>(a, b)) {
+    const int64_t whole = b.columns / kernels.panel_width * kernels.panel_width;
+    kernels.multiply_unpacked(c.column_block(0, whole), a, b.column_block(0, whole), accumulate);
+    if (whole == b.columns) return;
+    return multiply_packing<T>(c.column_block(whole, c.columns), a,
+                               b.column_block(whole, b.columns), accumulate);
   }
   multiply_packing<T>(c, a, b, accumulate);
 }

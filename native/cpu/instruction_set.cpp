@@ -2,6 +2,12 @@
 
 #include <atomic>
 
+#if defined(LAZULITE_HAS_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(LAZULITE_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "base/errors.h"
 
 namespace lazulite::cpu {
@@ -18,8 +24,32 @@ INSTRUCTION_SET(portable)
 #ifdef LAZULITE_HAS_AVX2
 INSTRUCTION_SET(avx2)
 #endif
+#ifdef LAZULITE_HAS_NEON
+INSTRUCTION_SET(neon)
+// Only the quantized loops use the dot-product extension.
+namespace neon_dotprod {
+LAZULITE_DECLARE_LOOPS
+constinit const InstructionSet kSet{
+    "neon_dotprod",  neon::kElementwiseLoops, neon::kReductionLoops, neon::kMatrixLoops,
+    neon::kRowLoops, kQuantizedLoops,         kQuantizedTileLoops};
+}  // namespace neon_dotprod
+#endif
 
 namespace {
+
+#ifdef LAZULITE_HAS_NEON
+bool has_dot_products() {
+#if defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+#elif defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+#endif
 
 // Best first.
 std::vector<const InstructionSet*> supported() {
@@ -28,6 +58,10 @@ std::vector<const InstructionSet*> supported() {
   __builtin_cpu_init();
   // Every CPU with these two has F16C as well, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2::kSet);
+#endif
+#ifdef LAZULITE_HAS_NEON
+  if (has_dot_products()) sets.push_back(&neon_dotprod::kSet);
+  sets.push_back(&neon::kSet);
 #endif
   sets.push_back(&portable::kSet);
   return sets;

@@ -88,6 +88,9 @@ struct MatrixLoops {
   // Lays `b` out as panels of `panel_width` columns, each row-major and padded with zeros.
   void (*pack)(T* panels, const Matrix& b);
   void (*multiply_packed)(const Matrix& c, const Matrix& a, const T* panels, bool accumulate);
+  // The same with the panels read from `b` itself, which holds T in contiguous rows of whole
+  // panels.
+  void (*multiply_unpacked)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
   // For a few contiguous rows of `a`, reading `b` once, where it lies. The first needs contiguous
   // columns in `b`, and the second contiguous rows.
   void (*dot_columns)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
@@ -107,6 +110,8 @@ struct Activations {
   // Room for `padded` values, and for 16 groups more than there are.
   int16_t* values;
   float *scales, *sums;
+  // Round to 8 bits instead. Only for 4-bit codes, whose products with bytes add up in 16 bits.
+  bool as_bytes = false;
 
   static constexpr int64_t padded(int64_t count) { return (count + 127) / 128 * 128; }
 };
@@ -126,7 +131,7 @@ struct QuantizedLoops {
 };
 
 struct QuantizedTileLoops {
-  // Rounds whole groups of activations to 16 bits, leaving them in their order.
+  // Rounds whole groups of activations to integers, leaving them in their order.
   void (*narrow)(const Activations& target, const float* x, int64_t groups, int64_t group_size);
   // Adds activations times codes times scales to `c`. In `pairs` and `panels`, each float's place
   // holds two 16-bit integers. `panels` and `scales` are packed as for a dense product.

@@ -10,12 +10,17 @@ template <typename T, typename Finish>
 void for_each_exponentiated_row(const Call& call, Finish finish) {
   const Tensor logits = row_major(call.input(0));
   const int64_t width = logits.size(-1);
-  parallel_ranges(row_count(logits), kWorkPerElement * width, [&](int64_t begin, int64_t end) {
-    const RowAccess<T> rows(logits);
-    const Scratch<T> buffer(width);
-    for (int64_t row = begin; row < end; ++row) {
-      const T* x = rows.read(row);
-      finish(row, x, buffer.data(), Exponentials<T>::of(buffer.data(), x, width));
+  const int64_t rows = row_count(logits), pieces = piece_count(rows, kWorkPerElement * width);
+  // All is set aside first, since `finish` may write over donated logits.
+  const Scratch<T> buffers(2 * pieces * width);
+  const Loop widen = loops().elementwise.cast(logits.dtype, dtype_of<T>);
+  parallel_for(pieces, [&](int64_t piece) {
+    T* const exponentials = &buffers[2 * piece * width];
+    for (int64_t row = rows * piece / pieces; row < rows * (piece + 1) / pieces; ++row) {
+      T* x = reinterpret_cast<T*>(logits.at(row * width));
+      if (logits.dtype != dtype_of<T>)
+        widen(x = exponentials + width, width, logits.at(row * width));
+      finish(row, x, exponentials, Exponentials<T>::of(exponentials, x, width));
     }
   });
 }
@@ -82,7 +87,7 @@ void cross_entropy_backward(const Call& call) {
   const Tensor targets = checked_targets(call);
   const Tensor cotangents = row_major(call.input(2));
   Tensor& result = call.output();
-  result.allocate();
+  call.donate_or_allocate(0, result);
   dispatch_real(result.dtype, [&]<typename T>() {
     for_each_exponentiated_row<T>(
         call, [&](int64_t row, const T*, T* values, Exponentials<T> total) {

@@ -603,5 +603,6 @@ def instruction_sets() -> list[str]:
     """Those that this CPU runs, best first. `LAZULITE_ISA` forces one at start-up."""
 
 def set_instruction_set(name: str) -> None: ...
+def set_quantized_activation_bits(bits: int) -> int: ...
 def set_fusion(enabled: builtins.bool) -> bool:
     """Switches elementwise fusion, which changes no bit, and returns the former setting."""

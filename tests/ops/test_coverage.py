@@ -20,7 +20,7 @@ NOT_OPS = {
     "new_stream new_thread_local_stream new_thread_unsafe_stream set_default_device "
     "set_default_stream stream synchronize",
     "evaluation": "async_eval eval export_to_dot get_num_threads instruction_set instruction_sets "
-    "profile set_num_threads",
+    "profile set_num_threads set_quantized_activation_bits",
     "memory": "clear_cache get_active_memory get_array_buffer_size get_cache_memory "
     "get_copied_bytes get_memory_limit get_peak_memory reset_peak_memory set_cache_limit "
     "set_memory_limit set_wired_limit",

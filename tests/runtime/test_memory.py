@@ -110,6 +110,15 @@ def test_a_plan_keeps_no_wide_copy_of_a_captured_weight():
     assert mx.get_active_memory() - before < BYTES
 
 
+def test_the_gradient_of_cross_entropy_takes_the_place_of_its_logits():
+    logits = evaluated(mx.zeros((512, 512)))
+    targets = mx.arange(512)
+    gradient = mx.grad(lambda x: mx.fast.cross_entropy(x, targets).sum())(logits)
+    del logits
+    assert extra_peak(gradient) == 0
+    np.testing.assert_allclose(gradient, 1 / 512 - np.eye(512))
+
+
 def test_an_export_pins_its_memory():
     x = evaluated(mx.ones(COUNT))
     exported = np.asarray(x)

@@ -101,14 +101,15 @@ void pack(T* panels, const Matrix& b) {
 // sixteen registers.
 template <typename T, int Rows>
 [[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
-                                     bool accumulate) {
+                                     int64_t panel_stride, bool accumulate) {
   Vector<T> left[Rows] = {}, right[Rows] = {};
   const T* column = a.as<T>();
   const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
   LAZULITE_UNROLL
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * c_stride, 1);
-  const T* const end = panel + a.columns * kPanelWidth<T>;
-  _Pragma("GCC unroll 4") for (; panel != end; panel += kPanelWidth<T>, column += column_stride) {
+
+  _Pragma("GCC unroll 4") for (int64_t k = a.columns; k > 0;
+                               --k, panel += panel_stride, column += column_stride) {
     const Vector<T> b_left = load(panel), b_right = load(panel + kLanes<T>);
     LAZULITE_UNROLL
     for (int i = 0; i < Rows; ++i) {
@@ -129,11 +130,12 @@ void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accu
   constexpr int kWidth = kPanelWidth<T>;
   int64_t j = 0;
   for (; j + kWidth <= c.columns; j += kWidth) {
-    multiply_tile<T, Rows>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, accumulate);
+    multiply_tile<T, Rows>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth,
+                           accumulate);
   }
   if (j == c.columns) return;
   T edge[Rows][kWidth];
-  multiply_tile<T, Rows>(edge[0], kWidth, a, panels + j * a.columns, false);
+  multiply_tile<T, Rows>(edge[0], kWidth, a, panels + j * a.columns, kWidth, false);
   for (int i = 0; i < Rows; ++i) {
     T* target = c.as<T>() + i * c.row_stride + j;
     for (int64_t n = 0; n < c.columns - j; ++n)
@@ -149,6 +151,20 @@ void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool acc
     dispatch_count<kRows>(a.rows - i, [&]<int Rows>() {
       multiply_strip<T, Rows>(c.row_block(i, Rows), a.row_block(i, Rows), panels, accumulate);
     });
+  }
+}
+
+// Here a panel stays in the first-level cache, while the few strips of `a` pass it.
+template <typename T>
+void multiply_unpacked(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  constexpr int kRows = MatrixLoops<T>::kTileRows;
+  for (int64_t j = 0; j < b.columns; j += kPanelWidth<T>) {
+    for (int64_t i = 0; i < a.rows; i += kRows) {
+      dispatch_count<kRows>(a.rows - i, [&]<int Rows>() {
+        multiply_tile<T, Rows>(c.row_block(i, Rows).template as<T>() + j, c.row_stride,
+                               a.row_block(i, Rows), b.as<T>() + j, b.row_stride, accumulate);
+      });
+    }
   }
 }
 
@@ -292,8 +308,8 @@ void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumu
 }
 
 template <typename T>
-constexpr MatrixLoops<T> kLoops{kPanelWidth<T>, pack<T>, multiply_packed<T>, dot_columns<T>,
-                                combine_rows<T>};
+constexpr MatrixLoops<T> kLoops{kPanelWidth<T>,       pack<T>,        multiply_packed<T>,
+                                multiply_unpacked<T>, dot_columns<T>, combine_rows<T>};
 
 }  // namespace
 

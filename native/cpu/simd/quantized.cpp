@@ -46,9 +46,18 @@ template <int Bits>
   return spread_to_bytes<Bits>(load(words));
 }
 
+void unpack_nibbles(uint8_t* codes, const uint8_t* packed, int64_t count) {
+  LAZULITE_INDEPENDENT
+  for (int64_t i = 0; i < count / 2; ++i) {
+    codes[2 * i] = packed[i] & 15;
+    codes[2 * i + 1] = packed[i] >> 4;
+  }
+}
+
 void unpack(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits) {
   dispatch_bits(bits, [&]<int Bits>() {
     if constexpr (Bits == 8) return void(std::memcpy(codes, packed, count));
+    if constexpr (Bits == 4) return unpack_nibbles(codes, packed, count);
     int64_t i = 0;
     for (; (count - i - kVectorBytes) * Bits >= 64; i += kVectorBytes) {
       store(reinterpret_cast<uint64_t*>(codes + i), load_as_bytes<Bits>(packed + i / 8 * Bits));
@@ -89,6 +98,116 @@ constexpr int kPlanes = 16 / kLaneBits<Bits>;
 template <int Bits>
 constexpr int kStepCodes = kLanes<int16_t> * kPlanes<Bits>;
 
+// A step's codes, each in kLaneBits bits.
+template <int Bits, typename Lane>
+[[gnu::always_inline]] inline Vector<Lane> load_step(const uint8_t* packed) {
+  if constexpr (Bits == kLaneBits<Bits>) {
+    return load(reinterpret_cast<const Lane*>(packed));
+  } else {
+    return reinterpret_cast<Vector<Lane>>(load_as_bytes<Bits>(packed));
+  }
+}
+
+template <int Bits, typename Lanes>
+[[gnu::always_inline]] inline Lanes plane_of(Lanes lanes, int plane) {
+  return (lanes >> (plane * kLaneBits<Bits>)) & ((1 << kLaneBits<Bits>)-1);
+}
+
+#ifndef LAZULITE_DOT_QUADS
+
+template <int Bits>
+[[gnu::always_inline]] inline void arrange_step(int16_t* step) {
+  int16_t natural[kLanes<int16_t>][kPlanes<Bits>];
+  std::memcpy(natural, step, sizeof natural);
+  for (int lane = 0; lane < kLanes<int16_t>; ++lane) {
+    LAZULITE_UNROLL
+    for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
+      step[plane * kLanes<int16_t> + lane] = natural[lane][plane];
+    }
+  }
+}
+
+// In each lane, the sum over one word's codes of code times activation.
+template <int Bits>
+[[gnu::always_inline]] inline Vector<float> dot_step(const uint8_t* packed, const int16_t* x) {
+  const Vector<uint16_t> lanes = load_step<Bits, uint16_t>(packed);
+  Vector<int32_t> sums{};
+  LAZULITE_UNROLL
+  for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
+    const Vector<uint16_t> codes = plane_of<Bits>(lanes, plane);
+    sums += dot_pairs(reinterpret_cast<Vector<int16_t>>(codes), load(x + plane * kLanes<int16_t>));
+  }
+  return __builtin_convertvector(sums, Vector<float>);
+}
+
+#else
+
+// With dot products of bytes, the lanes are bytes. An activation is 256 times its signed high byte
+// plus its unsigned low byte, so two products give the very sums that 16-bit lanes give.
+template <int Bits>
+struct SplitStep {
+  static constexpr int kBytePlanes = kPlanes<Bits> / 2;
+  int8_t high[kBytePlanes][kVectorBytes];
+  uint8_t low[kBytePlanes][kVectorBytes];
+};
+
+template <int Bits>
+[[gnu::always_inline]] inline void arrange_step(int16_t* step) {
+  SplitStep<Bits> split;
+  for (int lane = 0; lane < kVectorBytes; ++lane) {
+    LAZULITE_UNROLL
+    for (int plane = 0; plane < split.kBytePlanes; ++plane) {
+      const int16_t value = step[lane * split.kBytePlanes + plane];
+      split.high[plane][lane] = static_cast<int8_t>(value >> 8);
+      split.low[plane][lane] = static_cast<uint8_t>(value);
+    }
+  }
+  std::memcpy(step, &split, sizeof split);
+}
+
+template <int Bits>
+[[gnu::always_inline]] inline Vector<float> dot_step(const uint8_t* packed, const int16_t* x) {
+  constexpr int kBytePlanes = SplitStep<Bits>::kBytePlanes;
+  // Both sides of a product are signed or neither is, so 8-bit codes are shifted into the signed
+  // range. What that adds depends on the activations alone, and all streams share it.
+  constexpr int8_t kOffset = Bits == 8 ? -128 : 0;
+  const auto& split = *reinterpret_cast<const SplitStep<Bits>*>(x);
+  const Vector<uint8_t> lanes = load_step<Bits, uint8_t>(packed);
+  Vector<int32_t> sums{};
+  if constexpr (kOffset != 0) sums = -add_dot_quads(sums, splat(kOffset), load(split.high[0]));
+  LAZULITE_UNROLL
+  for (int plane = 0; plane < kBytePlanes; ++plane) {
+    const auto codes = reinterpret_cast<Vector<int8_t>>(plane_of<Bits>(lanes, plane));
+    sums = add_dot_quads(sums, codes + kOffset, load(split.high[plane]));
+  }
+  sums <<= 8;
+  LAZULITE_UNROLL
+  for (int plane = 0; plane < kBytePlanes; ++plane) {
+    sums = add_dot_quads(sums, plane_of<Bits>(lanes, plane), load(split.low[plane]));
+  }
+  return __builtin_convertvector(sums, Vector<float>);
+}
+
+#endif
+
+// With activations of 8 bits, a step's bytes meet its low nibbles and then its high ones.
+[[gnu::always_inline]] inline void arrange_byte_step(int16_t* step) {
+  int8_t planes[2][kVectorBytes];
+  for (int lane = 0; lane < kVectorBytes; ++lane) {
+    planes[0][lane] = static_cast<int8_t>(step[2 * lane]);
+    planes[1][lane] = static_cast<int8_t>(step[2 * lane + 1]);
+  }
+  std::memcpy(step, planes, sizeof planes);
+}
+
+[[gnu::always_inline]] inline Vector<float> dot_byte_step(const uint8_t* packed, const int16_t* x) {
+  const Vector<uint16_t> lanes = load_step<4, uint16_t>(packed);
+  const Vector<uint8_t> nibbles[2] = {reinterpret_cast<Vector<uint8_t>>(lanes & 0x0f0f),
+                                      reinterpret_cast<Vector<uint8_t>>((lanes >> 4) & 0x0f0f)};
+  return __builtin_convertvector(dot_octets(nibbles, reinterpret_cast<const int8_t*>(x)),
+                                 Vector<float>);
+}
+
 void prepare(const Activations& target, const float* x, const Quantized& w) {
   const int64_t padded = Activations::padded(w.columns), groups = w.columns / w.group_size;
   std::fill(target.values + w.columns, target.values + padded, 0);
@@ -98,39 +217,13 @@ void prepare(const Activations& target, const float* x, const Quantized& w) {
   dispatch_bits(w.bits, [&]<int Bits>() {
     for (int16_t* step = target.values; step < target.values + w.columns;
          step += kStepCodes<Bits>) {
-      int16_t natural[kLanes<int16_t>][kPlanes<Bits>];
-      std::memcpy(natural, step, sizeof natural);
-      for (int lane = 0; lane < kLanes<int16_t>; ++lane) {
-        LAZULITE_UNROLL
-        for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
-          step[plane * kLanes<int16_t> + lane] = natural[lane][plane];
-        }
-      }
+      target.as_bytes ? arrange_byte_step(step) : arrange_step<Bits>(step);
     }
   });
 }
 
-// In each lane, the sum over one word's codes of code times activation.
-template <int Bits>
-[[gnu::always_inline]] inline Vector<float> dot_step(const uint8_t* packed, const int16_t* x) {
-  Vector<uint16_t> lanes;
-  if constexpr (Bits == kLaneBits<Bits>) {
-    lanes = load(reinterpret_cast<const uint16_t*>(packed));
-  } else {
-    lanes = reinterpret_cast<Vector<uint16_t>>(load_as_bytes<Bits>(packed));
-  }
-  Vector<int32_t> sums{};
-  LAZULITE_UNROLL
-  for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
-    const Vector<uint16_t> codes =
-        (lanes >> (plane * kLaneBits<Bits>)) & ((1 << kLaneBits<Bits>)-1);
-    sums += dot_pairs(reinterpret_cast<Vector<int16_t>>(codes), load(x + plane * kLanes<int16_t>));
-  }
-  return __builtin_convertvector(sums, Vector<float>);
-}
-
 // Whole vectors are read, so this runs past the end of each row, where the activations are zero.
-template <int Bits, typename Scale>
+template <int Bits, typename Scale, auto dot>
 void dot_streams(float (&totals)[kStreams], const Activations& x, const Quantized& w,
                  const int64_t (&rows)[kStreams]) {
   constexpr int kStepBytes = kStepCodes<Bits> * Bits / 8;
@@ -165,8 +258,7 @@ void dot_streams(float (&totals)[kStreams], const Activations& x, const Quantize
       LAZULITE_UNROLL
       for (int s = 0; s < kStreams; ++s) {
         __builtin_prefetch(codes[s] + at + kAhead);
-        sums[s] = multiply_add(dot_step<Bits>(codes[s] + at, values),
-                               pick_lanes(factors[s], owners), sums[s]);
+        sums[s] = multiply_add(dot(codes[s] + at, values), pick_lanes(factors[s], owners), sums[s]);
       }
       values += kStepCodes<Bits>;
     }
@@ -176,7 +268,7 @@ void dot_streams(float (&totals)[kStreams], const Activations& x, const Quantize
 
 // As in the dense kernel, distant rows make several sequential streams.
 void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
-  const auto run = [&]<int Bits, typename Scale>() {
+  const auto run = [&]<int Bits, typename Scale, auto dot>() {
     const int64_t spacing = (c.columns + kStreams - 1) / kStreams;
     for (int64_t j = 0; j < spacing; ++j) {
       int64_t rows[kStreams];
@@ -184,17 +276,17 @@ void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t
         rows[s] = first_row + std::min(j + s * spacing, c.columns - 1);
       for (int64_t i = 0; i < c.rows; ++i) {
         float totals[kStreams];
-        dot_streams<Bits, Scale>(totals, x[i], w, rows);
+        dot_streams<Bits, Scale, dot>(totals, x[i], w, rows);
         for (int s = 0; s < kStreams; ++s)
           c.as<float>()[i * c.row_stride + rows[s] - first_row] = totals[s];
       }
     }
   };
-  dispatch_bits(w.bits, [&]<int Bits>() {
-    if constexpr (Bits != 1 && Bits != 7) {
-      dispatch_scales(w.scale_dtype,
-                      [&]<typename Scale>() { run.template operator()<Bits, Scale>(); });
-    }
+  dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
+    if (x->as_bytes) return run.template operator()<4, Scale, dot_byte_step>();
+    dispatch_bits(w.bits, [&]<int Bits>() {
+      if constexpr (Bits != 1 && Bits != 7) run.template operator()<Bits, Scale, dot_step<Bits>>();
+    });
   });
 }
 

@@ -21,19 +21,19 @@ float largest_magnitude(const float* x, int64_t count) {
 
 template <int GroupSize>
 void narrow_groups(const Activations& target, const float* x, int64_t groups) {
-  constexpr float kLargest = 32767;
+  const float largest = target.as_bytes ? 127 : 32767;
   int16_t* values = target.values;
   for (int64_t group = 0; group < groups; ++group, x += GroupSize, values += GroupSize) {
     const float peak = largest_magnitude(x, GroupSize);
-    const float factor = peak > 0x1p-100f ? kLargest / peak : 0;
+    const float factor = peak > 0x1p-100f ? largest / peak : 0;
     int32_t total = 0;
     _Pragma("GCC unroll 2") for (int i = 0; i < GroupSize; ++i) {
       const int32_t rounded = math::nearest_integer(x[i], factor).integer;
       values[i] = static_cast<int16_t>(rounded);
       total += rounded;
     }
-    target.scales[group] = peak / kLargest;
-    target.sums[group] = peak / kLargest * total;
+    target.scales[group] = peak / largest;
+    target.sums[group] = peak / largest * total;
   }
 }
 

@@ -6,10 +6,13 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(LAZULITE_NEON)
+#include <arm_neon.h>
 #endif
 
 // The vector layer: the one file that knows which instruction set is being compiled. The portable
-// build uses the compiler's generic 16-byte vectors, which become SSE2 or NEON.
+// build uses the compiler's generic 16-byte vectors, which become SSE2 or NEON. As every aarch64
+// build defines __ARM_NEON, the NEON branch has a macro of its own.
 
 // Tells the vectorizer that an output is either apart from each input or exactly on it.
 #ifdef __clang__
@@ -102,6 +105,16 @@ inline Vector<int32_t> dot_pairs(Vector<int16_t> a, Vector<int16_t> b) {
       _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
 }
 
+// In each 32-bit lane, the sum of its eight bytes' products. The codes are below 16.
+inline Vector<int32_t> dot_octets(const Vector<uint8_t> (&codes)[2], const int8_t* x) {
+  const auto products = [&](int half) {
+    return _mm256_maddubs_epi16(reinterpret_cast<__m256i>(codes[half]),
+                                reinterpret_cast<__m256i>(load(x + half * kVectorBytes)));
+  };
+  return dot_pairs(reinterpret_cast<Vector<int16_t>>(_mm256_add_epi16(products(0), products(1))),
+                   splat<int16_t>(1));
+}
+
 inline void transpose(Vector<float> (&rows)[8]) {
   Vector<float> pairs[8], quads[8];
   LAZULITE_UNROLL
@@ -127,6 +140,76 @@ inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
   const __m256 mixed = _mm256_hadd_ps(_mm256_hadd_ps(vectors[0], vectors[1]),
                                       _mm256_hadd_ps(vectors[2], vectors[3]));
   _mm_storeu_ps(sums, _mm256_castps256_ps128(mixed) + _mm256_extractf128_ps(mixed, 1));
+}
+
+#elif defined(LAZULITE_NEON)
+
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return vfmaq_f32(c, a, b);
+}
+inline Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vector<double> c) {
+  return vfmaq_f64(c, a, b);
+}
+
+inline uint16x4_t load_halves(const void* from) {
+  return vld1_u16(static_cast<const uint16_t*>(from));
+}
+inline Vector<float> load(const Float16* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)));
+}
+inline Vector<float> load(const BFloat16* from) {
+  return vreinterpretq_f32_u32(vshll_n_u16(load_halves(from), 16));
+}
+inline void store(Float16* to, Vector<float> vector) {
+  vst1_u16(reinterpret_cast<uint16_t*>(to), vreinterpret_u16_f16(vcvt_f16_f32(vector)));
+}
+
+inline Vector<float> load_as_floats(const uint8_t* from) {
+  uint32_t bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes)))));
+}
+
+inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3}; }
+
+// The table instruction picks bytes, and those of lane n are 4n to 4n + 3.
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  const uint8x16_t bytes = vreinterpretq_u8_s32(lanes * 0x04040404 + 0x03020100);
+  return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(vector), bytes));
+}
+
+inline Vector<int32_t> dot_pairs(Vector<int16_t> a, Vector<int16_t> b) {
+  return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
+#ifdef LAZULITE_DOT_QUADS
+// Multiplies bytes, and adds the products of each four neighbours to a lane of `sums`.
+inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<int8_t> a, Vector<int8_t> b) {
+  return vdotq_s32(sums, a, b);
+}
+inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<uint8_t> a, Vector<uint8_t> b) {
+  return vreinterpretq_s32_u32(vdotq_u32(vreinterpretq_u32_s32(sums), a, b));
+}
+#endif
+
+// Interleaving the upper rows with the lower ones twice is a transposition.
+inline void transpose(Vector<float> (&rows)[4]) {
+  const float32x4x2_t even = vzipq_f32(rows[0], rows[2]), odd = vzipq_f32(rows[1], rows[3]);
+  LAZULITE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    rows[2 * half] = vzip1q_f32(even.val[half], odd.val[half]);
+    rows[2 * half + 1] = vzip2q_f32(even.val[half], odd.val[half]);
+  }
+}
+inline void transpose(Vector<double> (&rows)[2]) {
+  const Vector<double> first = vzip1q_f64(rows[0], rows[1]);
+  rows[1] = vzip2q_f64(rows[0], rows[1]);
+  rows[0] = first;
+}
+
+inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
+  store(sums, vpaddq_f32(vpaddq_f32(vectors[0], vectors[1]), vpaddq_f32(vectors[2], vectors[3])));
 }
 
 #else
@@ -160,6 +243,23 @@ inline Vector<int32_t> dot_pairs(Vector<int16_t> a, Vector<int16_t> b) {
   return (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
 }
 
+#endif
+
+#ifndef __AVX2__
+inline Vector<int32_t> dot_octets(const Vector<uint8_t> (&codes)[2], const int8_t* x) {
+  Vector<int32_t> sums{};
+  LAZULITE_UNROLL
+  for (int half = 0; half < 2; ++half, x += kVectorBytes) {
+#ifdef LAZULITE_DOT_QUADS
+    sums = add_dot_quads(sums, reinterpret_cast<Vector<int8_t>>(codes[half]), load(x));
+#else
+    const auto a = reinterpret_cast<Vector<int16_t>>(codes[half]);
+    const auto b = reinterpret_cast<Vector<int16_t>>(load(x));
+    sums += dot_pairs(a & 15, b << 8 >> 8) + dot_pairs(a >> 8, b >> 8);
+#endif
+  }
+  return sums;
+}
 #endif
 
 // Zero in the lanes where `mask`, the result of a comparison, is false.

@@ -3,11 +3,21 @@
 from operator import index
 
 from lazulite import _native
-from lazulite._native import Dtype, array, as_array, bfloat16, float16, float32, uint8, uint32
+from lazulite._native import (
+    Dtype,
+    array,
+    as_array,
+    bfloat16,
+    float16,
+    float32,
+    set_quantized_activation_bits,
+    uint8,
+    uint32,
+)
 from lazulite.core._elementwise import abs, maximum, minimum, rint, where
 from lazulite.core._op import StreamOrDevice, op
 
-__all__ = ["dequantize", "quantize", "quantized_matmul"]
+__all__ = ["dequantize", "quantize", "quantized_matmul", "set_quantized_activation_bits"]
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
