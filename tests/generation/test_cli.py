@@ -43,6 +43,17 @@ def expected_tokens(loaded, prompt, **options):
     return [p.token for p in lazulite.stream_generate(*loaded, prompt, max_tokens=10, **options)]
 
 
+def test_activation_bits_last_as_long_as_the_command(generate, monkeypatch):
+    original, chosen = mx.set_quantized_activation_bits, []
+    monkeypatch.setattr(
+        mx, "set_quantized_activation_bits", lambda bits: chosen.append(bits) or original(bits)
+    )
+    generate("-p", "Hi")
+    generate("-p", "Hi", "--activation-bits", 16)
+    assert chosen == [8, 16, 16, 16]
+    assert original(16) == 16
+
+
 def test_text_goes_to_stdout_and_figures_to_stderr(run, greeter):
     result = run("generate", "--model", greeter, "--prompt", "Hi")
     assert (result.exit_code, result.stdout) == (0, "Hello €\n")

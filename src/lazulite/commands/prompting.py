@@ -144,6 +144,12 @@ prompting_options = options(
         show_default="as stored",
         help="Quantize the weights as they load. `lazulite convert` does it once for all.",
     ),
+    click.option(
+        "--activation-bits",
+        type=click.Choice([8, 16]),
+        default=8,
+        help="What decoding rounds activations to, before it multiplies them by 4-bit weights.",
+    ),
     click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to apply."),
     compute_options,
 )
@@ -170,6 +176,7 @@ class Request:
     tokenizer: str | None
     dtype: str | None
     quantize: str | None
+    activation_bits: int
     adapter_path: str | None
     threads: int | None
     device: str
@@ -220,9 +227,12 @@ class Request:
 
     def load(self) -> tuple[Llama, Tokenizer]:
         """The model and the tokenizer, on the chosen hardware."""
+        import lazulite.core as mx
         from lazulite import load
 
         use_hardware(self.threads, self.device)
+        former = mx.set_quantized_activation_bits(self.activation_bits)
+        click.get_current_context().call_on_close(lambda: mx.set_quantized_activation_bits(former))
         with progress_bar("Quantizing") as progress:
             model, tokenizer = load(
                 self.model,

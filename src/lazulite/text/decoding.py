@@ -43,8 +43,9 @@ class Step:
             # Only the model knows the shape of its keys.
             logits = self._model(inputs, layers)[:, 0]
         else:
-            for layer in layers:
-                layer.reserve(length)
+            if length > layers[-1].capacity:
+                for layer in layers:
+                    layer.reserve(length)
             offset = mx.array(offsets[0] if len(offsets) == 1 else offsets)
             logits, states = self._compiled(inputs, offset, [layer.state for layer in layers])
             # With the old buffers let go before the evaluation, the step writes over them.

@@ -15,6 +15,8 @@ class StopStrings:
 
     def add(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return piece
         if self.found:
             return ""
         text = self._held + piece
