@@ -36,6 +36,7 @@ def parse_options() -> argparse.Namespace:
     add("--types", nargs="+", choices=types, default=types, help="of the weights (all)")
     add("--rounds", type=int, default=3, help="turns that each side takes (%(default)s)")
     add("--threads", type=int, default=2, help="for each side (%(default)s)")
+    add("--activation-bits", type=int, choices=(8, 16), default=8, help="as in `generate` (8)")
     add("--cache", type=Path, default=cache, help="keeps converted models (%(default)s)")
     add("--details", action="store_true", help="list every side and every small op")
     add("--json", type=Path, metavar="FILE", help="write all the results")
@@ -68,11 +69,13 @@ def main() -> None:
     import lazulite.core as mx
 
     mx.set_num_threads(options.threads)
+    mx.set_quantized_activation_bits(options.activation_bits)
     installed = {package.name: package.version for package in metadata.distributions()}
     about = {
         "processor": f"{machine.processor_name()} ({mx.instruction_set()})",
         "threads": options.threads,
         "rounds": options.rounds,
+        "activation bits": options.activation_bits,
         "read GB/s": round(machine.read_bandwidth(), 1),
         "float32 GFLOP/s": round(machine.arithmetic_rate()),
     } | {name: installed[name] for name in PACKAGES if name in installed}

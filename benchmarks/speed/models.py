@@ -56,7 +56,8 @@ def random_7b() -> Llama:
     model.set_dtype(mx.bfloat16)
     shapes = {name: w.shape for name, w in tree_flatten(model.parameters()) if w.ndim == 2}
     layers = dict(model.named_modules())
-    noise = mx.random.bits((max(rows * width for rows, width in shapes.values()) // 4,))
+    most_words = max(rows * width for rows, width in shapes.values()) // 4
+    noise = mx.random.randint(0, 2**32 - 1, (most_words,), mx.uint32)
     packed = {}
     for index, (name, scheme) in enumerate(choose_schemes(shapes, "q4").items()):
         (rows, width), path = shapes[name], name.removesuffix(".weight")
