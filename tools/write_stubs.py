@@ -9,7 +9,7 @@ STUB = Path(__file__).parents[1] / "src/lazulite/core/_elementwise.pyi"
 HEADER = """\
 # Written by tools/write_stubs.py.
 # fmt: off
-# ruff: noqa: E501
+# ruff: noqa: E501, RUF022
 
 from lazulite._native import array
 from lazulite.core._op import ScalarOrArray, StreamOrDevice

@@ -413,7 +413,13 @@ def pack_bits(codes: array, bits: int) -> array:
 
 def unpack_bits(words: array, bits: int) -> array: ...  # "unpack_bits" [words]: the inverse
 def quantized_matmul(
-    x: array, words: array, scales: array, biases: array, transpose: bool, group_size: int, bits: int
+    x: array,
+    words: array,
+    scales: array,
+    biases: array,
+    transpose: bool,
+    group_size: int,
+    bits: int,
 ) -> array:
     """ "quantized_matmul" [x, words, scales, biases]: `x @ w.T`, or `x @ w` without `transpose`.
 

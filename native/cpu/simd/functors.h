@@ -147,7 +147,7 @@ LAZULITE_LANEWISE T log_add_exp(T a, T b) {
     return low.real() == -math::kInfinity ? high : sum;
   } else {
     // Equal infinities would make the difference NaN.
-    return (a == b) & is_inf(a) ? a : sum;
+    return ((a == b) & is_inf(a)) ? a : sum;
   }
 }
 

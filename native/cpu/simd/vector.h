@@ -35,8 +35,12 @@ inline constexpr int kVectorBytes = 16;
 template <typename T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// There are no vectors of the half types, and Clang would stop at an overload that asked for one.
 template <typename T>
-struct VectorOf {
+struct VectorOf {};
+template <typename T>
+  requires std::is_arithmetic_v<T>
+struct VectorOf<T> {
   typedef T Type __attribute__((vector_size(kVectorBytes)));
 };
 template <typename T>

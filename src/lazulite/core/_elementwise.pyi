@@ -1,6 +1,6 @@
 # Written by tools/write_stubs.py.
 # fmt: off
-# ruff: noqa: E501
+# ruff: noqa: E501, RUF022
 
 from lazulite._native import array
 from lazulite.core._op import ScalarOrArray, StreamOrDevice

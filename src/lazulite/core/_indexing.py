@@ -72,7 +72,7 @@ def _assigned(a: array, basic: object, value: array) -> array:
 
 def _as_entry(entry: Any) -> _Entry:
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
-        return entry  # type: ignore[no-any-return]
+        return entry
     if isinstance(entry, array):
         indices = entry
     elif isinstance(entry, bool) or getattr(getattr(entry, "dtype", None), "kind", "") == "b":
@@ -147,7 +147,7 @@ def _select(a: array, entries: list[_Entry]) -> _Selection:
             indices = _checked_pick(entry, shape, axis)
             picks.append(_Pick(indices if consumed else indices[None], len(basic)))
             places.append(place)
-            basic += [_WHOLE] * consumed or [None]
+            basic += [_WHOLE if consumed else None] * max(consumed, 1)
         axis += consumed
     are_adjacent = places[-1] - places[0] == len(places) - 1
     is_whole = all(
