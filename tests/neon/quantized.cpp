@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <cmath>
+
+#include "check.h"
+
+namespace lazulite::cpu::check {
+namespace {
+
+constexpr int64_t kRows = 7;
+
+struct Weights {
+  Weights(int64_t columns, int64_t group_size, int64_t bits, Dtype scale_dtype)
+      : columns(columns),
+        group_size(group_size),
+        bits(bits),
+        codes(whole_numbers(Dtype::UInt8, kRows * columns / 8 * bits, 0, 255)),
+        scales(uniform(scale_dtype, kRows * columns / group_size, -1, 1)),
+        biases(uniform(scale_dtype, kRows * columns / group_size, -1, 1)) {}
+
+  Quantized view() const {
+    return {codes.as<uint8_t>(), scales.data(), biases.data(), scales.dtype(), kRows, columns,
+            group_size,          bits};
+  }
+  std::string text() const {
+    return label(columns, " columns of ", bits, " bits in groups of ", group_size, " with ",
+                 scales.dtype());
+  }
+  // No less than the size of any weight in that place's group.
+  double bound(int64_t row, int64_t column) const {
+    const int64_t group = (row * columns + column) / group_size;
+    return std::fabs(scales[group]) * ((1 << bits) - 1) + std::fabs(biases[group]);
+  }
+
+  int64_t columns, group_size, bits;
+  Values codes, scales, biases;
+};
+
+void check_unpack(int64_t bits, int64_t count) {
+  const Values packed = whole_numbers(Dtype::UInt8, count / 8 * bits, 0, 255);
+  compare(label("unpack of ", count, " codes of ", bits, " bits"), [&](const InstructionSet& set) {
+    Values codes(Dtype::UInt8, count);
+    set.quantized.unpack(codes.as<uint8_t>(), packed.as<uint8_t>(), count, bits);
+    return codes;
+  });
+}
+
+void check_dequantize(const Weights& w, int64_t first) {
+  const int64_t count = std::min(w.columns - first, QuantizedLoops::kMaxRun);
+  compare("dequantize of " + w.text(), [&](const InstructionSet& set) {
+    Values out(Dtype::Float32, count);
+    set.quantized.dequantize(out.as<float>(), w.view(), kRows - 1, first, count);
+    return out;
+  });
+}
+
+// x times the transpose of `w`. Each set prepares the activations in a layout of its own.
+Run few_rows(const Values& x, const Weights& w, bool as_bytes) {
+  return [&x, &w, as_bytes](const InstructionSet& set) {
+    const int64_t rows = x.count() / w.columns, padded = Activations::padded(w.columns);
+    const int64_t groups = w.columns / w.group_size + 16;
+    const Values values(Dtype::Int16, rows * padded), statistics(Dtype::Float32, 2 * rows * groups);
+    std::vector<Activations> prepared;
+    for (int64_t i = 0; i < rows; ++i) {
+      float* scales = statistics.as<float>() + 2 * i * groups;
+      prepared.push_back({values.as<int16_t>() + i * padded, scales, scales + groups, as_bytes});
+      set.quantized.prepare(prepared.back(), x.as<float>() + i * w.columns, w.view());
+    }
+    Values out(Dtype::Float32, rows * kRows);
+    const Matrix c = Matrix::dense(out.as<float>(), rows, kRows);
+    set.quantized.dot_rows(c.column_block(0, 1), prepared.data(), w.view(), 0);
+    set.quantized.dot_rows(c.column_block(1, kRows), prepared.data(), w.view(), 1);
+    return out;
+  };
+}
+
+// Whole numbers with a peak of `levels` in each group, which rounding leaves as they are.
+Values exact_activations(int64_t rows, const Weights& w, int64_t levels) {
+  Values x = whole_numbers(Dtype::Float32, rows * w.columns, -levels, levels);
+  for (int64_t at = 0; at < x.count(); at += w.group_size)
+    x.set(at + random_integer(0, w.group_size - 1), random_integer(0, 1) ? levels : -levels);
+  return x;
+}
+
+// On either side a term is rounded once for each step that follows it in its lane, of which there
+// is at most one in 8 columns, and a few times in scaling and in adding up the lanes. If they are
+// not exact, the activations may also round to neighbouring levels, here of at most `level`.
+Tolerance product_tolerance(const Values& x, const Weights& w, double level) {
+  return [&x, &w, level](int64_t index, double) {
+    const double rounding = 2 * (w.columns / 8 + 5) * roundoff(Dtype::Float32);
+    double tolerance = 0;
+    for (int64_t k = 0; k < w.columns; ++k) {
+      tolerance += w.bound(index % kRows, k) *
+                   (rounding * std::fabs(x[index / kRows * w.columns + k]) + level);
+    }
+    return tolerance;
+  };
+}
+
+// With no biases, and four neighbouring activations in a row, one lane of one step is not zero. Its
+// integer sum is then scaled by one multiplication, and the lowest bit of each activation shows.
+void check_single_lanes(Weights w, bool as_bytes) {
+  const int64_t levels = activation_levels(as_bytes);
+  for (int64_t i = 0; i < w.biases.count(); ++i) w.biases.set(i, 0);
+  const int64_t rows = std::min<int64_t>(w.columns, 256) / 4;
+  Values x = whole_numbers(Dtype::Float32, rows * w.columns, 0, 0);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t first = (row + 1) * w.columns - 4 * (row + 1), peak = random_integer(0, 3);
+    for (int64_t k = 0; k < 4; ++k)
+      x.set(first + k, k != peak ? random_integer(-levels, levels) : row % 2 ? levels : -levels);
+  }
+  compare("dot_rows in single lanes of " + w.text(), few_rows(x, w, as_bytes));
+}
+
+void check_products(const Weights& w, bool as_bytes) {
+  const int64_t levels = activation_levels(as_bytes);
+  const std::string what = label("dot_rows of ", w.text(), ", to ", levels, " levels");
+  const Values exact = exact_activations(3, w, levels),
+               any = uniform(Dtype::Float32, 3 * w.columns, -1, 1);
+  compare(what, few_rows(exact, w, as_bytes), product_tolerance(exact, w, 0));
+  compare(what + ", rounding", few_rows(any, w, as_bytes), product_tolerance(any, w, 1.0 / levels));
+  // Splitting the activations into bytes loses nothing, so the NEON sets agree in every bit.
+  if (candidates().size() == 2) {
+    const Run run = few_rows(any, w, as_bytes);
+    expect("both NEON sets, " + what, run(*candidates()[0]), run(*candidates()[1]));
+  }
+  if (w.scales.dtype() == Dtype::Float32) check_single_lanes(w, as_bytes);
+}
+
+}  // namespace
+
+void quantized() {
+  for (int64_t bits = 1; bits <= 8; ++bits) {
+    for (const int64_t sets_of_eight : kLengths) check_unpack(bits, 8 * sets_of_eight);
+  }
+  for (const int64_t bits : {2, 3, 4, 5, 6, 8}) {
+    for (const int64_t group_size : {16, 32, 64, 128}) {
+      for (const Dtype scale_dtype : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
+        for (const int64_t groups : {1, 2, 4, 7, 9}) {
+          const Weights w(groups * group_size, group_size, bits, scale_dtype);
+          check_dequantize(w, 0);
+          check_dequantize(w, 8);
+          check_products(w, false);
+          if (bits == 4) check_products(w, true);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace lazulite::cpu::check
