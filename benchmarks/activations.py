@@ -12,7 +12,7 @@ from pathlib import Path
 import lazulite
 import lazulite.core as mx
 
-WINDOW, PIECE = 512, 16
+WINDOW, PIECE = 512, 5
 
 
 def perplexity(model, tokens: list[int]) -> float:

@@ -10,8 +10,7 @@ namespace lazulite::cpu {
 namespace {
 
 // Up to this many rows, multiplying the codes as they lie beats packing them into panels.
-constexpr int64_t kFewRows = 4;
-constexpr int64_t kFewRowsOfBytes = 16;
+constexpr int64_t kFewRows = 5;
 
 std::atomic<int> activation_bits{16};
 
@@ -52,12 +51,13 @@ class PaddedTail {
 };
 
 // c = x w^T, with `c` and `x` in float32.
-void multiply_few_rows(const Matrix& c, const Matrix& x, const Quantized& w, bool as_bytes) {
+void multiply_few_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
+  const bool as_bytes = w.bits == 4 && activation_bits == 8;
   const QuantizedLoops& kernels = loops().quantized;
   const int64_t padded = Activations::padded(w.columns), groups = padded / w.group_size + 16;
   const Scratch<int16_t> values(x.rows * padded);
   const Scratch<float> statistics(x.rows * 2 * groups);
-  Activations rows[kFewRowsOfBytes];
+  Activations rows[kFewRows];
   for (int64_t i = 0; i < x.rows; ++i) {
     rows[i] = {&values[i * padded], &statistics[2 * i * groups], &statistics[(2 * i + 1) * groups],
                as_bytes};
@@ -137,26 +137,23 @@ void quantized_matmul(const Call& call) {
   const Tensor scales = row_major(call.input(2)), biases = row_major(call.input(3));
   const int64_t rows = words.size(-2), columns = scales.size(-1) * group_size;
 
-  for_each_product(result, call.input(0), words,
-                   [&](const Matrix& c, const Matrix& x, int64_t offset) {
-                     const int64_t first_group = offset * 32 / bits / group_size;
-                     const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
-                                       scales.at(first_group),
-                                       biases.at(first_group),
-                                       scales.dtype,
-                                       rows,
-                                       columns,
-                                       group_size,
-                                       bits};
-                     if (!transpose || columns == 0) return multiply(c, x, w);
-                     const bool as_bytes = bits == 4 && activation_bits == 8;
-                     if (x.rows > (as_bytes ? kFewRowsOfBytes : kFewRows))
-                       return multiply_many_rows(c, x, w);
-                     const Tensor wide = row_major(tensor_of(x), Dtype::Float32);
-                     compute_wide<float>(c, [&](const Matrix& sums) {
-                       multiply_few_rows(sums, matrix_at(wide, 0), w, as_bytes);
-                     });
-                   });
+  for_each_product(
+      result, call.input(0), words, [&](const Matrix& c, const Matrix& x, int64_t offset) {
+        const int64_t first_group = offset * 32 / bits / group_size;
+        const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
+                          scales.at(first_group),
+                          biases.at(first_group),
+                          scales.dtype,
+                          rows,
+                          columns,
+                          group_size,
+                          bits};
+        if (!transpose || columns == 0) return multiply(c, x, w);
+        if (x.rows > kFewRows) return multiply_many_rows(c, x, w);
+        const Tensor wide = row_major(tensor_of(x), Dtype::Float32);
+        compute_wide<float>(
+            c, [&](const Matrix& sums) { multiply_few_rows(sums, matrix_at(wide, 0), w); });
+      });
 }
 
 }  // namespace lazulite::cpu
