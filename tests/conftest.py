@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--real-models", action="store_true", help="also run the tests that download a model"
     )
+
+
+def pytest_configure():
+    # A background job ignores Ctrl-C, and so would the processes that tests interrupt.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

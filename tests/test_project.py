@@ -18,8 +18,9 @@ LAYERS = [
     {"nn", "optimizers", "formats"},
     {"models"},
     {"text"},
-    {"train", "convert", "doctor"},
+    {"convert"},
     {"loading"},
+    {"train", "doctor"},
     {"commands"},
     {"cli"},
 ]

@@ -82,8 +82,9 @@ def test_ranks_hold_the_same_bits_and_end_together(mpirun, tmp_path):
     assert train("whole").returncode == 0
     whole = arrays(tmp_path, "whole.rank0.safetensors")
     assert same_bits(whole, arrays(tmp_path, "whole.rank1.safetensors"))
-    for event, step in [("SIGKILL", 2), ("raise", 4), ("SIGINT", 7)]:
-        assert train("broken", event, 3, 1).returncode != 0
+    # A rank dies one step after a save, since until that step the other may still be writing it.
+    for event, batch, step in [("SIGKILL", 4, 2), ("raise", 4, 4), ("SIGINT", 3, 7)]:
+        assert train("broken", event, batch, 1).returncode != 0
         assert saved_step() == step
     assert train("broken").returncode == 0
     assert same_bits(whole, arrays(tmp_path, "broken.rank1.safetensors"))
