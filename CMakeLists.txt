@@ -46,13 +46,20 @@ if(APPLE AND CMAKE_OSX_ARCHITECTURES)
   set(processor "${CMAKE_OSX_ARCHITECTURES}")  # a universal build gets the portable set alone
 endif()
 
+set(quantized_sources ${simd_sources})
+list(FILTER quantized_sources INCLUDE REGEX "/quantized[^/]*$")
+
 add_instruction_set(portable SOURCES ${simd_sources})
 if(processor MATCHES "^(x86_64|AMD64|amd64)$")
-  add_instruction_set(avx2 SOURCES ${simd_sources} OPTIONS -mavx2 -mfma -mf16c)
-  target_compile_definitions(lazulite_core PRIVATE LAZULITE_HAS_AVX2)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_instruction_set(avx2 SOURCES ${simd_sources} OPTIONS ${avx2})
+  add_instruction_set(avx512 SOURCES ${simd_sources} OPTIONS ${avx512})
+  add_instruction_set(avx512_vnni SOURCES ${quantized_sources} OPTIONS ${avx512} -mavx512vnni)
+  add_instruction_set(avx512_bf16 SOURCES native/cpu/simd/matrices.cpp
+    OPTIONS ${avx512} -mavx512bf16)
+  target_compile_definitions(lazulite_core PRIVATE LAZULITE_HAS_X86)
 elseif(processor MATCHES "^(aarch64|arm64)$")
-  set(quantized_sources ${simd_sources})
-  list(FILTER quantized_sources INCLUDE REGEX "/quantized[^/]*$")
   add_instruction_set(neon SOURCES ${simd_sources} OPTIONS -DLAZULITE_NEON)
   add_instruction_set(neon_dotprod SOURCES ${quantized_sources}
     OPTIONS -DLAZULITE_NEON -DLAZULITE_DOT_QUADS -march=armv8.2-a+dotprod)

@@ -39,14 +39,34 @@ struct QuantizedBlock {
   }
 };
 
+// bfloat16 with two neighbours along the summed axis in the place of each float.
+struct Pairs {
+  Matrix floats;
+  int64_t rows = floats.rows, columns = floats.columns;
+
+  static bool fit_rows_of(const Matrix& m) {
+    return m.dtype == Dtype::BFloat16 && m.column_stride == 1 && m.columns % 2 == 0 &&
+           m.row_stride % 2 == 0;
+  }
+  static Matrix along_rows_of(const Matrix& m) {
+    return {m.data, Dtype::Float32, m.rows, m.columns / 2, m.row_stride / 2, 1};
+  }
+  Pairs row_block(int64_t first, int64_t count) const { return {floats.row_block(first, count)}; }
+  Pairs column_block(int64_t first, int64_t count) const {
+    return {floats.column_block(first, count)};
+  }
+};
+
 template <typename T>
 void pack(T* panels, const Matrix& b) {
   loops().matrices.of<T>().pack(panels, b);
 }
 
+void pack(float* panels, const Pairs& b) { pack(panels, b.floats); }
+
 // A few panels at a time, through a buffer that stays in the cache.
 void pack(float* panels, const QuantizedBlock& b) {
-  constexpr int64_t kMaxDepth = kMaxDepthBytes / sizeof(float), kMaxWidth = 16;
+  constexpr int64_t kMaxDepth = kMaxDepthBytes / sizeof(float), kMaxWidth = 32;
   alignas(64) float values[kMaxDepth * kMaxWidth];
   for (int64_t j = 0; j < b.columns; j += kMaxWidth) {
     const int64_t width = std::min(kMaxWidth, b.columns - j);
@@ -61,13 +81,15 @@ void pack(float* panels, const QuantizedBlock& b) {
 template <typename T, typename Right>
 void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool accumulate) {
   const MatrixLoops<T>& kernels = loops().matrices.of<T>();
+  const auto multiply_panels =
+      std::is_same_v<Right, Pairs> ? kernels.multiply_pairs : kernels.multiply_packed;
   T* panels = reinterpret_cast<T*>(packing_buffer());
   const Blocking<T> block(a.columns, kernels.panel_width);
   const int64_t width = even_block(b.columns, block.width, kernels.panel_width);
   for (int64_t j = 0; j < b.columns; j += width) {
     for (int64_t k = 0; k < a.columns; k += block.depth) {
       pack(panels, b.column_block(j, width).row_block(k, block.depth));
-      kernels.multiply_packed(c.column_block(j, width), a.column_block(k, block.depth), panels,
+      multiply_panels(c.column_block(j, width), a.column_block(k, block.depth), panels,
                               accumulate || k > 0);
     }
   }
@@ -170,6 +192,10 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
     const Tensor flipped = Tensor::allocated(c.dtype, {c.columns, c.rows});
     multiply(matrix_at(flipped, 0), b.transposed(), a.transposed());
     copy_into(tensor_of(c), tensor_of(matrix_at(flipped, 0).transposed()));
+  } else if (loops().matrices.single.multiply_pairs && a.rows > kFewRows &&
+             Pairs::fit_rows_of(a) && Pairs::fit_rows_of(b.transposed())) {
+    multiply_as<float>(c, Pairs::along_rows_of(a),
+                       Pairs{Pairs::along_rows_of(b.transposed()).transposed()});
   } else {
     dispatch_real(c.dtype, [&]<typename T>() { multiply_as<T>(c, a, b); });
   }

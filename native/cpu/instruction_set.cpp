@@ -12,27 +12,24 @@
 
 namespace lazulite::cpu {
 
-#define INSTRUCTION_SET(name)                                         \
-  namespace name {                                                    \
-  LAZULITE_DECLARE_LOOPS                                              \
-  constinit const InstructionSet kSet{                                \
-      #name,     kElementwiseLoops, kReductionLoops,    kMatrixLoops, \
-      kRowLoops, kQuantizedLoops,   kQuantizedTileLoops};             \
+// An extension serves only the dense or the quantized products, and borrows the other loops.
+#define EXTENDED_SET(name, base, dense, quantized) \
+  namespace name { \
+  LAZULITE_DECLARE_LOOPS \
+  constinit const InstructionSet kSet{#name, base::kElementwiseLoops, base::kReductionLoops, dense::kMatrixLoops, base::kRowLoops, quantized::kQuantizedLoops, quantized::kQuantizedTileLoops}; \
   }
+#define INSTRUCTION_SET(name) EXTENDED_SET(name, name, name, name)
 
 INSTRUCTION_SET(portable)
-#ifdef LAZULITE_HAS_AVX2
+#ifdef LAZULITE_HAS_X86
 INSTRUCTION_SET(avx2)
+INSTRUCTION_SET(avx512)
+EXTENDED_SET(avx512_vnni, avx512, avx512, avx512_vnni)
+EXTENDED_SET(avx512_bf16, avx512, avx512_bf16, avx512_vnni)
 #endif
 #ifdef LAZULITE_HAS_NEON
 INSTRUCTION_SET(neon)
-// Only the quantized loops use the dot-product extension.
-namespace neon_dotprod {
-LAZULITE_DECLARE_LOOPS
-constinit const InstructionSet kSet{
-    "neon_dotprod",  neon::kElementwiseLoops, neon::kReductionLoops, neon::kMatrixLoops,
-    neon::kRowLoops, kQuantizedLoops,         kQuantizedTileLoops};
-}  // namespace neon_dotprod
+EXTENDED_SET(neon_dotprod, neon, neon, neon_dotprod)
 #endif
 
 namespace {
@@ -54,8 +51,18 @@ bool has_dot_products() {
 // Best first.
 std::vector<const InstructionSet*> supported() {
   std::vector<const InstructionSet*> sets;
-#ifdef LAZULITE_HAS_AVX2
+#ifdef LAZULITE_HAS_X86
   __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) {
+      // The gain from the bfloat16 instruction has been measured only on AMD's cores.
+      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
+        sets.push_back(&avx512_bf16::kSet);
+      sets.push_back(&avx512_vnni::kSet);
+    }
+    sets.push_back(&avx512::kSet);
+  }
   // Every CPU with these two has F16C as well, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2::kSet);
 #endif

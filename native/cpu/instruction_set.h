@@ -88,7 +88,10 @@ struct MatrixLoops {
   // Lays `b` out as panels of `panel_width` columns, each row-major and padded with zeros.
   void (*pack)(T* panels, const Matrix& b);
   void (*multiply_packed)(const Matrix& c, const Matrix& a, const T* panels, bool accumulate);
-  // The same with the panels read from `b` itself, which holds T in contiguous rows of whole
+  // Null unless the CPU multiplies bfloat16 in pairs. Each float's place in `a` and in the panels
+  // then holds two neighbours along the axis that is summed.
+  void (*multiply_pairs)(const Matrix& c, const Matrix& a, const T* panels, bool accumulate);
+  // As `multiply_packed`, with the panels read from `b` itself, which holds T in contiguous rows of whole
   // panels.
   void (*multiply_unpacked)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
   // For a few contiguous rows of `a`, reading `b` once, where it lies. The first needs contiguous
@@ -113,30 +116,33 @@ struct Activations {
   // Round to 8 bits instead. Only for 4-bit codes, whose products with bytes add up in 16 bits.
   bool as_bytes = false;
 
-  static constexpr int64_t padded(int64_t count) { return (count + 127) / 128 * 128; }
+  static constexpr int64_t padded(int64_t count) { return (count + 255) / 256 * 256; }
 };
 
 // Starts and counts of codes are multiples of eight.
 struct QuantizedLoops {
   static constexpr int64_t kMaxRun = 1024;
   // How many bytes `dot_rows` may read past a row's codes, scales and biases.
-  static constexpr int64_t kOverrun = 40;
+  static constexpr int64_t kOverrun = 64;
 
   void (*unpack)(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits);
-  // At most kMaxRun weights of one row.
+  // At most kMaxRun weights of one row, in whole vectors.
   void (*dequantize)(float* out, const Quantized& w, int64_t row, int64_t first, int64_t count);
   void (*prepare)(const Activations& target, const float* x, const Quantized& w);
   // c[i, j] is x[i] times row `first_row + j` of `w`.
   void (*dot_rows)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row);
 };
 
+// The same product for many rows, with the activations prepared in another order.
 struct QuantizedTileLoops {
+  static constexpr int64_t kMaxRows = 264;
+  int64_t panel_width;
+
   // Rounds whole groups of activations to integers, leaving them in their order.
   void (*narrow)(const Activations& target, const float* x, int64_t groups, int64_t group_size);
-  // Adds activations times codes times scales to `c`. In `pairs` and `panels`, each float's place
-  // holds two 16-bit integers. `panels` and `scales` are packed as for a dense product.
-  void (*add_tiles)(const Matrix& c, const Matrix& pairs, const Matrix& x_scales,
-                    const float* panels, const float* scales);
+  void (*prepare)(const Activations& target, const float* x, const Quantized& w);
+  // `c` may have any floating dtype.
+  void (*multiply)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row);
 };
 
 template <typename T>

@@ -4,11 +4,11 @@
 
 namespace lazulite::cpu {
 
-// With 8, products of a few rows with 4-bit weights round their activations to 8 bits instead of
+// With 8, products with 4-bit weights round their activations to 8 bits instead of
 // 16. Returns the former setting.
 int set_quantized_activation_bits(int bits);
 
-// c = x w^T on the pool, with the codes packed into panels a block at a time.
-void multiply_many_rows(const Matrix& c, const Matrix& x, const Quantized& w);
+// c = x w^T on the pool, with the activations rounded to integers.
+void multiply_transposed(const Matrix& c, const Matrix& x, const Quantized& w);
 
 }  // namespace lazulite::cpu

@@ -24,7 +24,7 @@ def product_and_weights(x, group, bits):
 
 def test_activations_are_rounded_to_bytes_by_group(byte_activations, instruction_set):
     rng = np.random.default_rng(0)
-    for rows, group, groups in itertools.product((1, 2, 5), (32, 64, 128), (1, 9, 17)):
+    for rows, group, groups in itertools.product((1, 2, 5, 13), (32, 64, 128), (1, 9, 17)):
         # Whole numbers with a peak of 127, moved by less than half a step, so that no tie is near.
         steps = rng.integers(-126, 127, (rows, groups, group))
         offsets = rng.uniform(-0.4, 0.4, steps.shape)
@@ -36,7 +36,7 @@ def test_activations_are_rounded_to_bytes_by_group(byte_activations, instruction
         np.testing.assert_allclose(found, (steps * scales).reshape(rows, -1) @ weights.T, atol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "bits"), [(6, 4), (1, 8), (1, 3)])
+@pytest.mark.parametrize(("rows", "bits"), [(6, 8), (1, 8), (6, 3), (1, 3)])
 def test_other_products_keep_16_bits(byte_activations, rows, bits):
     x = np.random.default_rng(1).normal(size=(rows, 256))
     found, weights = product_and_weights(x, 64, bits)

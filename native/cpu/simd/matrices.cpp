@@ -97,9 +97,12 @@ void pack(T* panels, const Matrix& b) {
 
 // Many rows.
 
+template <typename T>
+using Step = Vector<T> (*)(Vector<T>, Vector<T>, Vector<T>);
+
 // `Rows` rows of `a` times one panel. Six rows make twelve sums, which with the operands fill the
 // sixteen registers.
-template <typename T, int Rows>
+template <typename T, int Rows, Step<T> step = multiply_add>
 [[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
                                      int64_t panel_stride, bool accumulate) {
   Vector<T> left[Rows] = {}, right[Rows] = {};
@@ -114,8 +117,8 @@ template <typename T, int Rows>
     LAZULITE_UNROLL
     for (int i = 0; i < Rows; ++i) {
       const Vector<T> factor = splat(column[i * row_stride]);
-      left[i] = multiply_add(factor, b_left, left[i]);
-      right[i] = multiply_add(factor, b_right, right[i]);
+      left[i] = step(factor, b_left, left[i]);
+      right[i] = step(factor, b_right, right[i]);
     }
   }
   LAZULITE_UNROLL
@@ -125,17 +128,17 @@ template <typename T, int Rows>
   }
 }
 
-template <typename T, int Rows>
+template <typename T, int Rows, Step<T> step>
 void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
   constexpr int kWidth = kPanelWidth<T>;
   int64_t j = 0;
   for (; j + kWidth <= c.columns; j += kWidth) {
-    multiply_tile<T, Rows>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth,
+    multiply_tile<T, Rows, step>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth,
                            accumulate);
   }
   if (j == c.columns) return;
   T edge[Rows][kWidth];
-  multiply_tile<T, Rows>(edge[0], kWidth, a, panels + j * a.columns, kWidth, false);
+  multiply_tile<T, Rows, step>(edge[0], kWidth, a, panels + j * a.columns, kWidth, false);
   for (int i = 0; i < Rows; ++i) {
     T* target = c.as<T>() + i * c.row_stride + j;
     for (int64_t n = 0; n < c.columns - j; ++n)
@@ -144,12 +147,12 @@ void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accu
 }
 
 // A strip of `a` stays in the first-level cache while the panels stream past it from the second.
-template <typename T>
+template <typename T, Step<T> step = multiply_add>
 void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
   constexpr int kRows = MatrixLoops<T>::kTileRows;
   for (int64_t i = 0; i < a.rows; i += kRows) {
     dispatch_count<kRows>(a.rows - i, [&]<int Rows>() {
-      multiply_strip<T, Rows>(c.row_block(i, Rows), a.row_block(i, Rows), panels, accumulate);
+      multiply_strip<T, Rows, step>(c.row_block(i, Rows), a.row_block(i, Rows), panels, accumulate);
     });
   }
 }
@@ -308,7 +311,14 @@ void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumu
 }
 
 template <typename T>
-constexpr MatrixLoops<T> kLoops{kPanelWidth<T>,       pack<T>,        multiply_packed<T>,
+constexpr decltype(&multiply_packed<T>) kMultiplyPairs = nullptr;
+#ifdef __AVX512BF16__
+template <>
+constexpr auto kMultiplyPairs<float> = multiply_packed<float, multiply_add_pairs>;
+#endif
+
+template <typename T>
+constexpr MatrixLoops<T> kLoops{kPanelWidth<T>,       pack<T>,        multiply_packed<T>, kMultiplyPairs<T>,
                                 multiply_unpacked<T>, dot_columns<T>, combine_rows<T>};
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "cpu/simd/math.h"
+#include "cpu/simd/narrowing.h"
 
 namespace lazulite::cpu::LAZULITE_ISA {
 namespace {
@@ -14,13 +14,6 @@ void dispatch_bits(int64_t bits, Function function) {
   [&]<int... Bits>(std::integer_sequence<int, Bits...>) {
     ((bits == Bits ? function.template operator()<Bits>() : void()), ...);
   }(std::integer_sequence<int, 1, 2, 3, 4, 5, 6, 7, 8>());
-}
-
-template <typename Function>
-void dispatch_scales(Dtype dtype, Function function) {
-  if (dtype == Dtype::BFloat16) return function.template operator()<BFloat16>();
-  if (dtype == Dtype::Float16) return function.template operator()<Float16>();
-  function.template operator()<float>();
 }
 
 // Gives each of the eight codes in the low bits of a 64-bit word, or of each lane, its own byte.
@@ -135,7 +128,7 @@ template <int Bits>
   LAZULITE_UNROLL
   for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
     const Vector<uint16_t> codes = plane_of<Bits>(lanes, plane);
-    sums += dot_pairs(reinterpret_cast<Vector<int16_t>>(codes), load(x + plane * kLanes<int16_t>));
+    sums = add_dot_pairs(sums, as_lanes<int16_t>(codes), load(x + plane * kLanes<int16_t>));
   }
   return __builtin_convertvector(sums, Vector<float>);
 }
@@ -201,11 +194,12 @@ template <int Bits>
 }
 
 [[gnu::always_inline]] inline Vector<float> dot_byte_step(const uint8_t* packed, const int16_t* x) {
-  const Vector<uint16_t> lanes = load_step<4, uint16_t>(packed);
-  const Vector<uint8_t> nibbles[2] = {reinterpret_cast<Vector<uint8_t>>(lanes & 0x0f0f),
-                                      reinterpret_cast<Vector<uint8_t>>((lanes >> 4) & 0x0f0f)};
-  return __builtin_convertvector(dot_octets(nibbles, reinterpret_cast<const int8_t*>(x)),
-                                 Vector<float>);
+  const Vector<uint32_t> words = load_step<4, uint32_t>(packed);
+  const int32_t* planes = reinterpret_cast<const int32_t*>(x);
+  ByteSums sums;
+  sums.add(words & 0x0f0f0f0f, load(planes));
+  sums.add((words >> 4) & 0x0f0f0f0f, load(planes + kWords));
+  return __builtin_convertvector(sums.total(), Vector<float>);
 }
 
 void prepare(const Activations& target, const float* x, const Quantized& w) {
@@ -213,7 +207,7 @@ void prepare(const Activations& target, const float* x, const Quantized& w) {
   std::fill(target.values + w.columns, target.values + padded, 0);
   std::fill_n(target.scales + groups, kWords, 0.0f);
   std::fill_n(target.sums + groups, kWords, 0.0f);
-  kQuantizedTileLoops.narrow(target, x, groups, w.group_size);
+  narrow(target, x, groups, w.group_size);
   dispatch_bits(w.bits, [&]<int Bits>() {
     for (int16_t* step = target.values; step < target.values + w.columns;
          step += kStepCodes<Bits>) {

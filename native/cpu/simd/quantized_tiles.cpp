@@ -1,104 +1,286 @@
 #include <algorithm>
 
-#include "cpu/simd/math.h"
+#include "base/shape.h"
+#include "cpu/simd/narrowing.h"
 
-// Many rows times quantized weights. A pair of 16-bit products takes one instruction, so the tiles
-// are those of the dense kernel with two codes in the place of each float.
+// Many rows times quantized weights. One instruction multiplies the two 16-bit integers or the four
+// bytes in each 32-bit lane, so the tiles are those of the dense kernel with several codes in the
+// place of each float. A panel stays in the first-level cache while all the rows pass it.
 namespace lazulite::cpu::LAZULITE_ISA {
 namespace {
 
-constexpr int kPanelWidth = 2 * kLanes<float>;
-constexpr int kTileRows = MatrixLoops<float>::kTileRows;
+constexpr int kWords = kLanes<uint32_t>;
+constexpr int kPanelWidth = 2 * kWords;
+constexpr int kTileRows = 6;
+constexpr int kPanelLanes = (20 << 10) / sizeof(uint32_t) / kPanelWidth;
+constexpr int kLine = 64;
 
-// Compares magnitudes as integers, under which NaN is the largest.
-float largest_magnitude(const float* x, int64_t count) {
-  int32_t largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    largest = std::max(largest, std::bit_cast<int32_t>(x[i]) & 0x7fffffff);
-  }
-  return std::bit_cast<float>(largest);
-}
+// How a word of codes becomes lanes. Shifting and masking gives one "plane" of them at a time, and
+// the activations are permuted to match. Widths other than 4 and 8 are spread to bytes first.
+template <int Bits, typename Value>
+struct Format {
+  static constexpr int kBits = Bits;
+  static constexpr int kPerLane = 4 / sizeof(Value);
+  static constexpr int kPerWord = 32 / Bits;
+  static constexpr int kPlanes = kPerWord / kPerLane;
+  static constexpr uint32_t kMask = ((1u << Bits) - 1) * (kPerLane == 4 ? 0x01010101 : 0x00010001);
 
-template <int GroupSize>
-void narrow_groups(const Activations& target, const float* x, int64_t groups) {
-  const float largest = target.as_bytes ? 127 : 32767;
-  int16_t* values = target.values;
-  for (int64_t group = 0; group < groups; ++group, x += GroupSize, values += GroupSize) {
-    const float peak = largest_magnitude(x, GroupSize);
-    const float factor = peak > 0x1p-100f ? largest / peak : 0;
-    int32_t total = 0;
-    _Pragma("GCC unroll 2") for (int i = 0; i < GroupSize; ++i) {
-      const int32_t rounded = math::nearest_integer(x[i], factor).integer;
-      values[i] = static_cast<int16_t>(rounded);
-      total += rounded;
+  static void arrange(int16_t* values, int64_t count) {
+    Value* target = reinterpret_cast<Value*>(values);
+    for (int64_t at = 0; at < count; at += 16) {
+      int16_t natural[16];
+      Value arranged[16];
+      std::memcpy(natural, values + at, sizeof natural);
+      LAZULITE_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        const int word = i / kPerWord, plane = i % kPerWord / kPerLane, slot = i % kPerLane;
+        arranged[i] = static_cast<Value>(natural[word * kPerWord + slot * kPlanes + plane]);
+      }
+      std::memcpy(target + at, arranged, sizeof arranged);
     }
-    target.scales[group] = peak / largest;
-    target.sums[group] = peak / largest * total;
+  }
+};
+
+template <typename Function>
+void dispatch_format(int64_t bits, bool as_bytes, Function function) {
+  if (as_bytes) return function.template operator()<Format<4, int8_t>>();
+  if (bits == 4) return function.template operator()<Format<4, int16_t>>();
+  function.template operator()<Format<8, int16_t>>();
+}
+
+void prepare(const Activations& target, const float* x, const Quantized& w) {
+  narrow(target, x, w.columns / w.group_size, w.group_size);
+  dispatch_format(w.bits, target.as_bytes,
+                  [&]<typename Codes>() { Codes::arrange(target.values, w.columns); });
+}
+
+// Packing.
+
+struct Panel {
+  alignas(64) uint32_t codes[kPanelLanes][kPanelWidth];
+  // The smallest group fills four lanes.
+  alignas(64) float scales[kPanelLanes / 4][kPanelWidth], biases[kPanelLanes / 4][kPanelWidth];
+  int64_t first_group, groups, lanes_per_group;
+};
+
+// A vector's height of rows, which may reach past the end of their matrix.
+template <typename Stored>
+struct RowBand {
+  const Stored *first, *end;
+  int64_t stride;
+
+  [[gnu::noinline]] Vector<float> load_near_end(const Stored* from) const {
+    Stored values[kWords] = {};
+    if (from < end) std::memcpy(values, from, std::min<int64_t>(end - from, kWords) * sizeof *from);
+    return load(values);
+  }
+
+  // Calls `use(k, column k)` for each of the first `count`. Words of codes move as if floats.
+  template <typename Use>
+  [[gnu::always_inline]] void for_each_column(int64_t count, Use use) const {
+    for (int64_t k = 0; k < count; k += kWords) {
+      Vector<float> square[kWords];
+      if (first + (kWords - 1) * stride + k + kWords <= end) [[likely]] {
+        LAZULITE_UNROLL
+        for (int i = 0; i < kWords; ++i) square[i] = load(first + i * stride + k);
+      } else {
+        LAZULITE_UNROLL
+        for (int i = 0; i < kWords; ++i) square[i] = load_near_end(first + i * stride + k);
+      }
+      transpose(square);
+      LAZULITE_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        if (k + i < count) use(k + i, square[i]);
+      }
+    }
+  }
+};
+
+template <typename Codes>
+[[gnu::noinline]] void pack_words(uint32_t* lanes, const RowBand<float> words, int64_t count) {
+  words.for_each_column(count, [lanes](int64_t k, Vector<float> column) {
+    LAZULITE_UNROLL
+    for (int plane = 0; plane < Codes::kPlanes; ++plane) {
+      store(lanes + (k * Codes::kPlanes + plane) * kPanelWidth,
+            (as_lanes<uint32_t>(column) >> (plane * Codes::kBits)) & Codes::kMask);
+    }
+  });
+}
+
+template <typename Codes>
+void pack_codes(uint32_t* lanes, const Quantized& w, int64_t row, int64_t first, int64_t count) {
+  const auto as_words = [](const uint8_t* bytes) { return reinterpret_cast<const float*>(bytes); };
+  const auto start_of = [&](int64_t row) {
+    return w.codes + (row * w.columns + first) / 8 * w.bits;
+  };
+  if (w.bits == Codes::kBits) {
+    const int64_t stride = w.columns / Codes::kPerWord;
+    return pack_words<Codes>(lanes,
+                             {as_words(start_of(row)), as_words(w.codes) + w.rows * stride, stride},
+                             count / Codes::kPerWord);
+  }
+  alignas(64) uint8_t bytes[kWords][2 * kPanelLanes];
+  for (int64_t i = 0; i < std::min<int64_t>(kWords, w.rows - row); ++i)
+    kQuantizedLoops.unpack(bytes[i], start_of(row + i), count, w.bits);
+  pack_words<Codes>(lanes, {as_words(bytes[0]), as_words(bytes[kWords]), sizeof bytes[0] / 4},
+                    count / 4);
+}
+
+template <typename Scale>
+[[gnu::noinline]] void pack_factors(float* target, const std::byte* all, const Quantized& w,
+                                    int64_t row, int64_t first_group, int64_t count) {
+  const int64_t stride = w.columns / w.group_size;
+  const Scale* factors = reinterpret_cast<const Scale*>(all);
+  const RowBand<Scale> band{factors + row * stride + first_group, factors + w.rows * stride, stride};
+  band.for_each_column(
+      count, [target](int64_t k, Vector<float> column) { store(target + k * kPanelWidth, column); });
+}
+
+// The panel's groups, of the rows of `w` from `first_row`.
+template <typename Codes>
+void pack(Panel& panel, const Quantized& w, int64_t first_row) {
+  for (int half = 0; half < kPanelWidth; half += kWords) {
+    const int64_t row = std::min(first_row + half, w.rows - 1);
+    pack_codes<Codes>(panel.codes[0] + half, w, row, panel.first_group * w.group_size,
+                      panel.groups * w.group_size);
+    dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
+      pack_factors<Scale>(panel.scales[0] + half, w.scales, w, row, panel.first_group, panel.groups);
+      pack_factors<Scale>(panel.biases[0] + half, w.biases, w, row, panel.first_group, panel.groups);
+    });
   }
 }
 
-void narrow(const Activations& target, const float* x, int64_t groups, int64_t group_size) {
-  if (group_size == 16) return narrow_groups<16>(target, x, groups);
-  if (group_size == 32) return narrow_groups<32>(target, x, groups);
-  if (group_size == 64) return narrow_groups<64>(target, x, groups);
-  narrow_groups<128>(target, x, groups);
+// Fetches the next panel's weights in small steps, so that memory works while the tiles do.
+class Lookahead {
+ public:
+  Lookahead(const Quantized& w, int64_t first_row, int64_t rows, int64_t steps) {
+    const int64_t code_bytes = w.columns / 8 * w.bits;
+    const int64_t scale_bytes = w.columns / w.group_size * size_of(w.scale_dtype);
+    next_ = w.codes + first_row * code_bytes;
+    end_ = next_ + rows * code_bytes;
+    lines_ = (rows * code_bytes / kLine + steps) / steps;
+    for (int64_t at = 0; at < rows * scale_bytes; at += kLine) {
+      __builtin_prefetch(w.scales + first_row * scale_bytes + at, 0, 2);
+      __builtin_prefetch(w.biases + first_row * scale_bytes + at, 0, 2);
+    }
+  }
+
+  [[gnu::always_inline]] void step() {
+    for (int64_t line = 0; line < lines_ && next_ < end_; ++line, next_ += kLine)
+      __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  const uint8_t *next_, *end_;
+  int64_t lines_;
+};
+
+// Tiles.
+
+using Totals = float[kPanelWidth];
+
+// A group's bias multiplies the sum of its activations.
+template <int Rows>
+[[gnu::always_inline]] inline void add_biases(Totals* totals, const Activations* x,
+                                              const Panel& panel) {
+  Vector<float> sums[Rows][2] = {};
+  for (int64_t group = 0; group < panel.groups; ++group) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < 2 * Rows; ++i) {
+      sums[i / 2][i % 2] = multiply_add(splat(x[i / 2].sums[panel.first_group + group]),
+                                        load(panel.biases[group] + i % 2 * kWords), sums[i / 2][i % 2]);
+    }
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) {
+    float* total = totals[i / 2] + i % 2 * kWords;
+    store(total, panel.first_group == 0 ? sums[i / 2][i % 2] : sums[i / 2][i % 2] + load(total));
+  }
 }
 
-template <int Rows>
-[[gnu::noinline]] void add_tile(float (&totals)[kTileRows][kPanelWidth], const Matrix& pairs,
-                                const Matrix& x_scales, const int16_t* panel, const float* scales) {
-  const int64_t groups = x_scales.columns, pairs_per_group = pairs.columns / groups;
-  const int64_t stride = pairs.row_stride, scale_stride = x_scales.row_stride;
-  const int32_t* x = pairs.as<int32_t>();
-  for (int64_t group = 0; group < groups; ++group, scales += kPanelWidth) {
-    Vector<int32_t> left[Rows] = {}, right[Rows] = {};
-    const int32_t* const end = x + pairs_per_group;
-    _Pragma("GCC unroll 1") for (; x != end; ++x, panel += 2 * kPanelWidth) {
-      const Vector<int16_t> w_left = load(panel), w_right = load(panel + kPanelWidth);
+template <typename Sums, int Rows>
+[[gnu::noinline]] void add_tile(Totals* totals, const Activations* x, const Panel& panel,
+                                Lookahead& lookahead) {
+  add_biases<Rows>(totals, x, panel);
+  const int32_t* values[Rows];
+  for (int i = 0; i < Rows; ++i) {
+    values[i] = reinterpret_cast<const int32_t*>(x[i].values) + panel.first_group * panel.lanes_per_group;
+  }
+  const int64_t run = std::min<int64_t>(panel.lanes_per_group, Sums::kMostTerms);
+  const int64_t lanes = panel.groups * panel.lanes_per_group;
+  const int group_shift = std::countr_zero(static_cast<uint64_t>(panel.lanes_per_group));
+
+  for (int64_t lane = 0; lane < lanes;) {
+    const int64_t group = lane >> group_shift, end = lane + run;
+    lookahead.step();
+    Sums left[Rows], right[Rows];
+    do {
+      const Vector<uint32_t> w_left = load(panel.codes[lane]), w_right = load(panel.codes[lane] + kWords);
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) {
-        const auto pair = reinterpret_cast<Vector<int16_t>>(splat(x[i * stride]));
-        left[i] += dot_pairs(pair, w_left);
-        right[i] += dot_pairs(pair, w_right);
+        const Vector<int32_t> several = splat(values[i][lane]);
+        left[i].add(w_left, several);
+        right[i].add(w_right, several);
       }
-    }
-    const auto add = [&](Vector<int32_t> sums, int row, int lane) __attribute__((always_inline)) {
-      const Vector<float> scaled =
-          __builtin_convertvector(sums, Vector<float>) * load(scales + lane);
-      const Vector<float> factor = splat(x_scales.as<float>()[row * scale_stride + group]);
-      store(totals[row] + lane, multiply_add(scaled, factor, load(totals[row] + lane)));
-    };
+    } while (++lane != end);
+
+    const Vector<float> scales[2] = {load(panel.scales[group]), load(panel.scales[group] + kWords)};
     LAZULITE_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      add(left[i], i, 0);
-      add(right[i], i, kLanes<float>);
+      const Vector<float> factor = splat(x[i].scales[panel.first_group + group]);
+      const auto add = [&](const Sums& sums, int half) __attribute__((always_inline)) {
+        const Vector<float> scaled = __builtin_convertvector(sums.total(), Vector<float>) * scales[half];
+        float* total = totals[i] + half * kWords;
+        store(total, multiply_add(scaled, factor, load(total)));
+      };
+      add(left[i], 0);
+      add(right[i], 1);
     }
   }
 }
 
-void add_tiles(const Matrix& c, const Matrix& pairs, const Matrix& x_scales, const float* panels,
-               const float* scales) {
-  using Tile = decltype(&add_tile<1>);
-  constexpr Tile kTiles[kTileRows] = {add_tile<1>, add_tile<2>, add_tile<3>,
-                                      add_tile<4>, add_tile<5>, add_tile<6>};
-  for (int64_t i = 0; i < c.rows; i += kTileRows) {
-    const Matrix strip = pairs.row_block(i, kTileRows), factors = x_scales.row_block(i, kTileRows);
-    for (int64_t j = 0; j < c.columns; j += kPanelWidth) {
-      alignas(64) float totals[kTileRows][kPanelWidth] = {};
-      kTiles[strip.rows - 1](totals, strip, factors,
-                             reinterpret_cast<const int16_t*>(panels + j * pairs.columns),
-                             scales + j * x_scales.columns);
-      const int64_t width = std::min<int64_t>(kPanelWidth, c.columns - j);
-      for (int64_t row = 0; row < strip.rows; ++row) {
-        float* target = c.as<float>() + (i + row) * c.row_stride + j;
-        for (int64_t n = 0; n < width; ++n) target[n] += totals[row][n];
+template <typename Sums>
+constexpr decltype(&add_tile<Sums, 1>) kTiles[kTileRows] = {
+    add_tile<Sums, 1>, add_tile<Sums, 2>, add_tile<Sums, 3>,
+    add_tile<Sums, 4>, add_tile<Sums, 5>, add_tile<Sums, 6>};
+
+template <typename Codes>
+void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
+  using Sums = std::conditional_t<Codes::kPerLane == 4, ByteSums, PairSums>;
+  const Loop deliver = loops().elementwise.cast(Dtype::Float32, c.dtype);
+  const int64_t groups = w.columns / w.group_size, strips = ceil_div(c.rows, kTileRows);
+  Panel panel;
+  panel.lanes_per_group = w.group_size / Codes::kPerLane;
+  const int64_t depth = ceil_div(groups, ceil_div(groups, kPanelLanes / panel.lanes_per_group));
+  alignas(64) Totals totals[QuantizedTileLoops::kMaxRows];
+
+  for (int64_t j = 0; j < c.columns; j += kPanelWidth) {
+    const int64_t width = std::min<int64_t>(kPanelWidth, c.columns - j);
+    Lookahead lookahead(w, first_row + j + width, std::min<int64_t>(kPanelWidth, c.columns - j - width),
+                        strips * groups);
+    for (panel.first_group = 0; panel.first_group < groups; panel.first_group += depth) {
+      panel.groups = std::min(depth, groups - panel.first_group);
+      pack<Codes>(panel, w, first_row + j);
+      // Strips of even height, since a low tile waits for its own sums.
+      for (int64_t row = 0, left = strips; left > 0; --left) {
+        const int64_t height = ceil_div(c.rows - row, left), end = row + height;
+        kTiles<Sums>[height - 1](totals + row, x + row, panel, lookahead);
+        if (panel.first_group + depth >= groups) {
+          for (int64_t i = row; i < end; ++i) deliver(c.at(i, j), width, totals[i]);
+        }
+        row = end;
       }
     }
   }
+}
+
+void multiply(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
+  dispatch_format(w.bits, x->as_bytes,
+                  [&]<typename Codes>() { multiply_as<Codes>(c, x, w, first_row); });
 }
 
 }  // namespace
 
-constinit const QuantizedTileLoops kQuantizedTileLoops{narrow, add_tiles};
+constinit const QuantizedTileLoops kQuantizedTileLoops{kPanelWidth, narrow, prepare, multiply};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

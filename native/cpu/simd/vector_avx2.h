@@ -1,0 +1,81 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/vector_types.h"
+
+namespace lazulite::cpu::LAZULITE_ISA {
+
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+inline Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vector<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+
+inline __m128i load_halves(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+inline Vector<float> load(const Float16* from) { return _mm256_cvtph_ps(load_halves(from)); }
+inline Vector<float> load(const BFloat16* from) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from)), 16));
+}
+inline void store(Float16* to, Vector<float> vector) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Vector<float> load_as_floats(const uint8_t* from) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
+inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7}; }
+
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  return _mm256_permutevar8x32_ps(vector, reinterpret_cast<__m256i>(lanes));
+}
+
+inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
+  return sums + as_lanes<int32_t>(_mm256_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
+}
+
+// Eight additions of two products each are all that 16 bits hold.
+struct ByteSums {
+  static constexpr int kMostTerms = 8;
+  Vector<int16_t> halves{};
+
+  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
+    halves += as_lanes<int16_t>(_mm256_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
+  }
+  Vector<int32_t> total() const { return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1)); }
+};
+
+inline void transpose(Vector<float> (&rows)[8]) {
+  Vector<float> pairs[8], quads[8];
+  LAZULITE_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    const int first = i / 4 * 4 + i % 4 / 2;
+    quads[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+    quads[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+}
+
+inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
+  const __m256 mixed = _mm256_hadd_ps(_mm256_hadd_ps(vectors[0], vectors[1]),
+                                      _mm256_hadd_ps(vectors[2], vectors[3]));
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(mixed) + _mm256_extractf128_ps(mixed, 1));
+}
+
+}  // namespace lazulite::cpu::LAZULITE_ISA

@@ -1,0 +1,126 @@
+#pragma once
+
+// GCC 12 takes the undefined vectors in its own header for a mistake.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/simd/vector_types.h"
+
+namespace lazulite::cpu::LAZULITE_ISA {
+
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+inline Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vector<double> c) {
+  return _mm512_fmadd_pd(a, b, c);
+}
+
+inline __m256i load_halves(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+inline Vector<float> load(const Float16* from) { return _mm512_cvtph_ps(load_halves(from)); }
+inline Vector<float> load(const BFloat16* from) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(from)), 16));
+}
+inline void store(Float16* to, Vector<float> vector) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Vector<float> load_as_floats(const uint8_t* from) {
+  return _mm512_cvtepi32_ps(
+      _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+inline Vector<int32_t> lane_numbers() {
+  return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  return _mm512_permutexvar_ps(as_lanes<long long>(lanes), vector);
+}
+
+#ifdef __AVX512VNNI__
+
+inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
+  return as_lanes<int32_t>(_mm512_dpwssd_epi32(as_lanes<long long>(sums), as_lanes<long long>(a), as_lanes<long long>(b)));
+}
+
+struct ByteSums {
+  static constexpr int kMostTerms = 1 << 16;
+  Vector<int32_t> sums{};
+
+  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
+    sums = as_lanes<int32_t>(_mm512_dpbusd_epi32(as_lanes<long long>(sums), as_lanes<long long>(codes), as_lanes<long long>(x)));
+  }
+  Vector<int32_t> total() const { return sums; }
+};
+
+#else
+
+inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
+  return sums + as_lanes<int32_t>(_mm512_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
+}
+
+// Eight additions of two products each are all that 16 bits hold.
+struct ByteSums {
+  static constexpr int kMostTerms = 8;
+  Vector<int16_t> halves{};
+
+  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
+    halves += as_lanes<int16_t>(_mm512_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
+  }
+  Vector<int32_t> total() const { return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1)); }
+};
+
+#endif
+
+#ifdef __AVX512BF16__
+// Each lane of `a` and `b` holds two bfloat16. Subnormal numbers count as zero.
+inline Vector<float> multiply_add_pairs(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return _mm512_dpbf16_ps(c, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+}
+#endif
+
+// Transposes the four-by-four square whose elements are the quarters of these vectors.
+inline void transpose_quarters(Vector<float>& a, Vector<float>& b, Vector<float>& c, Vector<float>& d) {
+  const __m512 ab_low = _mm512_shuffle_f32x4(a, b, 0x44), ab_high = _mm512_shuffle_f32x4(a, b, 0xee);
+  const __m512 cd_low = _mm512_shuffle_f32x4(c, d, 0x44), cd_high = _mm512_shuffle_f32x4(c, d, 0xee);
+  a = _mm512_shuffle_f32x4(ab_low, cd_low, 0x88);
+  b = _mm512_shuffle_f32x4(ab_low, cd_low, 0xdd);
+  c = _mm512_shuffle_f32x4(ab_high, cd_high, 0x88);
+  d = _mm512_shuffle_f32x4(ab_high, cd_high, 0xdd);
+}
+
+// Transposes the four squares that lie side by side in four rows.
+inline void transpose_within_quarters(Vector<float>* rows) {
+  const __m512 ab_low = _mm512_unpacklo_ps(rows[0], rows[1]), ab_high = _mm512_unpackhi_ps(rows[0], rows[1]);
+  const __m512 cd_low = _mm512_unpacklo_ps(rows[2], rows[3]), cd_high = _mm512_unpackhi_ps(rows[2], rows[3]);
+  rows[0] = _mm512_shuffle_ps(ab_low, cd_low, 0x44);
+  rows[1] = _mm512_shuffle_ps(ab_low, cd_low, 0xee);
+  rows[2] = _mm512_shuffle_ps(ab_high, cd_high, 0x44);
+  rows[3] = _mm512_shuffle_ps(ab_high, cd_high, 0xee);
+}
+
+[[gnu::always_inline]] inline void transpose(Vector<float> (&rows)[16]) {
+  LAZULITE_UNROLL
+  for (int i = 0; i < 16; i += 4) transpose_within_quarters(rows + i);
+  LAZULITE_UNROLL
+  for (int i = 0; i < 4; ++i) transpose_quarters(rows[i], rows[i + 4], rows[i + 8], rows[i + 12]);
+}
+
+inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
+  Vector<float> rows[4] = {vectors[0], vectors[1], vectors[2], vectors[3]};
+  transpose_within_quarters(rows);
+  const __m512 quarters = (rows[0] + rows[1]) + (rows[2] + rows[3]);
+  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
+}  // namespace lazulite::cpu::LAZULITE_ISA

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <arm_neon.h>
+
+#include "cpu/simd/vector_types.h"
+
+namespace lazulite::cpu::LAZULITE_ISA {
+
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return vfmaq_f32(c, a, b);
+}
+inline Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vector<double> c) {
+  return vfmaq_f64(c, a, b);
+}
+
+inline uint16x4_t load_halves(const void* from) {
+  return vld1_u16(static_cast<const uint16_t*>(from));
+}
+inline Vector<float> load(const Float16* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)));
+}
+inline Vector<float> load(const BFloat16* from) {
+  return vreinterpretq_f32_u32(vshll_n_u16(load_halves(from), 16));
+}
+inline void store(Float16* to, Vector<float> vector) {
+  vst1_u16(reinterpret_cast<uint16_t*>(to), vreinterpret_u16_f16(vcvt_f16_f32(vector)));
+}
+
+inline Vector<float> load_as_floats(const uint8_t* from) {
+  uint32_t bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes)))));
+}
+
+inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3}; }
+
+// The table instruction picks bytes, and those of lane n are 4n to 4n + 3.
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  const uint8x16_t bytes = vreinterpretq_u8_s32(lanes * 0x04040404 + 0x03020100);
+  return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(vector), bytes));
+}
+
+inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
+  return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
+#ifdef LAZULITE_DOT_QUADS
+// Multiplies bytes, and adds the products of each four neighbours to a lane of `sums`.
+inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<int8_t> a, Vector<int8_t> b) {
+  return vdotq_s32(sums, a, b);
+}
+inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<uint8_t> a, Vector<uint8_t> b) {
+  return vreinterpretq_s32_u32(vdotq_u32(vreinterpretq_u32_s32(sums), a, b));
+}
+#endif
+
+struct ByteSums {
+  static constexpr int kMostTerms = 1 << 16;
+  Vector<int32_t> sums{};
+
+  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
+    const Vector<int8_t> a = as_lanes<int8_t>(codes), b = as_lanes<int8_t>(x);
+#ifdef LAZULITE_DOT_QUADS
+    sums = add_dot_quads(sums, a, b);
+#else
+    const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+    sums = vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(a, b)));
+#endif
+  }
+  Vector<int32_t> total() const { return sums; }
+};
+
+// Interleaving the upper rows with the lower ones twice is a transposition.
+inline void transpose(Vector<float> (&rows)[4]) {
+  const float32x4x2_t even = vzipq_f32(rows[0], rows[2]), odd = vzipq_f32(rows[1], rows[3]);
+  LAZULITE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    rows[2 * half] = vzip1q_f32(even.val[half], odd.val[half]);
+    rows[2 * half + 1] = vzip2q_f32(even.val[half], odd.val[half]);
+  }
+}
+inline void transpose(Vector<double> (&rows)[2]) {
+  const Vector<double> first = vzip1q_f64(rows[0], rows[1]);
+  rows[1] = vzip2q_f64(rows[0], rows[1]);
+  rows[0] = first;
+}
+
+inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
+  store(sums, vpaddq_f32(vpaddq_f32(vectors[0], vectors[1]), vpaddq_f32(vectors[2], vectors[3])));
+}
+
+}  // namespace lazulite::cpu::LAZULITE_ISA
