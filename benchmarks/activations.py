@@ -1,8 +1,6 @@
 """Measure what 8-bit activations do to the perplexity of a 4-bit model.
 
-    python benchmarks/activations.py MODEL TEXT_FILE
-
-The mode applies only to products of a few rows, so the text goes through the cache in short pieces.
+python benchmarks/activations.py MODEL TEXT_FILE
 """
 
 import argparse
@@ -12,17 +10,14 @@ from pathlib import Path
 import lazulite
 import lazulite.core as mx
 
-WINDOW, PIECE = 512, 5
+WINDOW = 512
 
 
 def perplexity(model, tokens: list[int]) -> float:
     losses = []
     for first in range(0, len(tokens) - 1, WINDOW):
-        window, cache = mx.array(tokens[first : first + WINDOW]), model.make_cache()
-        inputs, targets = window[:-1], window[1:]
-        for start in range(0, len(inputs), PIECE):
-            logits = model(inputs[None, start : start + PIECE], cache)[0]
-            losses += mx.fast.cross_entropy(logits, targets[start : start + PIECE]).tolist()
+        window = mx.array(tokens[first : first + WINDOW])
+        losses += mx.fast.cross_entropy(model(window[None, :-1])[0], window[1:]).tolist()
     return math.exp(sum(losses) / len(losses))
 
 

@@ -17,7 +17,8 @@ from pathlib import Path
 
 # A row's module is imported only if it is run, since each needs other peers.
 ROWS = {
-    **dict.fromkeys(("decode", "context", "prompt", "batch", "large", "start"), "generation"),
+    **dict.fromkeys(("decode", "context", "prompt", "batch", "large"), "generation"),
+    **dict.fromkeys(("crowded", "start"), "generation"),
     **dict.fromkeys(("mlp", "lora", "fine-tune"), "training"),
     **dict.fromkeys(("small-ops", "gradients"), "small_ops"),
 }

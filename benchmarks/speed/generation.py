@@ -152,6 +152,33 @@ def large(settings: Settings) -> Iterator[Result]:
     yield replace(result, peer="bandwidth", goal="0.75x", met=result.ratio >= 0.75, remark=remark)
 
 
+def crowded(settings: Settings) -> Iterator[Result]:
+    """decoding with too many threads, and beside a busy process, against decoding alone"""
+    model, tokenizer = models.load("135M", "q4", settings.cache)
+    alone = partial(_decode_rate, model, tokenizer, _tokens(8), STEPS, PromptCache(model))
+
+    def with_many_threads() -> float:
+        mx.set_num_threads(4 * settings.threads)
+        try:
+            return alone()
+        finally:
+            mx.set_num_threads(settings.threads)
+
+    def beside_a_busy_process() -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                return alone()
+            finally:
+                busy.kill()
+
+    for work, ours in (
+        ("with four threads a core", with_many_threads),
+        ("beside a busy process", beside_a_busy_process),
+    ):
+        rates = in_turns({OURS: ours, "ourselves alone": alone}, settings.rounds)
+        yield against_best(f"Decode {work}, q4, 135M", "tokens/s", rates)
+
+
 def start(settings: Settings) -> Iterator[Result]:
     """a new process's time to its first token, and its peak memory"""
     threads, count = str(settings.threads), str(STEPS)

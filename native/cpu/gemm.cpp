@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cpu/strided.h"
+#include "runtime/read_ahead.h"
 #include "runtime/thread_pool.h"
 
 namespace lazulite::cpu {
@@ -39,21 +40,16 @@ struct QuantizedBlock {
   }
 };
 
-// bfloat16 with two neighbours along the summed axis in the place of each float.
+// A bfloat16 right operand, whose rows count in pairs.
 struct Pairs {
-  Matrix floats;
-  int64_t rows = floats.rows, columns = floats.columns;
+  Matrix halves;
+  int64_t columns = halves.columns;
 
-  static bool fit_rows_of(const Matrix& m) {
-    return m.dtype == Dtype::BFloat16 && m.column_stride == 1 && m.columns % 2 == 0 &&
-           m.row_stride % 2 == 0;
+  Pairs row_block(int64_t first, int64_t count) const {
+    return {halves.row_block(2 * first, 2 * count)};
   }
-  static Matrix along_rows_of(const Matrix& m) {
-    return {m.data, Dtype::Float32, m.rows, m.columns / 2, m.row_stride / 2, 1};
-  }
-  Pairs row_block(int64_t first, int64_t count) const { return {floats.row_block(first, count)}; }
   Pairs column_block(int64_t first, int64_t count) const {
-    return {floats.column_block(first, count)};
+    return {halves.column_block(first, count)};
   }
 };
 
@@ -62,7 +58,7 @@ void pack(T* panels, const Matrix& b) {
   loops().matrices.of<T>().pack(panels, b);
 }
 
-void pack(float* panels, const Pairs& b) { pack(panels, b.floats); }
+void pack(float* panels, const Pairs& b) { loops().matrices.single.pack_pairs(panels, b.halves); }
 
 // A few panels at a time, through a buffer that stays in the cache.
 void pack(float* panels, const QuantizedBlock& b) {
@@ -90,7 +86,7 @@ void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool acc
     for (int64_t k = 0; k < a.columns; k += block.depth) {
       pack(panels, b.column_block(j, width).row_block(k, block.depth));
       multiply_panels(c.column_block(j, width), a.column_block(k, block.depth), panels,
-                              accumulate || k > 0);
+                      accumulate || k > 0);
     }
   }
 }
@@ -136,14 +132,20 @@ void multiply_in_blocks(const Matrix& c, const Matrix& a, const Right& b) {
     if (across % threads != 0) down = round_up(down, threads);
   }
   across = std::min(across, panels);
-  const int64_t height = round_up(ceil_div(a.rows, down), MatrixLoops<T>::kTileRows);
+  const int64_t height = round_up(ceil_div(a.rows, down), loops().matrices.of<T>().tile_rows);
 
   parallel_for(across * ceil_div(a.rows, height), [&](int64_t task) {
     const int64_t row = task / across * height, part = task % across;
     const int64_t column = panels * part / across * panel;
     const int64_t width = panels * (part + 1) / across * panel - column;
+    const Right columns = b.column_block(column, width);
+    if constexpr (std::is_same_v<Right, Matrix>) {
+      if (a.rows <= kFewRows && b.column_stride == b.rows)
+        ReadAhead::of_this_thread().note_read(columns.data,
+                                              b.rows * columns.columns * size_of(b.dtype));
+    }
     multiply_block<T>(c.row_block(row, height).column_block(column, width),
-                      a.row_block(row, height), b.column_block(column, width));
+                      a.row_block(row, height), columns);
   });
 }
 
@@ -155,11 +157,16 @@ void multiply_as(const Matrix& c, const Matrix& a, const Right& b) {
   }
   if (a.dtype == dtype_of<T> && a.column_stride == 1) return multiply_in_blocks<T>(c, a, b);
   const int64_t most = std::max<int64_t>(kConvertedBytes / sizeof(T) / a.columns, 96);
-  const int64_t height = even_block(a.rows, most, MatrixLoops<T>::kTileRows);
+  const int64_t height = even_block(a.rows, most, loops().matrices.of<T>().tile_rows);
   for (int64_t row = 0; row < a.rows; row += height) {
     const Tensor converted = row_major(tensor_of(a.row_block(row, height)), dtype_of<T>);
     multiply_in_blocks<T>(c.row_block(row, height), matrix_at(converted, 0), b);
   }
+}
+
+bool can_multiply_pairs(const Matrix& a, const Matrix& b) {
+  return loops().matrices.single.multiply_pairs && a.dtype == Dtype::BFloat16 &&
+         b.dtype == Dtype::BFloat16 && a.rows > kFewRows && a.columns % 2 == 0;
 }
 
 }  // namespace
@@ -192,10 +199,9 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
     const Tensor flipped = Tensor::allocated(c.dtype, {c.columns, c.rows});
     multiply(matrix_at(flipped, 0), b.transposed(), a.transposed());
     copy_into(tensor_of(c), tensor_of(matrix_at(flipped, 0).transposed()));
-  } else if (loops().matrices.single.multiply_pairs && a.rows > kFewRows &&
-             Pairs::fit_rows_of(a) && Pairs::fit_rows_of(b.transposed())) {
-    multiply_as<float>(c, Pairs::along_rows_of(a),
-                       Pairs{Pairs::along_rows_of(b.transposed()).transposed()});
+  } else if (can_multiply_pairs(a, b)) {
+    const Tensor left = a.has_pairs_in_rows() ? tensor_of(a) : row_major(tensor_of(a));
+    multiply_as<float>(c, matrix_at(left, 0).as_pairs(), Pairs{b});
   } else {
     dispatch_real(c.dtype, [&]<typename T>() { multiply_as<T>(c, a, b); });
   }

@@ -69,6 +69,11 @@ struct Matrix {
     return data + (row * row_stride + column * column_stride) * size_of(dtype);
   }
   Matrix transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
+  // Rows of an even number of halves, each two of which are taken for one float.
+  bool has_pairs_in_rows() const {
+    return column_stride == 1 && columns % 2 == 0 && row_stride % 2 == 0;
+  }
+  Matrix as_pairs() const { return {data, Dtype::Float32, rows, columns / 2, row_stride / 2, 1}; }
   // Both stop at the matrix's edge.
   Matrix row_block(int64_t first, int64_t count) const {
     const int64_t left = rows - first;
@@ -82,22 +87,27 @@ struct Matrix {
 // For c = a b, where `a` and `c` hold T, the rows of `c` are contiguous, and `b` may be narrower.
 template <typename T>
 struct MatrixLoops {
-  static constexpr int64_t kTileRows = 6;
-  int64_t panel_width;
+  int64_t tile_rows, panel_width;
 
   // Lays `b` out as panels of `panel_width` columns, each row-major and padded with zeros.
   void (*pack)(T* panels, const Matrix& b);
   void (*multiply_packed)(const Matrix& c, const Matrix& a, const T* panels, bool accumulate);
-  // Null unless the CPU multiplies bfloat16 in pairs. Each float's place in `a` and in the panels
-  // then holds two neighbours along the axis that is summed.
-  void (*multiply_pairs)(const Matrix& c, const Matrix& a, const T* panels, bool accumulate);
-  // As `multiply_packed`, with the panels read from `b` itself, which holds T in contiguous rows of whole
+  // The same with the panels read from `b` itself, which holds T in contiguous rows of whole
   // panels.
   void (*multiply_unpacked)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
   // For a few contiguous rows of `a`, reading `b` once, where it lies. The first needs contiguous
   // columns in `b`, and the second contiguous rows.
   void (*dot_columns)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
   void (*combine_rows)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
+  // Transposes a square of this size, moving the bits of T unchanged.
+  static constexpr int64_t kSquare = 32;
+  void (*transpose)(T* to, int64_t to_stride, const T* from, int64_t from_stride);
+
+  // Null unless the CPU multiplies bfloat16 in pairs. Each float's place in `a` and in the panels
+  // then holds two neighbours along the axis that is summed.
+  void (*pack_pairs)(T* panels, const Matrix& b) = nullptr;
+  void (*multiply_pairs)(const Matrix& c, const Matrix& a, const T* panels,
+                         bool accumulate) = nullptr;
 };
 
 // A row-major matrix in MLX's affine layout: code * scale + bias, by groups along each row.
@@ -106,6 +116,10 @@ struct Quantized {
   const std::byte *scales, *biases;
   Dtype scale_dtype;
   int64_t rows, columns, group_size, bits;
+
+  // Of one row.
+  int64_t code_bytes() const { return columns / 8 * bits; }
+  int64_t scale_bytes() const { return columns / group_size * size_of(scale_dtype); }
 };
 
 // One row of activations as 16-bit integers, with the scale and the sum of each group.
@@ -135,7 +149,7 @@ struct QuantizedLoops {
 
 // The same product for many rows, with the activations prepared in another order.
 struct QuantizedTileLoops {
-  static constexpr int64_t kMaxRows = 264;
+  static constexpr int64_t kTileRows = 6, kMaxRows = 44 * kTileRows;
   int64_t panel_width;
 
   // Rounds whole groups of activations to integers, leaving them in their order.

@@ -65,19 +65,19 @@ void quantized_matmul(const Call& call) {
   const Tensor scales = row_major(call.input(2)), biases = row_major(call.input(3));
   const int64_t rows = words.size(-2), columns = scales.size(-1) * group_size;
 
-  for_each_product(
-      result, call.input(0), words, [&](const Matrix& c, const Matrix& x, int64_t offset) {
-        const int64_t first_group = offset * 32 / bits / group_size;
-        const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
-                          scales.at(first_group),
-                          biases.at(first_group),
-                          scales.dtype,
-                          rows,
-                          columns,
-                          group_size,
-                          bits};
-        transpose && columns > 0 ? multiply_transposed(c, x, w) : multiply(c, x, w);
-      });
+  for_each_product(result, call.input(0), words,
+                   [&](const Matrix& c, const Matrix& x, int64_t offset) {
+                     const int64_t first_group = offset * 32 / bits / group_size;
+                     const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
+                                       scales.at(first_group),
+                                       biases.at(first_group),
+                                       scales.dtype,
+                                       rows,
+                                       columns,
+                                       group_size,
+                                       bits};
+                     transpose&& columns > 0 ? multiply_transposed(c, x, w) : multiply(c, x, w);
+                   });
 }
 
 }  // namespace lazulite::cpu

@@ -4,13 +4,14 @@
 #include "cpu/gemm.h"
 #include "cpu/quantized.h"
 #include "cpu/strided.h"
+#include "runtime/read_ahead.h"
 #include "runtime/thread_pool.h"
 
 namespace lazulite::cpu {
 namespace {
 
 // Up to this many rows, multiplying the codes as they lie beats packing them into panels.
-const int64_t kFewRows = getenv("FEW") ? atoi(getenv("FEW")) : 2;
+constexpr int64_t kFewRows = 3;
 // The most rows that are narrowed at a time.
 constexpr int64_t kMaxRows = 4 * QuantizedTileLoops::kMaxRows;
 
@@ -53,12 +54,12 @@ class NarrowedRows {
 class PaddedTail {
  public:
   static int64_t first_row_of(const Quantized& w) {
-    return w.rows - ceil_div(QuantizedLoops::kOverrun, std::min(code_bytes(w), scale_bytes(w)));
+    return w.rows - ceil_div(QuantizedLoops::kOverrun, std::min(w.code_bytes(), w.scale_bytes()));
   }
 
   PaddedTail(const Quantized& w, int64_t first_row)
       : rows_(w),
-        storage_((w.rows - first_row) * (code_bytes(w) + 2 * scale_bytes(w)) +
+        storage_((w.rows - first_row) * (w.code_bytes() + 2 * w.scale_bytes()) +
                  QuantizedLoops::kOverrun) {
     rows_.rows -= first_row;
     std::byte* next = storage_.data();
@@ -67,22 +68,24 @@ class PaddedTail {
                   rows_.rows * row_bytes);
       return std::exchange(next, next + rows_.rows * row_bytes);
     };
-    rows_.scales = keep(w.scales, scale_bytes(w));
-    rows_.biases = keep(w.biases, scale_bytes(w));
-    rows_.codes = reinterpret_cast<const uint8_t*>(keep(w.codes, code_bytes(w)));
+    rows_.scales = keep(w.scales, w.scale_bytes());
+    rows_.biases = keep(w.biases, w.scale_bytes());
+    rows_.codes = reinterpret_cast<const uint8_t*>(keep(w.codes, w.code_bytes()));
   }
 
   const Quantized& rows() const { return rows_; }
 
  private:
-  static int64_t code_bytes(const Quantized& w) { return w.columns / 8 * w.bits; }
-  static int64_t scale_bytes(const Quantized& w) {
-    return w.columns / w.group_size * size_of(w.scale_dtype);
-  }
-
   Quantized rows_;
   Scratch<std::byte> storage_;
 };
+
+void note_read(const Quantized& w, int64_t first_row, int64_t rows) {
+  ReadAhead& ahead = ReadAhead::of_this_thread();
+  ahead.note_read(w.scales + first_row * w.scale_bytes(), rows * w.scale_bytes());
+  ahead.note_read(w.biases + first_row * w.scale_bytes(), rows * w.scale_bytes());
+  ahead.note_read(w.codes + first_row * w.code_bytes(), rows * w.code_bytes());
+}
 
 // `c` holds float32.
 void multiply_few_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
@@ -91,6 +94,7 @@ void multiply_few_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
   const int64_t pieces = stream_count(w.rows, x.rows * w.columns * w.bits / 8);
   parallel_for(pieces, [&](int64_t piece) {
     const int64_t begin = w.rows * piece / pieces, end = w.rows * (piece + 1) / pieces;
+    note_read(w, begin, end - begin);
     const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
     kernels.dot_rows(c.column_block(begin, safe - begin), rows.data(), w, begin);
     if (safe == end) return;
@@ -106,15 +110,17 @@ void multiply_many_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
   // the panels again.
   const int64_t in_cache = 2 * kPackedBytes / (x.columns * (rows.data()->as_bytes ? 1 : 2));
   const int64_t height =
-      even_block(x.rows, std::clamp<int64_t>(in_cache, 96, QuantizedTileLoops::kMaxRows), 6);
+      even_block(x.rows, std::clamp<int64_t>(in_cache, 96, QuantizedTileLoops::kMaxRows),
+                 QuantizedTileLoops::kTileRows);
   const int64_t width = kernels.panel_width, panels = ceil_div(w.rows, width);
   const int64_t across = stream_count(panels, width * w.columns * ceil_div(height, 16));
 
   parallel_for(ceil_div(x.rows, height) * across, [&](int64_t task) {
     const int64_t row = task / across * height, part = task % across;
-    const int64_t first = panels * part / across * width, end = panels * (part + 1) / across * width;
-    kernels.multiply(c.row_block(row, height).column_block(first, end - first), rows.data() + row, w,
-                     first);
+    const int64_t first = panels * part / across * width,
+                  end = panels * (part + 1) / across * width;
+    kernels.multiply(c.row_block(row, height).column_block(first, end - first), rows.data() + row,
+                     w, first);
   });
 }
 

@@ -8,12 +8,16 @@
 namespace lazulite::cpu {
 namespace {
 
-constexpr int64_t kTile = 32;
+constexpr int64_t kTile = MatrixLoops<float>::kSquare;
 
 // A square at a time, so that each line of the cache is used up before it is dropped.
 template <typename T>
 void transpose_tile(T* to, int64_t to_stride, const T* from, int64_t from_stride, int64_t rows,
                     int64_t columns) {
+  if (sizeof(T) == sizeof(float) && rows == kTile && columns == kTile) {
+    return loops().matrices.single.transpose(reinterpret_cast<float*>(to), to_stride,
+                                             reinterpret_cast<const float*>(from), from_stride);
+  }
   T tile[kTile][kTile];
   for (int64_t j = 0; j < columns; ++j) {
     for (int64_t i = 0; i < rows; ++i) tile[j][i] = from[j * from_stride + i];

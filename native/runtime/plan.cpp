@@ -11,6 +11,12 @@
 namespace lazulite {
 namespace {
 
+void prefetch(const void* start, size_t bytes) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(start);
+  for (uintptr_t line = first / 64 * 64; line < first + bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+}
+
 bool any_traced(const Arrays& arrays) {
   return std::ranges::any_of(arrays, &Value::is_traced, &Array::value);
 }
@@ -117,8 +123,26 @@ std::unique_ptr<Replay> Plan::start(std::span<const Tensor* const> inputs) const
   return replay;
 }
 
+// Streaming a model's weights empties the caches, so each step would first wait for its own
+// description. That is fetched in stages, each of which follows the pointers of the one before.
+void Plan::prefetch_coming_steps(const Replay& replay) const {
+  constexpr size_t kStage = 3;
+  const size_t now = replay.next_step;
+  if (now + 3 * kStage >= steps_.size()) return;
+  prefetch(&steps_[now + 3 * kStage], sizeof(Step));
+
+  const Step& later = steps_[now + 2 * kStage];
+  prefetch(later.attributes.get(), 64);
+  for (size_t slot : later.inputs) prefetch(&replay.slots[slot], sizeof(Tensor));
+  for (size_t slot : later.outputs) prefetch(&replay.slots[slot], sizeof(Tensor));
+
+  for (size_t slot : steps_[now + kStage].inputs)
+    __builtin_prefetch(replay.slots[slot].storage.get());
+}
+
 bool Plan::step(Replay& replay) const {
   if (replay.next_step == steps_.size()) return false;
+  prefetch_coming_steps(replay);
   const Step& step = steps_[replay.next_step];
   SmallVector<const Tensor*, 8> inputs;
   SmallVector<Tensor*, 4> outputs;

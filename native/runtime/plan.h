@@ -43,6 +43,7 @@ class Plan : public Attributes {
 
   void lay_out_steps();
   void plan_memory();
+  void prefetch_coming_steps(const Replay& replay) const;
 
   Recipe recipe_;
   Types input_types_;

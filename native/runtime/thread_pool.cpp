@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "runtime/read_ahead.h"
 #include "runtime/usable_cores.h"
 
 namespace lazulite {
@@ -24,6 +25,9 @@ constexpr auto kSpinTime = std::chrono::milliseconds(2);
 // Spins politely: a thread that shares its core with the one it waits for must let that one run.
 template <typename Condition>
 bool spin_briefly(Condition is_met) {
+  ReadAhead& ahead = ReadAhead::of_this_thread();
+  while (!is_met() && ahead.advance()) {
+  }
   for (int spin = 0; spin < 256; ++spin) {
     if (is_met()) return true;
 #if defined(__x86_64__)

@@ -147,7 +147,7 @@ int main(int count, char** arguments) {
     check::matrices();
     check::rows();
     check::quantized();
-    check::quantized_tiles();
+    check::narrowing();
   } else {
     check::report(loops().name, "is the best of other instruction sets than those expected");
   }

@@ -78,6 +78,6 @@ void reductions();
 void matrices();
 void rows();
 void quantized();
-void quantized_tiles();
+void narrowing();
 
 }  // namespace lazulite::cpu::check

@@ -110,6 +110,16 @@ void check_fusion(const InstructionSet& set, bool fused) {
   expect(label(set.name, ", multiply-add in ", dtype_of<T>), out, expected);
 }
 
+void check_transpose() {
+  constexpr int64_t kSide = MatrixLoops<float>::kSquare;
+  const Values from = uniform(Dtype::Float32, kSide * (kSide + 3), -1, 1);
+  compare("transpose", [&](const InstructionSet& set) {
+    Values to(Dtype::Float32, kSide * kSide);
+    set.matrices.single.transpose(to.as<float>(), kSide, from.as<float>(), kSide + 3);
+    return to;
+  });
+}
+
 template <typename T>
 void check_stored(Dtype stored) {
   for (const int64_t rows : {1, 2, 3, 4, 5, 6, 13}) {
@@ -130,6 +140,7 @@ void matrices() {
   for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16})
     check_stored<float>(stored);
   check_stored<double>(Dtype::Float64);
+  check_transpose();
   for (const InstructionSet* set : candidates()) {
     check_fusion<float>(*set, true);
     check_fusion<double>(*set, true);

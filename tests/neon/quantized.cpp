@@ -6,7 +6,7 @@
 namespace lazulite::cpu::check {
 namespace {
 
-constexpr int64_t kRows = 7;
+constexpr int64_t kRows = 11;
 
 struct Weights {
   Weights(int64_t columns, int64_t group_size, int64_t bits, Dtype scale_dtype)
@@ -53,9 +53,14 @@ void check_dequantize(const Weights& w, int64_t first) {
   });
 }
 
+enum class Kernel { FewRows, Tiles };
+
 // x times the transpose of `w`. Each set prepares the activations in a layout of its own.
-Run few_rows(const Values& x, const Weights& w, bool as_bytes) {
-  return [&x, &w, as_bytes](const InstructionSet& set) {
+Run product(Kernel kernel, const Values& x, const Weights& w, bool as_bytes) {
+  return [kernel, &x, &w, as_bytes](const InstructionSet& set) {
+    const bool in_tiles = kernel == Kernel::Tiles;
+    const auto prepare = in_tiles ? set.quantized_tiles.prepare : set.quantized.prepare;
+    const auto multiply = in_tiles ? set.quantized_tiles.multiply : set.quantized.dot_rows;
     const int64_t rows = x.count() / w.columns, padded = Activations::padded(w.columns);
     const int64_t groups = w.columns / w.group_size + 16;
     const Values values(Dtype::Int16, rows * padded), statistics(Dtype::Float32, 2 * rows * groups);
@@ -63,12 +68,12 @@ Run few_rows(const Values& x, const Weights& w, bool as_bytes) {
     for (int64_t i = 0; i < rows; ++i) {
       float* scales = statistics.as<float>() + 2 * i * groups;
       prepared.push_back({values.as<int16_t>() + i * padded, scales, scales + groups, as_bytes});
-      set.quantized.prepare(prepared.back(), x.as<float>() + i * w.columns, w.view());
+      prepare(prepared.back(), x.as<float>() + i * w.columns, w.view());
     }
     Values out(Dtype::Float32, rows * kRows);
     const Matrix c = Matrix::dense(out.as<float>(), rows, kRows);
-    set.quantized.dot_rows(c.column_block(0, 1), prepared.data(), w.view(), 0);
-    set.quantized.dot_rows(c.column_block(1, kRows), prepared.data(), w.view(), 1);
+    multiply(c.column_block(0, 1), prepared.data(), w.view(), 0);
+    multiply(c.column_block(1, kRows), prepared.data(), w.view(), 1);
     return out;
   };
 }
@@ -108,21 +113,28 @@ void check_single_lanes(Weights w, bool as_bytes) {
     for (int64_t k = 0; k < 4; ++k)
       x.set(first + k, k != peak ? random_integer(-levels, levels) : row % 2 ? levels : -levels);
   }
-  compare("dot_rows in single lanes of " + w.text(), few_rows(x, w, as_bytes));
+  compare("dot_rows in single lanes of " + w.text(), product(Kernel::FewRows, x, w, as_bytes));
 }
 
-void check_products(const Weights& w, bool as_bytes) {
+void check_products(Kernel kernel, int64_t rows, const Weights& w, bool as_bytes) {
   const int64_t levels = activation_levels(as_bytes);
-  const std::string what = label("dot_rows of ", w.text(), ", to ", levels, " levels");
-  const Values exact = exact_activations(3, w, levels),
-               any = uniform(Dtype::Float32, 3 * w.columns, -1, 1);
-  compare(what, few_rows(exact, w, as_bytes), product_tolerance(exact, w, 0));
-  compare(what + ", rounding", few_rows(any, w, as_bytes), product_tolerance(any, w, 1.0 / levels));
+  const std::string what = label(kernel == Kernel::Tiles ? "tiles of " : "dot_rows of ", w.text(),
+                                 ", to ", levels, " levels");
+  const Values exact = exact_activations(rows, w, levels),
+               any = uniform(Dtype::Float32, rows * w.columns, -1, 1);
+  compare(what, product(kernel, exact, w, as_bytes), product_tolerance(exact, w, 0));
+  compare(what + ", rounding", product(kernel, any, w, as_bytes),
+          product_tolerance(any, w, 1.0 / levels));
   // Splitting the activations into bytes loses nothing, so the NEON sets agree in every bit.
   if (candidates().size() == 2) {
-    const Run run = few_rows(any, w, as_bytes);
+    const Run run = product(kernel, any, w, as_bytes);
     expect("both NEON sets, " + what, run(*candidates()[0]), run(*candidates()[1]));
   }
+}
+
+void check_kernels(const Weights& w, bool as_bytes) {
+  check_products(Kernel::FewRows, random_integer(1, 3), w, as_bytes);
+  check_products(Kernel::Tiles, random_integer(1, 13), w, as_bytes);
   if (w.scales.dtype() == Dtype::Float32) check_single_lanes(w, as_bytes);
 }
 
@@ -135,12 +147,12 @@ void quantized() {
   for (const int64_t bits : {2, 3, 4, 5, 6, 8}) {
     for (const int64_t group_size : {16, 32, 64, 128}) {
       for (const Dtype scale_dtype : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
-        for (const int64_t groups : {1, 2, 4, 7, 9}) {
+        for (const int64_t groups : {1, 2, 4, 7, 11}) {
           const Weights w(groups * group_size, group_size, bits, scale_dtype);
           check_dequantize(w, 0);
           check_dequantize(w, 8);
-          check_products(w, false);
-          if (bits == 4) check_products(w, true);
+          check_kernels(w, false);
+          if (bits == 4) check_kernels(w, true);
         }
       }
     }

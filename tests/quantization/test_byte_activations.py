@@ -36,6 +36,14 @@ def test_activations_are_rounded_to_bytes_by_group(byte_activations, instruction
         np.testing.assert_allclose(found, (steps * scales).reshape(rows, -1) @ weights.T, atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sums_do_not_overflow(byte_activations, instruction_set, rows, sign):
+    fifteens = mx.full((5, 32), 2**32 - 1, mx.uint32), mx.ones((5, 2)), mx.zeros((5, 2))
+    found = mx.quantized_matmul(sign * mx.ones((rows, 256)), *fifteens, group_size=128, bits=4)
+    np.testing.assert_allclose(found, sign * 15 * 256, rtol=1e-6)
+
+
 @pytest.mark.parametrize(("rows", "bits"), [(6, 8), (1, 8), (6, 3), (1, 3)])
 def test_other_products_keep_16_bits(byte_activations, rows, bits):
     x = np.random.default_rng(1).normal(size=(rows, 256))

@@ -66,6 +66,7 @@ def test_products_of_every_height_and_of_many_blocks(instruction_set):
     for rows, transpose, bits in itertools.product((1, 130), (True, False), (3, 4, 8)):
         x_shape = (rows, 1088 if transpose else 601)
         check_product(rng, x_shape, (601, 1088), transpose, 64, bits, "float32", "bfloat16")
+    check_product(rng, (1100, 64), (70, 64), True, 32, 4, "bfloat16", "bfloat16")
 
 
 def test_batches_broadcast(instruction_set):

@@ -127,3 +127,33 @@ def test_the_pool_follows_the_affinity_mask():
 def test_the_environment_can_force_an_instruction_set():
     assert run_python("print(mx.instruction_set())", LAZULITE_ISA="portable").stdout == "portable\n"
     assert "no instruction set 'mmx'" in run_python("", LAZULITE_ISA="mmx").stderr
+
+
+def test_reading_ahead_into_weights_that_were_freed_is_harmless():
+    result = run_python("""
+        import time
+        mx.set_num_threads(2)
+        x, first = mx.ones((1, 1024)), mx.ones((256, 1024))
+        for turn in range(20):
+            second = mx.full((1024, 1024), turn, mx.float32)
+            mx.eval(x @ first.T)
+            assert (x @ second.T == 1024 * turn).all()
+            del second
+            mx.clear_cache()
+            mx.eval(x @ first.T)
+            time.sleep(0.001)
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_idle_pool_uses_no_cpu():
+    result = run_python("""
+        import time
+        mx.set_num_threads(4)
+        mx.eval(mx.ones((1, 1024)) @ mx.ones((1024, 1024)).T)
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.3)
+        print(time.process_time() - before)
+    """)
+    assert float(result.stdout) < 0.03, result.stderr

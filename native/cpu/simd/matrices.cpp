@@ -7,6 +7,9 @@ namespace {
 
 template <typename T>
 constexpr int kPanelWidth = 2 * kLanes<T>;
+// Six rows make twelve sums, which with the operands fill sixteen registers. AVX-512 has room for
+// more, and gains nothing past eight.
+constexpr int kTileRows = kVectorBytes == 64 ? 8 : 6;
 
 // Calls `function.operator()<Stored>()` with the type that a matrix computed in T is stored in.
 template <typename T, typename Function>
@@ -95,13 +98,26 @@ void pack(T* panels, const Matrix& b) {
   });
 }
 
+template <typename T>
+void transpose_square(T* to, int64_t to_stride, const T* from, int64_t from_stride) {
+  for (int j = 0; j < MatrixLoops<T>::kSquare; j += kLanes<T>) {
+    for (int k = 0; k < MatrixLoops<T>::kSquare; k += kLanes<T>) {
+      Vector<T> square[kLanes<T>];
+      LAZULITE_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + (k + i) * from_stride + j);
+      transpose(square);
+      LAZULITE_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) store(to + (j + i) * to_stride + k, square[i]);
+    }
+  }
+}
+
 // Many rows.
 
 template <typename T>
 using Step = Vector<T> (*)(Vector<T>, Vector<T>, Vector<T>);
 
-// `Rows` rows of `a` times one panel. Six rows make twelve sums, which with the operands fill the
-// sixteen registers.
+// `Rows` rows of `a` times one panel.
 template <typename T, int Rows, Step<T> step = multiply_add>
 [[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
                                      int64_t panel_stride, bool accumulate) {
@@ -134,7 +150,7 @@ void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accu
   int64_t j = 0;
   for (; j + kWidth <= c.columns; j += kWidth) {
     multiply_tile<T, Rows, step>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth,
-                           accumulate);
+                                 accumulate);
   }
   if (j == c.columns) return;
   T edge[Rows][kWidth];
@@ -149,9 +165,8 @@ void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accu
 // A strip of `a` stays in the first-level cache while the panels stream past it from the second.
 template <typename T, Step<T> step = multiply_add>
 void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
-  constexpr int kRows = MatrixLoops<T>::kTileRows;
-  for (int64_t i = 0; i < a.rows; i += kRows) {
-    dispatch_count<kRows>(a.rows - i, [&]<int Rows>() {
+  for (int64_t i = 0; i < a.rows; i += kTileRows) {
+    dispatch_count<kTileRows>(a.rows - i, [&]<int Rows>() {
       multiply_strip<T, Rows, step>(c.row_block(i, Rows), a.row_block(i, Rows), panels, accumulate);
     });
   }
@@ -160,10 +175,9 @@ void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool acc
 // Here a panel stays in the first-level cache, while the few strips of `a` pass it.
 template <typename T>
 void multiply_unpacked(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
-  constexpr int kRows = MatrixLoops<T>::kTileRows;
   for (int64_t j = 0; j < b.columns; j += kPanelWidth<T>) {
-    for (int64_t i = 0; i < a.rows; i += kRows) {
-      dispatch_count<kRows>(a.rows - i, [&]<int Rows>() {
+    for (int64_t i = 0; i < a.rows; i += kTileRows) {
+      dispatch_count<kTileRows>(a.rows - i, [&]<int Rows>() {
         multiply_tile<T, Rows>(c.row_block(i, Rows).template as<T>() + j, c.row_stride,
                                a.row_block(i, Rows), b.as<T>() + j, b.row_stride, accumulate);
       });
@@ -175,7 +189,7 @@ void multiply_unpacked(const Matrix& c, const Matrix& a, const Matrix& b, bool a
 
 constexpr int kFewRows = 3;
 constexpr int kStreams = 4;
-constexpr int kLinesAhead = 8;
+constexpr int kLinesAhead = 24;
 
 // Dots `Rows` rows of `a` with the columns of `b` at the given places.
 template <typename T, typename Stored, int Rows>
@@ -311,18 +325,50 @@ void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumu
 }
 
 template <typename T>
-constexpr decltype(&multiply_packed<T>) kMultiplyPairs = nullptr;
+constexpr MatrixLoops<T> kLoops{kTileRows,          kPanelWidth<T>,       pack<T>,
+                                multiply_packed<T>, multiply_unpacked<T>, dot_columns<T>,
+                                combine_rows<T>,    transpose_square<T>};
+
 #ifdef __AVX512BF16__
-template <>
-constexpr auto kMultiplyPairs<float> = multiply_packed<float, multiply_add_pairs>;
+
+void pack_pairs(float* panels, const Matrix& b) {
+  if (b.transposed().has_pairs_in_rows())
+    return pack(panels, b.transposed().as_pairs().transposed());
+  constexpr int kWidth = kPanelWidth<float>;
+  constexpr int64_t kRowsAhead = 8;
+  const int64_t depth = b.rows / 2, columns = b.columns, down = b.row_stride,
+                across = b.column_stride;
+  const int64_t in_vectors = across == 1 ? columns / kLanes<float> * kLanes<float> : 0;
+  const BFloat16* row = b.as<BFloat16>();
+  for (int64_t k = 0; k < depth; ++k, row += 2 * down) {
+    const auto place = [&](int64_t j) {
+      return reinterpret_cast<uint32_t*>(panels) + (j / kWidth * depth + k) * kWidth + j % kWidth;
+    };
+    int64_t j = 0;
+    for (; j < in_vectors; j += kLanes<float>) {
+      __builtin_prefetch(row + j + kRowsAhead * down);
+      __builtin_prefetch(row + j + (kRowsAhead + 1) * down);
+      store(place(j),
+            as_lanes<uint32_t>(load(row + j)) >> 16 | as_lanes<uint32_t>(load(row + down + j)));
+    }
+    for (; j < columns; ++j)
+      *place(j) = row[j * across].bits | uint32_t{row[down + j * across].bits} << 16;
+    for (; j % kWidth != 0; ++j) *place(j) = 0;
+  }
+}
+
 #endif
 
-template <typename T>
-constexpr MatrixLoops<T> kLoops{kPanelWidth<T>,       pack<T>,        multiply_packed<T>, kMultiplyPairs<T>,
-                                multiply_unpacked<T>, dot_columns<T>, combine_rows<T>};
+constexpr MatrixLoops<float> with_pairs(MatrixLoops<float> loops) {
+#ifdef __AVX512BF16__
+  loops.pack_pairs = pack_pairs;
+  loops.multiply_pairs = multiply_packed<float, multiply_add_pairs>;
+#endif
+  return loops;
+}
 
 }  // namespace
 
-constinit const ByPrecision<MatrixLoops> kMatrixLoops{kLoops<float>, kLoops<double>};
+constinit const ByPrecision<MatrixLoops> kMatrixLoops{with_pairs(kLoops<float>), kLoops<double>};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kWords = kLanes<uint32_t>;
 constexpr int kStreams = 4;
+constexpr int kBytesAhead = 1536, kScalesAhead = 128;
 
 // Calls `function.operator()<bits>()`.
 template <typename Function>
@@ -216,65 +217,72 @@ void prepare(const Activations& target, const float* x, const Quantized& w) {
   });
 }
 
+// One row of activations times `count` rows of `w` from each of kStreams places, `spacing` apart.
 // Whole vectors are read, so this runs past the end of each row, where the activations are zero.
 template <int Bits, typename Scale, auto dot>
-void dot_streams(float (&totals)[kStreams], const Activations& x, const Quantized& w,
-                 const int64_t (&rows)[kStreams]) {
+[[gnu::noinline]] void dot_streams(float* out, const Activations x, const Quantized& w,
+                                   int64_t first_row, int64_t count, int64_t spacing) {
   constexpr int kStepBytes = kStepCodes<Bits> * Bits / 8;
-  constexpr int kAhead = 512;
-  const int64_t groups = w.columns / w.group_size, row_bytes = w.columns / 8 * Bits;
+  const int64_t groups = w.columns / w.group_size, row_bytes = w.code_bytes();
+  const int64_t code_gap = spacing * row_bytes, scale_gap = spacing * groups;
   const int words_per_group = w.group_size * kLaneBits<Bits> / 32;
-  const int group_shift = std::countr_zero(static_cast<unsigned>(words_per_group));
-  const Scale* scales = reinterpret_cast<const Scale*>(w.scales);
-  const Scale* biases = reinterpret_cast<const Scale*>(w.biases);
-  const uint8_t* codes[kStreams];
-  for (int s = 0; s < kStreams; ++s) codes[s] = w.codes + rows[s] * row_bytes;
+  const Vector<int32_t> group_shift =
+      splat(std::countr_zero(static_cast<unsigned>(words_per_group)));
+  const Scale* scales = reinterpret_cast<const Scale*>(w.scales) + first_row * groups;
+  const Scale* biases = reinterpret_cast<const Scale*>(w.biases) + first_row * groups;
+  const uint8_t* row = w.codes + first_row * row_bytes;
 
-  Vector<float> sums[kStreams] = {};
-  const int16_t* values = x.values;
-  int64_t at = 0;
-  // One vector of scales serves as many steps as a group has words.
-  for (int64_t group = 0; group < groups; group += kWords) {
-    const Vector<int32_t> in_row = lane_numbers() < static_cast<int32_t>(groups - group);
-    Vector<float> factors[kStreams];
-    LAZULITE_UNROLL
-    for (int s = 0; s < kStreams; ++s) {
-      const int64_t first = rows[s] * groups + group;
-      __builtin_prefetch(scales + first + 64);
-      __builtin_prefetch(biases + first + 64);
-      factors[s] = keep_lanes(load(scales + first), in_row) * load(x.scales + group);
-      sums[s] =
-          multiply_add(keep_lanes(load(biases + first), in_row), load(x.sums + group), sums[s]);
-    }
-    const int64_t end = std::min(row_bytes, at + words_per_group * kStepBytes);
-    for (Vector<int32_t> words = lane_numbers(); at < end; at += kStepBytes, words += kWords) {
-      const Vector<int32_t> owners = words >> group_shift;
+  for (; count > 0; --count, ++out, row += row_bytes, scales += groups, biases += groups) {
+    Vector<float> sums[kStreams] = {};
+    const int16_t* values = x.values;
+    const uint8_t* codes = row;
+    // One vector of scales serves as many steps as a group has words.
+    for (int64_t group = 0; group < groups; group += kWords) {
+      const Vector<int32_t> in_row = lane_numbers() < static_cast<int32_t>(groups - group);
+      Vector<float> factors[kStreams];
       LAZULITE_UNROLL
       for (int s = 0; s < kStreams; ++s) {
-        __builtin_prefetch(codes[s] + at + kAhead);
-        sums[s] = multiply_add(dot(codes[s] + at, values), pick_lanes(factors[s], owners), sums[s]);
+        const Scale *scale = scales + group + s * scale_gap, *bias = biases + group + s * scale_gap;
+        __builtin_prefetch(scale + kScalesAhead);
+        __builtin_prefetch(bias + kScalesAhead);
+        factors[s] = keep_lanes(load(scale), in_row) * load(x.scales + group);
+        sums[s] = multiply_add(keep_lanes(load(bias), in_row), load(x.sums + group), sums[s]);
       }
-      values += kStepCodes<Bits>;
+      const uint8_t* const end = std::min(row + row_bytes, codes + words_per_group * kStepBytes);
+      Vector<int32_t> words = lane_numbers();
+      do {
+        const Vector<int32_t> owners = words >> group_shift;
+        LAZULITE_UNROLL
+        for (int s = 0; s < kStreams; ++s) {
+          const uint8_t* step = codes + s * code_gap;
+          __builtin_prefetch(step + kBytesAhead);
+          sums[s] = multiply_add(dot(step, values), pick_lanes(factors[s], owners), sums[s]);
+        }
+        words += kWords;
+        values += kStepCodes<Bits>;
+        codes += kStepBytes;
+      } while (codes < end);
     }
+    float totals[kStreams];
+    sum_lanes(sums, totals);
+    for (int s = 0; s < kStreams; ++s) out[s * spacing] = totals[s];
   }
-  sum_lanes(sums, totals);
 }
 
 // As in the dense kernel, distant rows make several sequential streams.
 void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
   const auto run = [&]<int Bits, typename Scale, auto dot>() {
-    const int64_t spacing = (c.columns + kStreams - 1) / kStreams;
-    for (int64_t j = 0; j < spacing; ++j) {
-      int64_t rows[kStreams];
-      for (int s = 0; s < kStreams; ++s)
-        rows[s] = first_row + std::min(j + s * spacing, c.columns - 1);
+    const auto stream = [&](int64_t j, int64_t count, int64_t spacing) {
       for (int64_t i = 0; i < c.rows; ++i) {
-        float totals[kStreams];
-        dot_streams<Bits, Scale, dot>(totals, x[i], w, rows);
-        for (int s = 0; s < kStreams; ++s)
-          c.as<float>()[i * c.row_stride + rows[s] - first_row] = totals[s];
+        dot_streams<Bits, Scale, dot>(c.as<float>() + i * c.row_stride + j, x[i], w, first_row + j,
+                                      count, spacing);
       }
-    }
+    };
+    // A second row of activations follows the first while the weights are still in the cache.
+    const int64_t spacing = c.columns / kStreams, stretch = c.rows == 1 ? spacing : 8;
+    for (int64_t j = 0; j < spacing; j += stretch)
+      stream(j, std::min(stretch, spacing - j), spacing);
+    stream(spacing * kStreams, c.columns % kStreams, 0);
   };
   dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
     if (x->as_bytes) return run.template operator()<4, Scale, dot_byte_step>();

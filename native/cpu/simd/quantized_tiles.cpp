@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kWords = kLanes<uint32_t>;
 constexpr int kPanelWidth = 2 * kWords;
-constexpr int kTileRows = 6;
+constexpr int kTileRows = QuantizedTileLoops::kTileRows;
 constexpr int kPanelLanes = (20 << 10) / sizeof(uint32_t) / kPanelWidth;
 constexpr int kLine = 64;
 
@@ -131,9 +131,11 @@ template <typename Scale>
                                     int64_t row, int64_t first_group, int64_t count) {
   const int64_t stride = w.columns / w.group_size;
   const Scale* factors = reinterpret_cast<const Scale*>(all);
-  const RowBand<Scale> band{factors + row * stride + first_group, factors + w.rows * stride, stride};
-  band.for_each_column(
-      count, [target](int64_t k, Vector<float> column) { store(target + k * kPanelWidth, column); });
+  const RowBand<Scale> band{factors + row * stride + first_group, factors + w.rows * stride,
+                            stride};
+  band.for_each_column(count, [target](int64_t k, Vector<float> column) {
+    store(target + k * kPanelWidth, column);
+  });
 }
 
 // The panel's groups, of the rows of `w` from `first_row`.
@@ -144,8 +146,10 @@ void pack(Panel& panel, const Quantized& w, int64_t first_row) {
     pack_codes<Codes>(panel.codes[0] + half, w, row, panel.first_group * w.group_size,
                       panel.groups * w.group_size);
     dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
-      pack_factors<Scale>(panel.scales[0] + half, w.scales, w, row, panel.first_group, panel.groups);
-      pack_factors<Scale>(panel.biases[0] + half, w.biases, w, row, panel.first_group, panel.groups);
+      pack_factors<Scale>(panel.scales[0] + half, w.scales, w, row, panel.first_group,
+                          panel.groups);
+      pack_factors<Scale>(panel.biases[0] + half, w.biases, w, row, panel.first_group,
+                          panel.groups);
     });
   }
 }
@@ -154,8 +158,7 @@ void pack(Panel& panel, const Quantized& w, int64_t first_row) {
 class Lookahead {
  public:
   Lookahead(const Quantized& w, int64_t first_row, int64_t rows, int64_t steps) {
-    const int64_t code_bytes = w.columns / 8 * w.bits;
-    const int64_t scale_bytes = w.columns / w.group_size * size_of(w.scale_dtype);
+    const int64_t code_bytes = w.code_bytes(), scale_bytes = w.scale_bytes();
     next_ = w.codes + first_row * code_bytes;
     end_ = next_ + rows * code_bytes;
     lines_ = (rows * code_bytes / kLine + steps) / steps;
@@ -187,8 +190,9 @@ template <int Rows>
   for (int64_t group = 0; group < panel.groups; ++group) {
     LAZULITE_UNROLL
     for (int i = 0; i < 2 * Rows; ++i) {
-      sums[i / 2][i % 2] = multiply_add(splat(x[i / 2].sums[panel.first_group + group]),
-                                        load(panel.biases[group] + i % 2 * kWords), sums[i / 2][i % 2]);
+      sums[i / 2][i % 2] =
+          multiply_add(splat(x[i / 2].sums[panel.first_group + group]),
+                       load(panel.biases[group] + i % 2 * kWords), sums[i / 2][i % 2]);
     }
   }
   LAZULITE_UNROLL
@@ -204,7 +208,8 @@ template <typename Sums, int Rows>
   add_biases<Rows>(totals, x, panel);
   const int32_t* values[Rows];
   for (int i = 0; i < Rows; ++i) {
-    values[i] = reinterpret_cast<const int32_t*>(x[i].values) + panel.first_group * panel.lanes_per_group;
+    values[i] =
+        reinterpret_cast<const int32_t*>(x[i].values) + panel.first_group * panel.lanes_per_group;
   }
   const int64_t run = std::min<int64_t>(panel.lanes_per_group, Sums::kMostTerms);
   const int64_t lanes = panel.groups * panel.lanes_per_group;
@@ -215,7 +220,8 @@ template <typename Sums, int Rows>
     lookahead.step();
     Sums left[Rows], right[Rows];
     do {
-      const Vector<uint32_t> w_left = load(panel.codes[lane]), w_right = load(panel.codes[lane] + kWords);
+      const Vector<uint32_t> w_left = load(panel.codes[lane]),
+                             w_right = load(panel.codes[lane] + kWords);
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) {
         const Vector<int32_t> several = splat(values[i][lane]);
@@ -229,7 +235,8 @@ template <typename Sums, int Rows>
     for (int i = 0; i < Rows; ++i) {
       const Vector<float> factor = splat(x[i].scales[panel.first_group + group]);
       const auto add = [&](const Sums& sums, int half) __attribute__((always_inline)) {
-        const Vector<float> scaled = __builtin_convertvector(sums.total(), Vector<float>) * scales[half];
+        const Vector<float> scaled =
+            __builtin_convertvector(sums.total(), Vector<float>) * scales[half];
         float* total = totals[i] + half * kWords;
         store(total, multiply_add(scaled, factor, load(total)));
       };
@@ -240,9 +247,9 @@ template <typename Sums, int Rows>
 }
 
 template <typename Sums>
-constexpr decltype(&add_tile<Sums, 1>) kTiles[kTileRows] = {
-    add_tile<Sums, 1>, add_tile<Sums, 2>, add_tile<Sums, 3>,
-    add_tile<Sums, 4>, add_tile<Sums, 5>, add_tile<Sums, 6>};
+constexpr decltype(&add_tile<Sums, 1>) kTiles[kTileRows] = {add_tile<Sums, 1>, add_tile<Sums, 2>,
+                                                            add_tile<Sums, 3>, add_tile<Sums, 4>,
+                                                            add_tile<Sums, 5>, add_tile<Sums, 6>};
 
 template <typename Codes>
 void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
@@ -256,8 +263,8 @@ void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int6
 
   for (int64_t j = 0; j < c.columns; j += kPanelWidth) {
     const int64_t width = std::min<int64_t>(kPanelWidth, c.columns - j);
-    Lookahead lookahead(w, first_row + j + width, std::min<int64_t>(kPanelWidth, c.columns - j - width),
-                        strips * groups);
+    Lookahead lookahead(w, first_row + j + width,
+                        std::min<int64_t>(kPanelWidth, c.columns - j - width), strips * groups);
     for (panel.first_group = 0; panel.first_group < groups; panel.first_group += depth) {
       panel.groups = std::min(depth, groups - panel.first_group);
       pack<Codes>(panel, w, first_row + j);

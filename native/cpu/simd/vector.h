@@ -46,24 +46,29 @@ inline void sum_lanes(const Vector<T> (&vectors)[Count], T (&sums)[Count]) {
 
 // Combines `term(0)` to `term(count - 1)`, at least one. The running totals fill four vectors,
 // which hides the latency of `combine` and keeps the rounding error of a sum small.
-template <typename T, typename Term, typename Combine>
+template <typename T, int Totals = 4 * kLanes<T>, typename Term, typename Combine>
 [[gnu::always_inline]] inline T fold_terms(int64_t count, Term term, Combine combine) {
-  constexpr int kTotals = 4 * kLanes<T>;
+  if constexpr (Totals * sizeof(T) > 128) {
+    if (count < Totals) return fold_terms<T, Totals / 4>(count, term, combine);
+  }
   int64_t next = 1;
   T total = term(0);
-  if (count >= kTotals) {
-    T totals[kTotals];
-    for (int lane = 0; lane < kTotals; ++lane) totals[lane] = term(lane);
-    for (next = kTotals; next + kTotals <= count; next += kTotals) {
-      _Pragma("GCC unroll 4") for (int lane = 0; lane < kTotals; ++lane) {
+  if (count >= Totals) {
+    T totals[Totals];
+    const auto take_terms = [&](int width) __attribute__((always_inline)) {
+      _Pragma("GCC unroll 4") for (int lane = 0; lane < width; ++lane) {
         totals[lane] = combine(totals[lane], term(next + lane));
       }
-    }
+      next += width;
+    };
+    for (int lane = 0; lane < Totals; ++lane) totals[lane] = term(lane);
+    for (next = Totals; next + Totals <= count;) take_terms(Totals);
     LAZULITE_UNROLL
-    for (int half = kTotals / 2; half > 0; half /= 2) {
+    for (int half = Totals / 2; half > 0; half /= 2) {
       _Pragma("GCC unroll 2") for (int lane = 0; lane < half; ++lane) {
         totals[lane] = combine(totals[lane], totals[lane + half]);
       }
+      if (half >= kLanes<T> && next + half <= count) take_terms(half);
     }
     total = totals[0];
   }

@@ -38,7 +38,8 @@ inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
 }
 
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
-  return sums + as_lanes<int32_t>(_mm256_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
+  return sums +
+         as_lanes<int32_t>(_mm256_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
 }
 
 // Eight additions of two products each are all that 16 bits hold.
@@ -47,9 +48,12 @@ struct ByteSums {
   Vector<int16_t> halves{};
 
   void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    halves += as_lanes<int16_t>(_mm256_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
+    halves +=
+        as_lanes<int16_t>(_mm256_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
   }
-  Vector<int32_t> total() const { return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1)); }
+  Vector<int32_t> total() const {
+    return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1));
+  }
 };
 
 inline void transpose(Vector<float> (&rows)[8]) {

@@ -49,7 +49,8 @@ inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
 #ifdef __AVX512VNNI__
 
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
-  return as_lanes<int32_t>(_mm512_dpwssd_epi32(as_lanes<long long>(sums), as_lanes<long long>(a), as_lanes<long long>(b)));
+  return as_lanes<int32_t>(_mm512_dpwssd_epi32(as_lanes<long long>(sums), as_lanes<long long>(a),
+                                               as_lanes<long long>(b)));
 }
 
 struct ByteSums {
@@ -57,7 +58,8 @@ struct ByteSums {
   Vector<int32_t> sums{};
 
   void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    sums = as_lanes<int32_t>(_mm512_dpbusd_epi32(as_lanes<long long>(sums), as_lanes<long long>(codes), as_lanes<long long>(x)));
+    sums = as_lanes<int32_t>(_mm512_dpbusd_epi32(
+        as_lanes<long long>(sums), as_lanes<long long>(codes), as_lanes<long long>(x)));
   }
   Vector<int32_t> total() const { return sums; }
 };
@@ -65,7 +67,8 @@ struct ByteSums {
 #else
 
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
-  return sums + as_lanes<int32_t>(_mm512_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
+  return sums +
+         as_lanes<int32_t>(_mm512_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
 }
 
 // Eight additions of two products each are all that 16 bits hold.
@@ -74,9 +77,12 @@ struct ByteSums {
   Vector<int16_t> halves{};
 
   void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    halves += as_lanes<int16_t>(_mm512_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
+    halves +=
+        as_lanes<int16_t>(_mm512_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
   }
-  Vector<int32_t> total() const { return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1)); }
+  Vector<int32_t> total() const {
+    return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1));
+  }
 };
 
 #endif
@@ -89,9 +95,12 @@ inline Vector<float> multiply_add_pairs(Vector<float> a, Vector<float> b, Vector
 #endif
 
 // Transposes the four-by-four square whose elements are the quarters of these vectors.
-inline void transpose_quarters(Vector<float>& a, Vector<float>& b, Vector<float>& c, Vector<float>& d) {
-  const __m512 ab_low = _mm512_shuffle_f32x4(a, b, 0x44), ab_high = _mm512_shuffle_f32x4(a, b, 0xee);
-  const __m512 cd_low = _mm512_shuffle_f32x4(c, d, 0x44), cd_high = _mm512_shuffle_f32x4(c, d, 0xee);
+inline void transpose_quarters(Vector<float>& a, Vector<float>& b, Vector<float>& c,
+                               Vector<float>& d) {
+  const __m512 ab_low = _mm512_shuffle_f32x4(a, b, 0x44),
+               ab_high = _mm512_shuffle_f32x4(a, b, 0xee);
+  const __m512 cd_low = _mm512_shuffle_f32x4(c, d, 0x44),
+               cd_high = _mm512_shuffle_f32x4(c, d, 0xee);
   a = _mm512_shuffle_f32x4(ab_low, cd_low, 0x88);
   b = _mm512_shuffle_f32x4(ab_low, cd_low, 0xdd);
   c = _mm512_shuffle_f32x4(ab_high, cd_high, 0x88);
@@ -100,8 +109,10 @@ inline void transpose_quarters(Vector<float>& a, Vector<float>& b, Vector<float>
 
 // Transposes the four squares that lie side by side in four rows.
 inline void transpose_within_quarters(Vector<float>* rows) {
-  const __m512 ab_low = _mm512_unpacklo_ps(rows[0], rows[1]), ab_high = _mm512_unpackhi_ps(rows[0], rows[1]);
-  const __m512 cd_low = _mm512_unpacklo_ps(rows[2], rows[3]), cd_high = _mm512_unpackhi_ps(rows[2], rows[3]);
+  const __m512 ab_low = _mm512_unpacklo_ps(rows[0], rows[1]),
+               ab_high = _mm512_unpackhi_ps(rows[0], rows[1]);
+  const __m512 cd_low = _mm512_unpacklo_ps(rows[2], rows[3]),
+               cd_high = _mm512_unpackhi_ps(rows[2], rows[3]);
   rows[0] = _mm512_shuffle_ps(ab_low, cd_low, 0x44);
   rows[1] = _mm512_shuffle_ps(ab_low, cd_low, 0xee);
   rows[2] = _mm512_shuffle_ps(ab_high, cd_high, 0x44);

@@ -148,7 +148,7 @@ prompting_options = options(
         "--activation-bits",
         type=click.Choice([8, 16]),
         default=8,
-        help="What decoding rounds activations to, before it multiplies them by 4-bit weights.",
+        help="What activations are rounded to, before they are multiplied by 4-bit weights.",
     ),
     click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to apply."),
     compute_options,

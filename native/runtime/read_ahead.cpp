@@ -1,0 +1,44 @@
+#include "runtime/read_ahead.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+namespace lazulite {
+
+ReadAhead& ReadAhead::of_this_thread() {
+  thread_local const std::unique_ptr<ReadAhead> own(new ReadAhead);
+  return *own;
+}
+
+void ReadAhead::note_read(const void* data, int64_t bytes) {
+  const uint64_t hash = (reinterpret_cast<uintptr_t>(data) * 0x9e3779b97f4a7c15 >> 32) % kLogLength;
+  uint64_t& last_place = last_place_by_hash_[hash];
+  if (logged(expected_).data == data && fetching_ > expected_) {
+    bytes_ahead_ -= logged(expected_++).bytes;
+  } else {
+    const uint64_t place = logged(expected_).data == data ? expected_ : last_place;
+    expected_ = fetching_ = logged(place).data == data ? place + 1 : end_ + 1;
+    offset_ = bytes_ahead_ = 0;
+  }
+  last_place = end_;
+  log_[end_++ % kLogLength] = {static_cast<const std::byte*>(data), bytes};
+}
+
+bool ReadAhead::advance() {
+  // Half of a small second-level cache, in steps that do not delay a new task.
+  constexpr int64_t kMostAhead = 256 << 10, kStep = 1024;
+  if (fetching_ >= end_ || bytes_ahead_ >= kMostAhead) return false;
+  const Span& span = logged(fetching_);
+  const int64_t count = std::min(kStep, span.bytes - offset_);
+  for (int64_t at = 0; at < count; at += 64) __builtin_prefetch(span.data + offset_ + at, 0, 2);
+  bytes_ahead_ += count;
+  offset_ += count;
+  if (offset_ == span.bytes) {
+    ++fetching_;
+    offset_ = 0;
+  }
+  return true;
+}
+
+}  // namespace lazulite
