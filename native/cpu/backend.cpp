@@ -1,4 +1,5 @@
 #include "cpu/kernels.h"
+#include "cpu/quantized.h"
 
 namespace lazulite {
 namespace {
@@ -23,6 +24,11 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Program& program, const Call& call) override { cpu::interpret(program, call); }
+
+  void run_together(std::span<const Call> calls) override {
+    if (calls[0].op != Op::QuantizedMatmul || !cpu::try_products_together(calls))
+      Backend::run_together(calls);
+  }
 
   // Every call is finished when it returns.
   void synchronize() override {}

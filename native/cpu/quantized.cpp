@@ -1,6 +1,7 @@
 #include "cpu/quantized.h"
 
 #include <cstring>
+#include <optional>
 
 #include "cpu/batches.h"
 #include "cpu/gemm.h"
@@ -8,6 +9,36 @@
 
 namespace lazulite::cpu {
 namespace {
+
+// The weights of a quantized_matmul call.
+class Weights {
+ public:
+  explicit Weights(const Call& call)
+      : words(row_major(call.input(1))),
+        scales_(row_major(call.input(2))),
+        biases_(row_major(call.input(3))),
+        settings_(call.arguments<args::QuantizedMatmul>()) {}
+
+  // The matrix that starts `offset` words in.
+  Quantized at(int64_t offset) const {
+    const auto [transpose, group_size, bits] = settings_;
+    const int64_t first_group = offset * 32 / bits / group_size;
+    return {reinterpret_cast<const uint8_t*>(words.at(offset)),
+            scales_.at(first_group),
+            biases_.at(first_group),
+            scales_.dtype,
+            words.size(-2),
+            scales_.size(-1) * group_size,
+            group_size,
+            bits};
+  }
+
+  const Tensor words;
+
+ private:
+  const Tensor scales_, biases_;
+  const args::QuantizedMatmul& settings_;
+};
 
 // Squeezes eight bytes into their low `bits` bits each, by merging neighbours three times.
 uint64_t squeeze_bytes(uint64_t word, int bits) {
@@ -57,27 +88,39 @@ void unpack_bits(const Call& call) {
 }
 
 void quantized_matmul(const Call& call) {
-  const auto [transpose, group_size, bits] = call.arguments<args::QuantizedMatmul>();
   Tensor& result = call.output();
   result.allocate();
   if (result.size() == 0) return;
-  const Tensor words = row_major(call.input(1));
-  const Tensor scales = row_major(call.input(2)), biases = row_major(call.input(3));
-  const int64_t rows = words.size(-2), columns = scales.size(-1) * group_size;
-
-  for_each_product(result, call.input(0), words,
+  const Weights weights(call);
+  const bool transpose = call.arguments<args::QuantizedMatmul>().transpose;
+  for_each_product(result, call.input(0), weights.words,
                    [&](const Matrix& c, const Matrix& x, int64_t offset) {
-                     const int64_t first_group = offset * 32 / bits / group_size;
-                     const Quantized w{reinterpret_cast<const uint8_t*>(words.at(offset)),
-                                       scales.at(first_group),
-                                       biases.at(first_group),
-                                       scales.dtype,
-                                       rows,
-                                       columns,
-                                       group_size,
-                                       bits};
-                     transpose&& columns > 0 ? multiply_transposed(c, x, w) : multiply(c, x, w);
+                     const QuantizedProduct product{c, weights.at(offset)};
+                     if (!transpose || x.columns == 0) return multiply(c, x, product.w);
+                     multiply_transposed({&product, 1}, x);
                    });
+}
+
+bool try_products_together(std::span<const Call> calls) {
+  const auto is_plain = [](const Call& call) {
+    const Tensor& words = call.input(1);
+    return call.arguments<args::QuantizedMatmul>().transpose && words.rank() == 2 &&
+           words.size() > 0;
+  };
+  if (calls[0].input(0).size() == 0 || !std::ranges::all_of(calls, is_plain)) return false;
+  const Tensor x = row_major(calls[0].input(0));
+  const auto as_rows = [](const Tensor& tensor) {
+    const int64_t width = tensor.size(-1);
+    return Matrix{tensor.data, tensor.dtype, tensor.size() / width, width, width, 1};
+  };
+  std::optional<Weights> weights[Backend::kMostTogether];
+  QuantizedProduct products[Backend::kMostTogether];
+  for (size_t i = 0; i < calls.size(); ++i) {
+    calls[i].output().allocate();
+    products[i] = {as_rows(calls[i].output()), weights[i].emplace(calls[i]).at(0)};
+  }
+  multiply_transposed({products, calls.size()}, as_rows(x));
+  return true;
 }
 
 }  // namespace lazulite::cpu

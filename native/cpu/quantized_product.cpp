@@ -1,4 +1,5 @@
 #include <cstring>
+#include <optional>
 
 #include "base/errors.h"
 #include "cpu/gemm.h"
@@ -17,10 +18,12 @@ constexpr int64_t kMaxRows = 4 * QuantizedTileLoops::kMaxRows;
 
 std::atomic<int> activation_bits{16};
 
+using Prepare = decltype(QuantizedLoops::prepare);
+
 // Rows of activations as integers, in the order of the kernel whose `prepare` made them.
 class NarrowedRows {
  public:
-  NarrowedRows(const Matrix& x, const Quantized& w, decltype(QuantizedLoops::prepare) prepare)
+  NarrowedRows(const Matrix& x, const Quantized& w, Prepare prepare)
       : value_bytes_(Activations::padded(w.columns) * sizeof(int16_t)),
         groups_(round_up(w.columns / w.group_size + 16, 16)),
         row_bytes_(value_bytes_ + 2 * groups_ * sizeof(float)),
@@ -87,40 +90,89 @@ void note_read(const Quantized& w, int64_t first_row, int64_t rows) {
   ahead.note_read(w.codes + first_row * w.code_bytes(), rows * w.code_bytes());
 }
 
-// `c` holds float32.
-void multiply_few_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
+// The activations of each product. Those whose weights have one layout share them.
+class SharedRows {
+ public:
+  SharedRows(std::span<const QuantizedProduct> products, const Matrix& x, Prepare prepare) {
+    for (size_t i = 0; i < products.size(); ++i) {
+      const Quantized& w = products[i].w;
+      size_t first = 0;
+      while (products[first].w.bits != w.bits || products[first].w.group_size != w.group_size)
+        ++first;
+      if (first == i) owned_[i].emplace(x, w, prepare);
+      rows_[i] = owned_[first]->data();
+    }
+  }
+
+  const Activations* operator[](size_t product) const { return rows_[product]; }
+
+ private:
+  std::optional<NarrowedRows> owned_[Backend::kMostTogether];
+  const Activations* rows_[Backend::kMostTogether];
+};
+
+// The columns of `sums`, in float32, from `begin` to `end`.
+void stream_weights(const Matrix& sums, const Activations* x, const Quantized& w, int64_t begin,
+                    int64_t end) {
   const QuantizedLoops& kernels = loops().quantized;
-  const NarrowedRows rows(x, w, kernels.prepare);
-  const int64_t pieces = stream_count(w.rows, x.rows * w.columns * w.bits / 8);
+  note_read(w, begin, end - begin);
+  const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
+  kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin);
+  if (safe == end) return;
+  const PaddedTail tail(w, safe);
+  kernels.dot_rows(sums.column_block(safe, end - safe), x, tail.rows(), 0);
+}
+
+// The threads share out the bytes of all the matrices as if these were one.
+void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix& x) {
+  const SharedRows rows(products, x, loops().quantized.prepare);
+  const auto row_bytes = [](const Quantized& w) { return w.code_bytes() + 2 * w.scale_bytes(); };
+  std::optional<Scratch<float>> wide[Backend::kMostTogether];
+  Matrix sums[Backend::kMostTogether];
+  int64_t bytes = 0;
+  for (size_t i = 0; i < products.size(); ++i) {
+    const auto& [c, w] = products[i];
+    sums[i] = c.dtype == Dtype::Float32
+                  ? c
+                  : Matrix::dense(wide[i].emplace(c.rows * c.columns).data(), c.rows, c.columns);
+    bytes += w.rows * row_bytes(w);
+  }
+
+  const int64_t pieces = stream_count(bytes, x.rows);
   parallel_for(pieces, [&](int64_t piece) {
-    const int64_t begin = w.rows * piece / pieces, end = w.rows * (piece + 1) / pieces;
-    note_read(w, begin, end - begin);
-    const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
-    kernels.dot_rows(c.column_block(begin, safe - begin), rows.data(), w, begin);
-    if (safe == end) return;
-    const PaddedTail tail(w, safe);
-    kernels.dot_rows(c.column_block(safe, end - safe), rows.data(), tail.rows(), 0);
+    int64_t start = 0;
+    for (size_t i = 0; i < products.size(); ++i) {
+      const auto& [c, w] = products[i];
+      const auto row_at = [&](int64_t piece) {
+        return std::clamp<int64_t>((bytes * piece / pieces - start) / row_bytes(w), 0, w.rows);
+      };
+      const int64_t begin = row_at(piece), end = row_at(piece + 1);
+      start += w.rows * row_bytes(w);
+      if (begin == end) continue;
+      stream_weights(sums[i], rows[i], w, begin, end);
+      const Loop narrow = loops().elementwise.cast(Dtype::Float32, c.dtype);
+      for (int64_t row = 0; row < c.rows && wide[i]; ++row)
+        narrow(c.at(row, begin), end - begin, sums[i].at(row, begin));
+    }
   });
 }
 
-void multiply_many_rows(const Matrix& c, const Matrix& x, const Quantized& w) {
+void multiply_many_rows(const Matrix& c, const Activations* x, const Quantized& w) {
   const QuantizedTileLoops& kernels = loops().quantized_tiles;
-  const NarrowedRows rows(x, w, kernels.prepare);
   // A block of rows passes every panel, and so should fit the second-level cache. Each block packs
   // the panels again.
-  const int64_t in_cache = 2 * kPackedBytes / (x.columns * (rows.data()->as_bytes ? 1 : 2));
+  const int64_t in_cache = 2 * kPackedBytes / (w.columns * (x->as_bytes ? 1 : 2));
   const int64_t height =
-      even_block(x.rows, std::clamp<int64_t>(in_cache, 96, QuantizedTileLoops::kMaxRows),
+      even_block(c.rows, std::clamp<int64_t>(in_cache, 96, QuantizedTileLoops::kMaxRows),
                  QuantizedTileLoops::kTileRows);
   const int64_t width = kernels.panel_width, panels = ceil_div(w.rows, width);
   const int64_t across = stream_count(panels, width * w.columns * ceil_div(height, 16));
 
-  parallel_for(ceil_div(x.rows, height) * across, [&](int64_t task) {
+  parallel_for(ceil_div(c.rows, height) * across, [&](int64_t task) {
     const int64_t row = task / across * height, part = task % across;
     const int64_t first = panels * part / across * width,
                   end = panels * (part + 1) / across * width;
-    kernels.multiply(c.row_block(row, height).column_block(first, end - first), rows.data() + row,
-                     w, first);
+    kernels.multiply(c.row_block(row, height).column_block(first, end - first), x + row, w, first);
   });
 }
 
@@ -132,13 +184,14 @@ int set_quantized_activation_bits(int bits) {
   return activation_bits.exchange(bits);
 }
 
-void multiply_transposed(const Matrix& c, const Matrix& x, const Quantized& w) {
-  if (x.rows <= kFewRows) {
-    return compute_wide<float>(c, [&](const Matrix& sums) { multiply_few_rows(sums, x, w); });
-  }
+void multiply_transposed(std::span<const QuantizedProduct> products, const Matrix& x) {
+  if (x.rows <= kFewRows) return multiply_few_rows(products, x);
   const int64_t height = even_block(x.rows, kMaxRows, 1);
-  for (int64_t row = 0; row < x.rows; row += height)
-    multiply_many_rows(c.row_block(row, height), x.row_block(row, height), w);
+  for (int64_t row = 0; row < x.rows; row += height) {
+    const SharedRows rows(products, x.row_block(row, height), loops().quantized_tiles.prepare);
+    for (size_t i = 0; i < products.size(); ++i)
+      multiply_many_rows(products[i].c.row_block(row, height), rows[i], products[i].w);
+  }
 }
 
 }  // namespace lazulite::cpu

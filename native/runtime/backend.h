@@ -69,6 +69,11 @@ class Backend {
   virtual ~Backend() = default;
   virtual void run(const Call& call) = 0;
   virtual void run(const Program& program, const Call& call) = 0;
+  static constexpr size_t kMostTogether = 4;
+  // Products of one op and one left operand, none of which needs another's result.
+  virtual void run_together(std::span<const Call> calls) {
+    for (const Call& call : calls) run(call);
+  }
   // Waits until all that it was given is finished and visible to the other devices.
   virtual void synchronize() = 0;
   // Supplies the kernel of a primitive that was registered at run time.

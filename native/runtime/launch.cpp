@@ -9,9 +9,10 @@ namespace {
 
 std::optional<std::map<std::string, ProfileRow>> profile;
 
-void run(Backend& backend, const Program& program, const Call& call) {
-  if (program.code.empty()) return backend.run(call);
-  backend.run(program, call);
+void run(Backend& backend, const Program& program, std::span<const Call> calls) {
+  if (calls.size() > 1) return backend.run_together(calls);
+  if (program.code.empty()) return backend.run(calls[0]);
+  backend.run(program, calls[0]);
 }
 
 int64_t bytes_touched(const Call& call) {
@@ -22,23 +23,28 @@ int64_t bytes_touched(const Call& call) {
   return bytes;
 }
 
-[[gnu::noinline]] void run_timed(Backend& backend, const Program& program, const Call& call) {
+[[gnu::noinline]] void run_timed(Backend& backend, const Program& program,
+                                 std::span<const Call> calls) {
   const auto start = std::chrono::steady_clock::now();
-  run(backend, program, call);
+  run(backend, program, calls);
   backend.synchronize();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   // A host node may have stopped it.
   if (!profile) return;
-  ProfileRow& row = (*profile)[launch_name(call.op, program)];
-  ++row.calls;
+  ProfileRow& row = (*profile)[launch_name(calls[0].op, program)];
+  row.calls += calls.size();
   row.seconds += elapsed.count();
-  row.bytes += bytes_touched(call);
+  for (const Call& call : calls) row.bytes += bytes_touched(call);
 }
 
 }  // namespace
 
 void launch(Device device, const Program& program, const Call& call) {
-  (profile ? run_timed : run)(backend_for(device), program, call);
+  (profile ? run_timed : run)(backend_for(device), program, {&call, 1});
+}
+
+void launch_together(Device device, std::span<const Call> calls) {
+  (profile ? run_timed : run)(backend_for(device), {}, calls);
 }
 
 std::string launch_name(Op op, const Program& program) {

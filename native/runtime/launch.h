@@ -10,6 +10,9 @@ namespace lazulite {
 // Runs the program, or the call's own op if the program is empty. Hold the graph lock.
 void launch(Device device, const Program& program, const Call& call);
 
+// The same for what `Backend::run_together` takes.
+void launch_together(Device device, std::span<const Call> calls);
+
 // The op's name, or those of a program's ops joined by "+".
 std::string launch_name(Op op, const Program& program);
 

@@ -30,6 +30,7 @@ Plan::Plan(const Arrays& inputs, const Arrays& outputs)
   if (captures_tracers_) return;
   eval(recipe_.constants());
   lay_out_steps();
+  group_sibling_products();
   plan_memory();
 }
 
@@ -67,6 +68,47 @@ void Plan::lay_out_steps() {
   }
   for (const Array& output : outputs)
     output_slots_.push_back(slot_of(output.id(), output.tensor()));
+}
+
+// A product of a few rows is over so soon that starting it counts. Those with the same left
+// operand, as a layer's queries, keys and values have, move up beside the first and start as one.
+void Plan::group_sibling_products() {
+  constexpr int64_t kFewRows = 8;
+  const auto is_short_product = [&](const Step& step) {
+    if (step.op != Op::QuantizedMatmul) return false;
+    const Tensor& left = initial_slots_[step.inputs[0]];
+    return left.size() <= kFewRows * left.size(-1);
+  };
+  std::vector<SmallVector<size_t, Backend::kMostTogether>> groups;
+  std::unordered_map<size_t, size_t> group_by_left_slot;
+  std::vector<size_t> first_group_to_see(initial_slots_.size());
+  const auto can_join = [&](const Step& step, size_t group) {
+    const auto is_ready = [&](size_t slot) { return first_group_to_see[slot] <= group; };
+    return groups[group].size() < Backend::kMostTogether &&
+           steps_[groups[group][0]].device == step.device &&
+           std::ranges::all_of(step.inputs, is_ready);
+  };
+
+  for (size_t index = 0; index < steps_.size(); ++index) {
+    const Step& step = steps_[index];
+    size_t group = groups.size();
+    if (is_short_product(step)) {
+      size_t& known = group_by_left_slot.try_emplace(step.inputs[0], group).first->second;
+      if (known != group && can_join(step, known)) group = known;
+      known = group;
+    }
+    if (group == groups.size()) groups.emplace_back();
+    groups[group].push_back(index);
+    for (size_t slot : step.outputs) first_group_to_see[slot] = group + 1;
+  }
+
+  std::vector<Step> ordered;
+  ordered.reserve(steps_.size());
+  for (const auto& group : groups) {
+    steps_[group[0]].together = group.size();
+    for (size_t index : group) ordered.push_back(std::move(steps_[index]));
+  }
+  steps_ = std::move(ordered);
 }
 
 void Plan::plan_memory() {
@@ -125,9 +167,8 @@ std::unique_ptr<Replay> Plan::start(std::span<const Tensor* const> inputs) const
 
 // Streaming a model's weights empties the caches, so each step would first wait for its own
 // description. That is fetched in stages, each of which follows the pointers of the one before.
-void Plan::prefetch_coming_steps(const Replay& replay) const {
+void Plan::prefetch_steps_after(size_t now, const Replay& replay) const {
   constexpr size_t kStage = 3;
-  const size_t now = replay.next_step;
   if (now + 3 * kStage >= steps_.size()) return;
   prefetch(&steps_[now + 3 * kStage], sizeof(Step));
 
@@ -142,21 +183,32 @@ void Plan::prefetch_coming_steps(const Replay& replay) const {
 
 bool Plan::step(Replay& replay) const {
   if (replay.next_step == steps_.size()) return false;
-  prefetch_coming_steps(replay);
-  const Step& step = steps_[replay.next_step];
-  SmallVector<const Tensor*, 8> inputs;
-  SmallVector<Tensor*, 4> outputs;
-  for (size_t slot : step.inputs) inputs.push_back(&replay.slots[slot]);
-  for (size_t slot : step.outputs) {
-    // An earlier, failed attempt may have left memory here.
-    replay.slots[slot].storage.reset();
-    outputs.push_back(&replay.slots[slot]);
+  const Step& first = steps_[replay.next_step];
+  const std::span steps(&first, first.together);
+  SmallVector<const Tensor*, 8> inputs[Backend::kMostTogether];
+  SmallVector<Tensor*, 4> outputs[Backend::kMostTogether];
+  SmallVector<Call, Backend::kMostTogether> calls;
+  for (const Step& step : steps) {
+    const size_t n = calls.size();
+    prefetch_steps_after(replay.next_step + n, replay);
+    for (size_t slot : step.inputs) inputs[n].push_back(&replay.slots[slot]);
+    for (size_t slot : step.outputs) {
+      // An earlier, failed attempt may have left memory here.
+      replay.slots[slot].storage.reset();
+      outputs[n].push_back(&replay.slots[slot]);
+    }
+    calls.push_back({step.op, step.attributes.get(), inputs[n], outputs[n], step.expendable});
   }
 
-  launch(step.device, step.program,
-         {step.op, step.attributes.get(), inputs, outputs, step.expendable});
-  ++replay.next_step;
-  for (size_t slot : step.dead_afterwards) replay.slots[slot].storage.reset();
+  if (calls.size() > 1) {
+    launch_together(first.device, calls);
+  } else {
+    launch(first.device, first.program, calls[0]);
+  }
+  replay.next_step += steps.size();
+  for (const Step& step : steps) {
+    for (size_t slot : step.dead_afterwards) replay.slots[slot].storage.reset();
+  }
   return true;
 }
 

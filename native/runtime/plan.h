@@ -23,7 +23,7 @@ class Plan : public Attributes {
   std::vector<std::string> step_names() const;
 
   std::unique_ptr<Replay> start(std::span<const Tensor* const> inputs) const;
-  // Runs the next step, if there is one.
+  // Runs the next step or group of steps, if there is one.
   bool step(Replay& replay) const;
   void finish(Replay& replay, std::span<Tensor* const> outputs) const;
 
@@ -39,11 +39,14 @@ class Plan : public Attributes {
     Slots outputs;
     uint64_t expendable = 0;
     Slots dead_afterwards;
+    // How many steps, from this one on, are launched together.
+    size_t together = 1;
   };
 
   void lay_out_steps();
+  void group_sibling_products();
   void plan_memory();
-  void prefetch_coming_steps(const Replay& replay) const;
+  void prefetch_steps_after(size_t now, const Replay& replay) const;
 
   Recipe recipe_;
   Types input_types_;

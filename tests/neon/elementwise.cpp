@@ -19,9 +19,10 @@ constexpr Elementwise kOps[] = {
 #undef ELEMENTWISE
 };
 
-constexpr Op kPolynomials[] = {Op::Exp,   Op::Expm1,  Op::Log,    Op::Log2, Op::Log10,
-                               Op::Log1p, Op::Sin,    Op::Cos,    Op::Tan,  Op::Tanh,
-                               Op::Erf,   Op::Erfinv, Op::Sigmoid};
+constexpr Op kPolynomials[] = {
+    Op::Exp,     Op::Expm1, Op::Log,  Op::Log2,    Op::Log10,   Op::Log1p,  Op::Sin,    Op::Cos,
+    Op::Tan,     Op::Tanh,  Op::Erf,  Op::Erfinv,  Op::Sigmoid, Op::Arcsin, Op::Arccos, Op::Arctan,
+    Op::Arctan2, Op::Sinh,  Op::Cosh, Op::Arcsinh, Op::Arccosh, Op::Arctanh};
 
 // Each side's polynomials are within 4 ulps of the truth. They share the error of the fit, and
 // differ in their roundings alone, so they must be that near each other too.

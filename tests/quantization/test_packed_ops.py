@@ -254,3 +254,22 @@ W = mx.ones((4, 64))
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(mx.quantize(W))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8, 9])
+def test_compiled_products_of_one_operand_give_the_bits_of_separate_ones(instruction_set, rows):
+    rng = np.random.default_rng(rows)
+    layouts = [(300, 32, 4), (7, 64, 8), (1, 32, 4), (513, 64, 4), (90, 64, 3), (0, 64, 4)]
+    weights = [(random_weights(rng, (n, 192), g, b, "bfloat16")[0], g, b) for n, g, b in layouts]
+
+    def products(x):
+        results = [mx.quantized_matmul(x, *w, group_size=g, bits=b) for w, g, b in weights]
+        # These scales are not there yet when the first product starts.
+        (codes, scales, biases), group, bits = weights[0]
+        late = scales * results[0].max(), biases
+        return [*results, mx.quantized_matmul(x, codes, *late, group_size=group, bits=bits)]
+
+    for dtype in (mx.float32, mx.bfloat16):
+        x = mx.array(rng.normal(size=(rows, 1, 192)), dtype)
+        for found, expected in zip(mx.compile(products)(x), products(x), strict=True):
+            np.testing.assert_array_equal(wide(found), wide(expected))

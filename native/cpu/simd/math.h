@@ -27,9 +27,22 @@ FROM_STANDARD_LIBRARY(log1p)
 FROM_STANDARD_LIBRARY(sin)
 FROM_STANDARD_LIBRARY(cos)
 FROM_STANDARD_LIBRARY(tan)
+FROM_STANDARD_LIBRARY(asin)
+FROM_STANDARD_LIBRARY(acos)
+FROM_STANDARD_LIBRARY(atan)
+FROM_STANDARD_LIBRARY(sinh)
+FROM_STANDARD_LIBRARY(cosh)
 FROM_STANDARD_LIBRARY(tanh)
+FROM_STANDARD_LIBRARY(asinh)
+FROM_STANDARD_LIBRARY(acosh)
+FROM_STANDARD_LIBRARY(atanh)
 FROM_STANDARD_LIBRARY(erf)
 #undef FROM_STANDARD_LIBRARY
+
+template <typename T>
+inline T atan2(T y, T x) {
+  return std::atan2(y, x);
+}
 
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLog2E = 1.44269504f;
@@ -186,6 +199,95 @@ LAZULITE_LANEWISE float cos(float x) {
 LAZULITE_LANEWISE float tan(float x) {
   const Angle angle = split_angle(x);
   return sine_in_quadrant(angle, angle.quadrant) / sine_in_quadrant(angle, angle.quadrant + 1);
+}
+
+// pi / 2, and what rounding it to a float leaves out.
+inline constexpr float kHalfPi = 1.57079637f, kHalfPiRest = -4.37113883e-8f;
+
+// `quarters` quarter turns, less `angle`.
+LAZULITE_LANEWISE float turns_less(float quarters, float angle) {
+  return quarters * kHalfPi - (angle - quarters * kHalfPiRest);
+}
+
+// asin(a) for a up to 1/2. From there to 1, half of acos(a), which is asin(sqrt((1 - a) / 2)).
+LAZULITE_LANEWISE float folded_asin(float a) {
+  const float s = a > 0.5f ? 0.5f * (1 - a) : a * a;
+  const float r = a > 0.5f ? std::sqrt(s) : a;
+  // (asin(r) / r - 1) / r^2 for r <= 1/2
+  const float tail =
+      polynomial(s, 0.0422185659f, 0.0241475999f, 0.0454770997f, 0.0749524161f, 0.166667536f);
+  return multiply_add(r * s, tail, r);
+}
+
+LAZULITE_LANEWISE float asin(float x) {
+  const float a = std::fabs(x), folded = folded_asin(a);
+  return std::copysign(a > 0.5f ? turns_less(1, 2 * folded) : folded, x);
+}
+
+LAZULITE_LANEWISE float acos(float x) {
+  const float a = std::fabs(x), folded = folded_asin(a);
+  const float outer = x > 0 ? 2 * folded : turns_less(2, 2 * folded);
+  return a > 0.5f ? outer : turns_less(1, std::copysign(folded, x));
+}
+
+LAZULITE_LANEWISE float atan2(float y, float x) {
+  const float rise = std::fabs(y), run = std::fabs(x);
+  const bool is_steep = rise > run;
+  const float quotient = (is_steep ? run : rise) / (is_steep ? rise : run);
+  // Two zeros lie on the axis, and two infinities on the diagonal.
+  const float r = rise == run ? (run == 0 ? 0.0f : 1.0f) : quotient;
+  // (atan(r) / r - 1) / r^2 for r <= 1
+  const float tail =
+      polynomial(r * r, -0.00179362181f, 0.010914606f, -0.0311778467f, 0.0579575934f,
+                 -0.0840345025f, 0.109521858f, -0.142642424f, 0.199985489f, -0.333332986f);
+  const float shallow = multiply_add(r * (r * r), tail, r);
+  const float acute = is_steep ? turns_less(1, shallow) : shallow;
+  return std::copysign(std::bit_cast<int32_t>(x) < 0 ? turns_less(2, acute) : acute, y);
+}
+
+LAZULITE_LANEWISE float atan(float x) { return atan2(x, 1.0f); }
+
+// exp(a) / 2 for a >= 0, which is finite a little further than exp(a).
+LAZULITE_LANEWISE float half_exp(float a) {
+  const auto [exponent, excess] = split_exp(clamp(a, 0.0f, 90.0f));
+  return (1 + excess) * power_of_two((exponent >> 1) - 1) *
+         power_of_two(exponent - (exponent >> 1));
+}
+
+LAZULITE_LANEWISE float sinh(float x) {
+  const float a = std::fabs(x), half = half_exp(a);
+  // (sinh(a) / a - 1) / a^2 for a <= 1
+  const float tail =
+      polynomial(a * a, 2.81743951e-06f, 0.000198360663f, 0.00833335053f, 0.166666672f);
+  return std::copysign(a < 1 ? multiply_add(a * (a * a), tail, a) : half - 0.25f / half, x);
+}
+
+LAZULITE_LANEWISE float cosh(float x) {
+  const float half = half_exp(std::fabs(x));
+  return half + 0.25f / half;
+}
+
+// log(1 + excess), where 1 + excess is a + sqrt(a^2 +- 1). For a large `a`, whose square could
+// overflow, that is log(2 a).
+LAZULITE_LANEWISE float hyperbolic_angle(float a, float excess) {
+  const bool is_large = a > 4096;
+  return log1p(is_large ? a - 1 : excess) + (is_large ? kLn2High + kLn2Low : 0.0f);
+}
+
+LAZULITE_LANEWISE float asinh(float x) {
+  const float a = std::fabs(x);
+  return std::copysign(hyperbolic_angle(a, a + a * a / (1 + std::sqrt(1 + a * a))), x);
+}
+
+LAZULITE_LANEWISE float acosh(float x) {
+  const float angle = hyperbolic_angle(x, (x - 1) + std::sqrt((x - 1) * (x + 1)));
+  return x < 1 ? __builtin_nanf("") : angle;
+}
+
+LAZULITE_LANEWISE float atanh(float x) {
+  const float a = std::fabs(x), twice = 2 * a;
+  const float excess = a < 0.5f ? twice + twice * a / (1 - a) : twice / (1 - a);
+  return std::copysign(0.5f * log1p(excess), x);
 }
 
 LAZULITE_LANEWISE float tanh(float x) {
