@@ -51,3 +51,14 @@ def test_functions_of_one_argument(name, arguments, instruction_set):
 @pytest.mark.parametrize("name", TWO.split())
 def test_functions_of_two_arguments(name, arguments, instruction_set):
     check(name, arguments, np.random.default_rng(0).permutation(arguments))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["power", "arctan2"])
+def test_every_pair_of_special_arguments(name, instruction_set):
+    sizes = [0, 1e-45, 0.5, 1, 1.5, 2, 3, 2**23 + 1, 2**24 + 2, 3e38, np.inf, np.nan]
+    special = np.array([*sizes, *(-float(size) for size in sizes)], np.float32)
+    a, b = (grid.ravel() for grid in np.meshgrid(special, special))
+    wanted = rounded(getattr(np, name)(a.astype(np.float64), b.astype(np.float64)), "float32")
+    got = np.array(getattr(mx, name)(mx.array(a), mx.array(b)), np.float64)
+    assert_close(got, wanted, ulp(wanted, "float32"), signed_zeros=True, inputs=(a, b))

@@ -191,45 +191,51 @@ constexpr int kFewRows = 3;
 constexpr int kStreams = 4;
 constexpr int kLinesAhead = 24;
 
-// Dots `Rows` rows of `a` with the columns of `b` at the given places.
-template <typename T, typename Stored, int Rows>
-void dot_tile(const Matrix& c, const Matrix& a, const Matrix& b, const int64_t (&places)[kStreams],
-              int distinct, bool accumulate) {
+// Dots `Rows` rows of `a` with `count` columns of `b` from each of `Streams` places, `spacing`
+// apart. Short columns, as attention has them, leave no time for anything but the sums.
+template <typename T, typename Stored, int Rows, int Streams>
+[[gnu::noinline]] void dot_streams(const Matrix c, const Matrix a, const Matrix b, int64_t count,
+                                   int64_t spacing, bool accumulate) {
   constexpr int kPerLine = 64 / sizeof(Stored);
-  constexpr int kAhead = kLinesAhead * kPerLine;
-  const int64_t depth = a.columns, a_stride = a.row_stride;
+  const int64_t depth = a.columns, gap = spacing * b.column_stride;
   const T* rows = a.as<T>();
-  const Stored* columns[kStreams];
-  for (int s = 0; s < kStreams; ++s) columns[s] = b.as<Stored>() + places[s] * b.column_stride;
-
-  Vector<T> sums[Rows][kStreams] = {};
-  const auto add_vector_at = [&](int64_t k) __attribute__((always_inline)) {
-    LAZULITE_UNROLL
-    for (int s = 0; s < kStreams; ++s) {
-      const Vector<T> weights = load(columns[s] + k);
+  const Stored* column = b.as<Stored>();
+  for (int64_t j = 0; j < count; ++j, column += b.column_stride) {
+    Vector<T> sums[Rows][Streams] = {};
+    const auto add_vector_at = [&](int64_t k) __attribute__((always_inline)) {
       LAZULITE_UNROLL
+      for (int s = 0; s < Streams; ++s) {
+        const Vector<T> weights = load(column + s * gap + k);
+        LAZULITE_UNROLL
+        for (int i = 0; i < Rows; ++i) {
+          sums[i][s] = multiply_add(load(rows + i * a.row_stride + k), weights, sums[i][s]);
+        }
+      }
+    };
+    int64_t k = 0;
+    for (; k + kPerLine <= depth; k += kPerLine) {
+      LAZULITE_UNROLL
+      for (int s = 0; s < Streams; ++s)
+        __builtin_prefetch(column + s * gap + k + kLinesAhead * kPerLine);
+      LAZULITE_UNROLL
+      for (int step = 0; step < kPerLine; step += kLanes<T>) add_vector_at(k + step);
+    }
+    for (; k + kLanes<T> <= depth; k += kLanes<T>) add_vector_at(k);
+
+    T totals[Rows][Streams];
+    LAZULITE_UNROLL
+    for (int i = 0; i < Rows; ++i) sum_lanes(sums[i], totals[i]);
+    for (; k < depth; ++k) {
       for (int i = 0; i < Rows; ++i) {
-        sums[i][s] = multiply_add(load(rows + i * a_stride + k), weights, sums[i][s]);
+        for (int s = 0; s < Streams; ++s)
+          totals[i][s] += rows[i * a.row_stride + k] * T(column[s * gap + k]);
       }
     }
-  };
-  int64_t k = 0;
-  for (; k + kPerLine <= depth; k += kPerLine) {
     LAZULITE_UNROLL
-    for (int s = 0; s < kStreams; ++s) __builtin_prefetch(columns[s] + k + kAhead);
-    LAZULITE_UNROLL
-    for (int step = 0; step < kPerLine; step += kLanes<T>) add_vector_at(k + step);
-  }
-  for (; k + kLanes<T> <= depth; k += kLanes<T>) add_vector_at(k);
-
-  LAZULITE_UNROLL
-  for (int i = 0; i < Rows; ++i) {
-    T totals[kStreams];
-    sum_lanes(sums[i], totals);
-    for (int s = 0; s < distinct; ++s) {
-      for (int64_t n = k; n < depth; ++n) totals[s] += rows[i * a_stride + n] * T(columns[s][n]);
-      T& target = c.as<T>()[i * c.row_stride + places[s]];
-      target = accumulate ? target + totals[s] : totals[s];
+    for (int n = 0; n < Rows * Streams; ++n) {
+      T& target = c.as<T>()[n / Streams * c.row_stride + n % Streams * spacing + j];
+      const T total = totals[n / Streams][n % Streams];
+      target = accumulate ? target + total : total;
     }
   }
 }
@@ -239,25 +245,25 @@ void dot_tile(const Matrix& c, const Matrix& a, const Matrix& b, const int64_t (
 template <typename T>
 void dot_columns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
   dispatch_stored<T>(b.dtype, [&]<typename Stored>() {
-    const int64_t spacing = (b.columns + kStreams - 1) / kStreams;
+    const auto stream = [&]<int Streams>(int64_t j, int64_t count, int64_t spacing) {
+      for (int64_t i = 0; i < a.rows && count > 0; i += kFewRows) {
+        dispatch_count<kFewRows>(a.rows - i, [&]<int Rows>() {
+          dot_streams<T, Stored, Rows, Streams>(c.row_block(i, Rows).column_block(j, c.columns),
+                                                a.row_block(i, Rows), b.column_block(j, b.columns),
+                                                count, spacing, accumulate);
+        });
+      }
+    };
+    const int64_t spacing = b.columns / kStreams;
     for (int line = 0; line < kLinesAhead; ++line) {
       for (int s = 0; s < kStreams; ++s) __builtin_prefetch(b.at(0, s * spacing) + 64 * line);
     }
-    for (int64_t j = 0; j < spacing; ++j) {
-      int64_t places[kStreams];
-      int distinct = 0;
-      for (int s = 0; s < kStreams; ++s) {
-        const bool exists = j + s * spacing < b.columns;
-        places[s] = exists ? j + s * spacing : j;
-        distinct += exists;
-      }
-      for (int64_t i = 0; i < a.rows; i += kFewRows) {
-        dispatch_count<kFewRows>(a.rows - i, [&]<int Rows>() {
-          dot_tile<T, Stored, Rows>(c.row_block(i, Rows), a.row_block(i, Rows), b, places, distinct,
-                                    accumulate);
-        });
-      }
-    }
+    // Further rows of `a` follow the first ones while a stretch of `b` is still in the cache.
+    const int64_t stretch =
+        a.rows <= kFewRows ? spacing : 2048 / sizeof(Stored) / (a.columns + 1) + 1;
+    for (int64_t j = 0; j < spacing; j += stretch)
+      stream.template operator()<kStreams>(j, std::min(stretch, spacing - j), spacing);
+    stream.template operator()<1>(spacing * kStreams, b.columns % kStreams, 0);
   });
 }
 
@@ -269,9 +275,10 @@ void combine_tile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t j) 
   const T* factors = a.as<T>();
   const Stored* row = b.as<Stored>() + j;
   for (int64_t k = 0; k < depth; ++k, row += b_stride) {
-    __builtin_prefetch(row + depth * b_stride);
     LAZULITE_UNROLL
     for (int v = 0; v < Width; ++v) {
+      if (v * kLanes<T> * sizeof(Stored) % 64 == 0)
+        __builtin_prefetch(row + v * kLanes<T> + 2 * depth * b_stride);
       const Vector<T> values = load(row + v * kLanes<T>);
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) {
