@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -16,7 +16,7 @@ import machine
 import models
 import numpy as np
 from llama_peer import Peer
-from measuring import OURS, Result, Settings, against_best, in_turns, rate, turns
+from measuring import OURS, Result, Settings, Side, against_best, in_turns, rate, turns
 
 import lazulite
 import lazulite.core as mx
@@ -66,12 +66,26 @@ class Match:
                 sys.exit(f"The two sides' {kind} logits correlate at only {correlation:.4f}.")
 
     def run(
-        self, work: str, ours: Callable[[], float], theirs: Callable[[Peer], float], goal=None
+        self,
+        work: str,
+        ours: Callable[[], float],
+        theirs: Callable[[Peer], float],
+        goal: float | None = None,
+        limits: Mapping[str, Side] | None = None,
     ) -> Result:
+        """`limits` take turns with the sides, and go into the details without being peers."""
         sides = {OURS: ours} | {name: partial(theirs, peer) for name, peer in self.peers.items()}
-        return against_best(work, "tokens/s", in_turns(sides, self._rounds), goal)
+        rates = in_turns(sides | dict(limits or {}), self._rounds)
+        result = against_best(work, "tokens/s", {name: rates[name] for name in sides}, goal)
+        return replace(result, details=rates)
 
-    def decode(self, work: str, prompt: list[int], goal: float | None = None) -> Result:
+    def decode(
+        self,
+        work: str,
+        prompt: list[int],
+        goal: float | None,
+        limits: Mapping[str, Side] | None = None,
+    ) -> Result:
         """The steps after `prompt`, which each side reads only once."""
         cache = PromptCache(self.model)
         for peer in self.peers.values():
@@ -83,18 +97,21 @@ class Match:
             return rate(partial(peer.decode, peer.read([prompt[-1:]]), STEPS), STEPS)
 
         ours = partial(_decode_rate, self.model, self.tokenizer, prompt, STEPS, cache)
-        return self.run(work, ours, theirs, goal)
+        return self.run(work, ours, theirs, goal, limits)
 
 
 def decode(settings: Settings) -> Iterator[Result]:
     """96 tokens after a prompt of 8"""
+    # On a shared machine the bandwidth moves from minute to minute, so it takes turns as well.
+    readers = machine.memory_readers()
     for kind, size in product(settings.types, settings.models):
         match = Match(settings, size, kind, context=256)
-        result = match.decode(f"Decode, {kind}, {size}", _tokens(8), _DECODE_GOALS[kind])
-        share = result.ours * models.bytes_per_token(match.model) / 1e9 / machine.read_bandwidth()
+        result = match.decode(f"Decode, {kind}, {size}", _tokens(8), _DECODE_GOALS[kind], readers)
+        bandwidth = max(result.details[name] for name in readers)
+        share = result.ours * models.bytes_per_token(match.model) / 1e9 / bandwidth
         if kind != "q4":
             result = replace(result, goal=f"{result.goal} or 85%", met=result.met or share >= 0.85)
-        yield replace(result, remark=f"{share:.0%} of the bandwidth")
+        yield replace(result, remark=f"{share:.0%} of {bandwidth:.0f} GB/s")
 
 
 def context(settings: Settings) -> Iterator[Result]:

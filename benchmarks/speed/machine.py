@@ -1,6 +1,5 @@
 """The machine's limits, as the best that either NumPy's BLAS or our own kernels reach."""
 
-import functools
 import platform
 import re
 from pathlib import Path
@@ -33,7 +32,6 @@ def memory_readers() -> dict[str, Side]:
     return {name: _best_of_three(read, matrix.nbytes / 1e9) for name, read in readers.items()}
 
 
-@functools.cache
 def read_bandwidth() -> float:
     """GB/s."""
     return max(in_turns(memory_readers(), rounds=3).values())

@@ -124,7 +124,11 @@ void multiply_in_blocks(const Matrix& c, const Matrix& a, const Right& b) {
   int64_t across = stream_count(b.columns, a.rows * a.columns * sizeof(T) / 2), down = 1;
   if (a.rows > kFewRows) {
     across = ceil_div(b.columns, Blocking<T>(a.columns, panel).width);
-    if (a.rows < 2 * b.columns) across = round_up(across, threads);
+    if (a.rows < 2 * b.columns) {
+      // Narrow blocks let the threads finish together, and cost little while `a` stays cached.
+      const bool stays_cached = a.rows * a.columns * int64_t{sizeof(T)} <= 4 * kPackedBytes;
+      across = round_up(stays_cached ? std::max(across, wanted) : across, threads);
+    }
     across = std::min(across, panels);
     // Every block of rows packs `b` again, which a tall block makes up for.
     const int64_t tall_blocks = std::min(ceil_div(wanted, across), a.rows / 256);
