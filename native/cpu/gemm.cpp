@@ -145,8 +145,7 @@ void multiply_in_blocks(const Matrix& c, const Matrix& a, const Right& b) {
     const Right columns = b.column_block(column, width);
     if constexpr (std::is_same_v<Right, Matrix>) {
       if (a.rows <= kFewRows && b.column_stride == b.rows)
-        ReadAhead::of_this_thread().note_read(columns.data,
-                                              b.rows * columns.columns * size_of(b.dtype));
+        note_read(columns.data, b.rows * columns.columns * size_of(b.dtype));
     }
     multiply_block<T>(c.row_block(row, height).column_block(column, width),
                       a.row_block(row, height), columns);

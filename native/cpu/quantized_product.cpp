@@ -83,11 +83,10 @@ class PaddedTail {
   Scratch<std::byte> storage_;
 };
 
-void note_read(const Quantized& w, int64_t first_row, int64_t rows) {
-  ReadAhead& ahead = ReadAhead::of_this_thread();
-  ahead.note_read(w.scales + first_row * w.scale_bytes(), rows * w.scale_bytes());
-  ahead.note_read(w.biases + first_row * w.scale_bytes(), rows * w.scale_bytes());
-  ahead.note_read(w.codes + first_row * w.code_bytes(), rows * w.code_bytes());
+void note_rows_read(const Quantized& w, int64_t first_row, int64_t rows) {
+  note_read(w.scales + first_row * w.scale_bytes(), rows * w.scale_bytes());
+  note_read(w.biases + first_row * w.scale_bytes(), rows * w.scale_bytes());
+  note_read(w.codes + first_row * w.code_bytes(), rows * w.code_bytes());
 }
 
 // The activations of each product. Those whose weights have one layout share them.
@@ -115,7 +114,7 @@ class SharedRows {
 void stream_weights(const Matrix& sums, const Activations* x, const Quantized& w, int64_t begin,
                     int64_t end) {
   const QuantizedLoops& kernels = loops().quantized;
-  note_read(w, begin, end - begin);
+  note_rows_read(w, begin, end - begin);
   const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
   kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin);
   if (safe == end) return;

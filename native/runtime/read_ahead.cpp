@@ -1,17 +1,36 @@
 #include "runtime/read_ahead.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <memory>
-#include <utility>
 
 namespace lazulite {
+namespace {
 
-ReadAhead& ReadAhead::of_this_thread() {
-  thread_local const std::unique_ptr<ReadAhead> own(new ReadAhead);
-  return *own;
-}
+class ReadLog {
+ public:
+  void add(const void* data, int64_t bytes);
+  bool prefetch_more();
 
-void ReadAhead::note_read(const void* data, int64_t bytes) {
+ private:
+  static constexpr uint64_t kLogLength = 8192;
+  struct Span {
+    const std::byte* data;
+    int64_t bytes;
+  };
+
+  const Span& logged(uint64_t place) const { return log_[place % kLogLength]; }
+
+  // Places count from the thread's first read.
+  Span log_[kLogLength] = {};
+  uint64_t last_place_by_hash_[kLogLength] = {};
+  uint64_t end_ = 0;
+  // The place whose span should be read again next, and how far prefetching has come from there.
+  uint64_t expected_ = 0, fetching_ = 0;
+  int64_t offset_ = 0, bytes_ahead_ = 0;
+};
+
+void ReadLog::add(const void* data, int64_t bytes) {
   const uint64_t hash = (reinterpret_cast<uintptr_t>(data) * 0x9e3779b97f4a7c15 >> 32) % kLogLength;
   uint64_t& last_place = last_place_by_hash_[hash];
   if (logged(expected_).data == data && fetching_ > expected_) {
@@ -25,7 +44,7 @@ void ReadAhead::note_read(const void* data, int64_t bytes) {
   log_[end_++ % kLogLength] = {static_cast<const std::byte*>(data), bytes};
 }
 
-bool ReadAhead::advance() {
+bool ReadLog::prefetch_more() {
   // Half of a small second-level cache, in steps that do not delay a new task.
   constexpr int64_t kMostAhead = 256 << 10, kStep = 1024;
   if (fetching_ >= end_ || bytes_ahead_ >= kMostAhead) return false;
@@ -40,5 +59,16 @@ bool ReadAhead::advance() {
   }
   return true;
 }
+
+thread_local std::unique_ptr<ReadLog> own_log;
+
+}  // namespace
+
+void note_read(const void* data, int64_t bytes) {
+  if (!own_log) own_log = std::make_unique<ReadLog>();
+  own_log->add(data, bytes);
+}
+
+bool read_ahead() { return own_log && own_log->prefetch_more(); }
 
 }  // namespace lazulite

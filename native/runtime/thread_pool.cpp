@@ -25,8 +25,7 @@ constexpr auto kSpinTime = std::chrono::milliseconds(2);
 // Spins politely: a thread that shares its core with the one it waits for must let that one run.
 template <typename Condition>
 bool spin_briefly(Condition is_met) {
-  ReadAhead& ahead = ReadAhead::of_this_thread();
-  while (!is_met() && ahead.advance()) {
+  while (!is_met() && read_ahead()) {
   }
   for (int spin = 0; spin < 256; ++spin) {
     if (is_met()) return true;

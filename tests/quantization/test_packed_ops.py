@@ -1,6 +1,8 @@
 """`quantize`, `dequantize` and `quantized_matmul`, against NumPy formulas and against MLX."""
 
+import ctypes
 import itertools
+import mmap
 
 import numpy as np
 import pytest
@@ -90,6 +92,32 @@ def test_extreme_activations(instruction_set):
         x[0, 130] = float("nan")
         spoiled = np.isnan(wide(mx.quantized_matmul(x, *parts, group_size=128, bits=8)))
         assert spoiled[0].all() and not spoiled[1:].any()
+
+
+def before_a_forbidden_page(array):
+    """The same array, in memory past which a read would end the process."""
+    room = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), np.uint8)
+    end = ctypes.c_void_p(memory.ctypes.data + room)
+    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    last = memory[room - array.nbytes : room]
+    last[:] = np.asarray(array.view(mx.uint8)).ravel()
+    moved = mx.from_dlpack(last).view(array.dtype).reshape(array.shape)
+    assert np.asarray(moved.view(mx.uint8)).ctypes.data == last.ctypes.data
+    return moved
+
+
+def test_products_read_nothing_past_their_weights(instruction_set):
+    rng = np.random.default_rng(4)
+    for bits, shape, dtype in itertools.product(BITS, [(1, 32), (16, 96), (37, 608)], DTYPES):
+        parts = random_weights(rng, shape, 32, bits, dtype)[0]
+        guarded = [before_a_forbidden_page(part) for part in parts]
+        for rows, transpose in itertools.product((1, 9), (True, False)):
+            x = mx.ones((rows, shape[transpose]))
+            found, expected = (
+                mx.quantized_matmul(x, *each, transpose, 32, bits) for each in (guarded, parts)
+            )
+            assert mx.array_equal(found, expected)
 
 
 def test_products_do_not_expand_the_matrix():
