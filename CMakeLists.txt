@@ -14,6 +14,7 @@ add_library(lazulite_options INTERFACE)
 target_include_directories(lazulite_options INTERFACE native)
 target_compile_options(lazulite_options INTERFACE
   -Wall -Wextra $<$<BOOL:${LAZULITE_WERROR}>:-Werror>
+  $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>  # not every dtype vectorizes
   -fwrapv               # integer arrays wrap around
   -fno-strict-aliasing  # a donated buffer changes its element type
   -ffp-contract=off     # the same bits whether or not a loop is vectorized
