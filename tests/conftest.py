@@ -36,6 +36,14 @@ def reference():
     return load
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Whatever ran before it, a test draws the same random weights."""
+    import lazulite.core as mx
+
+    mx.random.seed(0)
+
+
 @pytest.fixture
 def instruction_set(request):
     """Run the test once on each instruction set that this machine has."""

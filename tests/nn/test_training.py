@@ -43,7 +43,7 @@ def test_value_and_grad_passes_arguments_and_extra_results():
 
     function, x = nn.value_and_grad(layer, loss), mx.array([1.0, 2.0])
     (value, extra), gradients = function(x, parameters=3)
-    assert (value.item(), extra) == (3 * layer(x).item(), "extra")
+    assert (value.item(), extra) == ((3 * layer(x)).item(), "extra")
     assert_close(gradients, {"weight": mx.array([[3, 6]])})
     assert (function.__name__, function.__doc__) == ("loss", "A docstring.")
 
