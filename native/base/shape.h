@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -26,6 +27,12 @@ inline int64_t product(const Dims& shape) { return product(shape, 0, shape.size(
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The size, a multiple of `unit`, of equal blocks of at most `largest` that cover `total`.
+inline int64_t even_block(int64_t total, int64_t largest, int64_t unit) {
+  const int64_t units = ceil_div(total, unit);
+  return ceil_div(units, ceil_div(units, std::max<int64_t>(largest / unit, 1))) * unit;
+}
 
 inline Dims without_last(const Dims& dims, size_t count) {
   return Dims(dims.begin(), dims.end() - count);

@@ -24,12 +24,6 @@ inline constexpr int64_t kPackedBytes = 256 << 10;
 // Room for one. Each thread keeps its own, so that it stays in that thread's cache.
 std::byte* packing_buffer();
 
-// The size, a multiple of `unit`, of equal blocks of at most `largest` that cover `total`.
-inline int64_t even_block(int64_t total, int64_t largest, int64_t unit) {
-  const int64_t units = ceil_div(total, unit);
-  return ceil_div(units, ceil_div(units, std::max<int64_t>(largest / unit, 1))) * unit;
-}
-
 // Has `compute` fill a matrix of T, which is `c` itself or is rounded into it afterwards.
 template <typename T, typename Compute>
 void compute_wide(const Matrix& c, Compute compute) {

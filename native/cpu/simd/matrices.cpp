@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cpu/simd/dispatch.h"
 #include "cpu/simd/vector.h"
 
 namespace lazulite::cpu::LAZULITE_ISA {
@@ -10,25 +11,6 @@ constexpr int kPanelWidth = 2 * kLanes<T>;
 // Six rows make twelve sums, which with the operands fill sixteen registers. AVX-512 has room for
 // more, and gains nothing past eight.
 constexpr int kTileRows = kVectorBytes == 64 ? 8 : 6;
-
-// Calls `function.operator()<Stored>()` with the type that a matrix computed in T is stored in.
-template <typename T, typename Function>
-void dispatch_stored(Dtype dtype, Function function) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (dtype == Dtype::BFloat16) return function.template operator()<BFloat16>();
-    if (dtype == Dtype::Float16) return function.template operator()<Float16>();
-  }
-  function.template operator()<T>();
-}
-
-// Calls `function.operator()<count>()`, for a count from 1 to Most.
-template <int Most, typename Function>
-[[gnu::always_inline]] inline void dispatch_count(int64_t count, Function function) {
-  if constexpr (Most > 1) {
-    if (count < Most) return dispatch_count<Most - 1>(count, function);
-  }
-  function.template operator()<Most>();
-}
 
 // Packing.
 

@@ -7,13 +7,6 @@
 // What the two quantized kernels share: activations as integers, and the sums of their products.
 namespace lazulite::cpu::LAZULITE_ISA {
 
-template <typename Function>
-void dispatch_scales(Dtype dtype, Function function) {
-  if (dtype == Dtype::BFloat16) return function.template operator()<BFloat16>();
-  if (dtype == Dtype::Float16) return function.template operator()<Float16>();
-  function.template operator()<float>();
-}
-
 // As ByteSums, for two 16-bit integers in each lane.
 struct PairSums {
   static constexpr int kMostTerms = 64;

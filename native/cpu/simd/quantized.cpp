@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cpu/simd/dispatch.h"
 #include "cpu/simd/narrowing.h"
 
 namespace lazulite::cpu::LAZULITE_ISA {
@@ -69,7 +70,7 @@ void dequantize(float* out, const Quantized& w, int64_t row, int64_t first, int6
   uint8_t codes[QuantizedLoops::kMaxRun];
   unpack(codes, w.codes + (row * w.columns + first) / 8 * w.bits, count, w.bits);
   const int group_shift = std::countr_zero(static_cast<uint64_t>(w.group_size));
-  dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
+  dispatch_stored<float>(w.scale_dtype, [&]<typename Scale>() {
     for (int64_t i = 0; i < count;) {
       const int64_t group = (row * w.columns + first + i) >> group_shift;
       const int64_t end = std::min(count, ((group + 1) << group_shift) - row * w.columns - first);
@@ -284,7 +285,7 @@ void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t
       stream(j, std::min(stretch, spacing - j), spacing);
     stream(spacing * kStreams, c.columns % kStreams, 0);
   };
-  dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
+  dispatch_stored<float>(w.scale_dtype, [&]<typename Scale>() {
     if (x->as_bytes) return run.template operator()<4, Scale, dot_byte_step>();
     dispatch_bits(w.bits, [&]<int Bits>() {
       if constexpr (Bits != 1 && Bits != 7) run.template operator()<Bits, Scale, dot_step<Bits>>();

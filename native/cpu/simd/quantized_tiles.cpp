@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/shape.h"
+#include "cpu/simd/dispatch.h"
 #include "cpu/simd/narrowing.h"
 
 // Many rows times quantized weights. One instruction multiplies the two 16-bit integers or the four
@@ -145,7 +146,7 @@ void pack(Panel& panel, const Quantized& w, int64_t first_row) {
     const int64_t row = std::min(first_row + half, w.rows - 1);
     pack_codes<Codes>(panel.codes[0] + half, w, row, panel.first_group * w.group_size,
                       panel.groups * w.group_size);
-    dispatch_scales(w.scale_dtype, [&]<typename Scale>() {
+    dispatch_stored<float>(w.scale_dtype, [&]<typename Scale>() {
       pack_factors<Scale>(panel.scales[0] + half, w.scales, w, row, panel.first_group,
                           panel.groups);
       pack_factors<Scale>(panel.biases[0] + half, w.biases, w, row, panel.first_group,
@@ -246,11 +247,6 @@ template <typename Sums, int Rows>
   }
 }
 
-template <typename Sums>
-constexpr decltype(&add_tile<Sums, 1>) kTiles[kTileRows] = {add_tile<Sums, 1>, add_tile<Sums, 2>,
-                                                            add_tile<Sums, 3>, add_tile<Sums, 4>,
-                                                            add_tile<Sums, 5>, add_tile<Sums, 6>};
-
 template <typename Codes>
 void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
   using Sums = std::conditional_t<Codes::kPerLane == 4, ByteSums, PairSums>;
@@ -258,7 +254,7 @@ void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int6
   const int64_t groups = w.columns / w.group_size, strips = ceil_div(c.rows, kTileRows);
   Panel panel;
   panel.lanes_per_group = w.group_size / Codes::kPerLane;
-  const int64_t depth = ceil_div(groups, ceil_div(groups, kPanelLanes / panel.lanes_per_group));
+  const int64_t depth = even_block(groups, kPanelLanes / panel.lanes_per_group, 1);
   alignas(64) Totals totals[QuantizedTileLoops::kMaxRows];
 
   for (int64_t j = 0; j < c.columns; j += kPanelWidth) {
@@ -271,7 +267,9 @@ void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int6
       // Strips of even height, since a low tile waits for its own sums.
       for (int64_t row = 0, left = strips; left > 0; --left) {
         const int64_t height = ceil_div(c.rows - row, left), end = row + height;
-        kTiles<Sums>[height - 1](totals + row, x + row, panel, lookahead);
+        dispatch_count<kTileRows>(height, [&]<int Rows>() {
+          add_tile<Sums, Rows>(totals + row, x + row, panel, lookahead);
+        });
         if (panel.first_group + depth >= groups) {
           for (int64_t i = row; i < end; ++i) deliver(c.at(i, j), width, totals[i]);
         }
