@@ -16,9 +16,14 @@ from lazulite.text.sandbox import LimitError, Sandbox, joined, limited
 _LONGEST_OPTION = 1000
 
 
-def render(source: str, variables: Mapping[str, Any]) -> str:
-    """The output of a template, given the helpers that Hugging Face templates count on."""
+def render(templates: str | Mapping[str, str], variables: Mapping[str, Any]) -> str:
+    """The output of a template, given the helpers that Hugging Face templates count on.
+
+    Of named templates, the variable `chat_template` chooses one. Without it, `tools` choose
+    "tool_use" if there is one, and "default" serves otherwise.
+    """
     variables = {"tools": None, "documents": None, **variables}
+    source = _chosen({"default": templates} if isinstance(templates, str) else templates, variables)
     try:
         template = _compile(source)
         with limited(variables):
@@ -34,6 +39,19 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except Exception as error:
         # A template is a program, and can fail in any way that Python can.
         raise ValueError(f"The chat template failed: {error!s:.1000}") from error
+
+
+def _chosen(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
+    name = variables.get("chat_template")
+    if name is None:
+        with_tools = variables["tools"] is not None and "tool_use" in templates
+        name = "tool_use" if with_tools else "default"
+    if not isinstance(name, str) or name not in templates:
+        raise ValueError(
+            f"The model has no chat template named {name!r:.80}. "
+            f"Set the variable chat_template to one of: {', '.join(templates):.200}."
+        )
+    return templates[name]
 
 
 class _RefusalError(Exception):
