@@ -87,8 +87,7 @@ def read_adapter(source: str | os.PathLike[str]) -> Adapter:
             raise FileNotFoundError(
                 f"{folder} holds a whole model, not an adapter. Give it as --model."
             )
-        if (folder / runs.CHECKPOINT).exists():
-            raise runs.unfinished(folder)
+        runs.refuse_unfinished(folder)
         raise FileNotFoundError(f"{folder} has no {CONFIG}, so it is not a finished adapter.")
     config = read_settings(folder / CONFIG)
     from_peft = "peft_type" in config

@@ -117,8 +117,7 @@ def _not_a_model(folder: Path) -> FileNotFoundError:
             f"{folder} holds an adapter, which goes with the model that it was trained on: "
             + shlex.join(["--model", model, "--adapter-path", str(folder)])
         )
-    if (folder / runs.CHECKPOINT).exists():
-        return runs.unfinished(folder)
+    runs.refuse_unfinished(folder)
     return FileNotFoundError(
         f"{folder} has no {CONFIG} or {meta.PARAMS}, so it is not a model's folder."
     )

@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.core._files.atomic import atomic_write
-from lazulite.formats import adapters, runs
+from lazulite.formats import runs
 from lazulite.formats.settings import read_settings
 from lazulite.formats.textfile import regular
 from lazulite.models.mlp import MLP
@@ -50,8 +50,7 @@ class Predictor:
         """The model in a folder, which one of its files may stand for."""
         folder = _folder(path)
         if not (folder / _CONFIG).is_file():
-            if (folder / runs.CHECKPOINT).exists() and not (folder / adapters.CONFIG).exists():
-                raise runs.unfinished(folder)
+            runs.refuse_unfinished(folder)
             raise FileNotFoundError(
                 f"{folder} has no {_CONFIG}. "
                 "Give the folder that `lazulite train regression` or `train mlp` wrote."
