@@ -6,6 +6,7 @@ from operator import index
 from lazulite import _native
 from lazulite._native import Dtype, array, as_array, float32, float64
 from lazulite.core._delta_rule import gated_delta_update
+from lazulite.core._filled import filled_length
 from lazulite.core._metal_kernel import metal_kernel
 from lazulite.core._op import StreamOrDevice, op
 
@@ -142,5 +143,5 @@ def scaled_dot_product_attention(
         raise ValueError(
             f"[scaled_dot_product_attention] Expected a positive window_size or -1, not {window}."
         )
-    lengths = None if length is None else as_array(length)
+    lengths = filled_length(k) if length is None else as_array(length)
     return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import lazulite.core as mx
+from lazulite.core._filled import filled_to
 
 _BLOCK = 256
 
@@ -35,14 +36,22 @@ class KVCache:
             self.state = tuple(_resized(buffer, capacity) for buffer in self.state)
 
     def append(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        """Store the next positions, and return the whole buffers, with their unused ends."""
+        """Store the next positions, and return the keys and values of all positions so far.
+
+        If `offset` is an array, their shape cannot follow it, so they keep their unused ends.
+        `mx.fast.scaled_dot_product_attention` skips those if it is given the keys unchanged, or
+        else `length=cache.offset`.
+        """
         start, end = self.offset, self.offset + keys.shape[2]
         if not isinstance(end, mx.array):
             self.state = self.state or (keys[:, :, :0], values[:, :, :0])
             self.reserve(max(end, self._reserved))
         self.state = _written(self.state[0], keys, start), _written(self.state[1], values, start)
         self.offset = end
-        return self.state
+        keys, values = self.state
+        if isinstance(end, mx.array):
+            return filled_to(keys, end), values
+        return keys[:, :, :end], values[:, :, :end]
 
     @classmethod
     def joined(cls, rows: Sequence[tuple[Self, int]], length: int) -> Self:

@@ -128,13 +128,7 @@ class Attention(nn.Module):
             keys, values = cache.append(keys, values)
 
         attended = mx.fast.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            scale=self.scale,
-            mask="causal",
-            window_size=self.window_size,
-            length=offset + length,
+            queries, keys, values, scale=self.scale, mask="causal", window_size=self.window_size
         )
         return self.o_proj(attended.swapaxes(1, 2).reshape(batch, length, -1))
 
