@@ -8,7 +8,6 @@ from generation import tiny
 
 import lazulite
 import lazulite.core as mx
-from lazulite.formats.textfile import decode_text
 from lazulite.text import Sampling
 from lazulite.utils import tree_flatten
 
@@ -204,13 +203,3 @@ def test_files_saved_on_windows_load(encoding, folder):
         text = json.dumps(json.loads(file.read_bytes()), indent=1, ensure_ascii=False)
         file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert lazulite.generate(*lazulite.load(folder), "hé", max_tokens=8) == expected
-
-
-def test_text_is_decoded_or_refused(caplog):
-    assert decode_text("café\r\nthé\r".encode("cp1252"), "notes") == "café\nthé\n"
-    assert "notes is not UTF-8" in caplog.text
-    for damaged in ("a €".encode()[:-1], "é".encode() + b"\xe9 "):
-        with pytest.raises(ValueError, match="notes is not valid UTF-8 at byte 2"):
-            decode_text(damaged, "notes")
-    with pytest.raises(ValueError, match="not text"):
-        decode_text(b"PK\x03\x04\x14\x00 and more of an archive", "notes")

@@ -1,22 +1,25 @@
 """Text and JSON files, however an editor or a shell saved them."""
 
 import codecs
+import itertools
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from lazulite.core._files.limits import MAX_NESTING, json_excess, nests_too_deeply
 
+_LOGGER = logging.getLogger(__name__)
 LARGEST_FILE = 256_000_000
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+# What Windows, a Mac or a spreadsheet saves when it does not save Unicode.
+_CODE_PAGES = (
+    *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))),
+    *("gb18030", "big5hkscs", "euc_jis_2004", "koi8_r", "mac_roman"),
 )
+# A word or two fit several code pages about equally, and this one is by far the most used.
+_PRIOR = {"cp1252": 1.5}
+_SAMPLED_WORDS = 20_000
 
 
 def regular(path: Path) -> Path:
@@ -47,18 +50,21 @@ def read_stream(stream: BinaryIO, origin: str) -> bytes:
 
 def decode_text(data: bytes, origin: str) -> str:
     """`data` as text whose lines end in "\\n". Errors name `origin`."""
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32, with or without a mark.
+    if encoding == "utf-8" and not _is_mostly_utf8(data):
+        encoding = _code_page(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        name = encoding.removesuffix("-sig").upper()
         raise ValueError(
-            f"{origin} is not valid {encoding.upper()} at byte {error.start:,}. "
+            f"{origin} is not valid {name} at byte {error.start:,}. "
             "It may be cut short; if not, save it as UTF-8."
         ) from None
     if "\0" in text:
         raise ValueError(f"{origin} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    if encoding == "cp1252":
-        logging.getLogger(__name__).warning("%s is not UTF-8, so it is read as cp1252.", origin)
+    if not encoding.startswith("utf"):
+        _LOGGER.warning("%s is not UTF-8, so it is read as %s.", origin, encoding)
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -121,20 +127,29 @@ def json_fault(error: ValueError | RecursionError) -> str:
     return error.msg.removesuffix(" at")
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows in the zero halves of its Latin letters.
-    sample = data[:4096]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        # Valid sequences of several bytes mean damaged UTF-8 rather than another encoding.
-        cut_short = error.reason == "unexpected end of data" and error.end - error.start > 1
-        if not cut_short and data.decode(errors="ignore").isascii():
-            return "cp1252"
-    return "utf-8"
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Damaged UTF-8 counts, so that it is refused and not garbled as some code page."""
+    text, used = codecs.utf_8_decode(data, "ignore", False)
+    # Two bytes of a character that is cut off at the end are evidence, and one alone is none.
+    cut_off = len(data) - used if len(data) - used > 1 else 0
+    beyond_ascii = len(data.translate(None, bytes(range(128))))
+    invalid = len(data) - len(text.encode()) - cut_off
+    return 2 * invalid <= beyond_ascii
+
+
+def _code_page(data: bytes) -> str:
+    import chardet
+
+    # Its statistics are those of prose, which a table's digits and repeated labels would drown.
+    lines = (line for line in data.splitlines() if not line.isascii())
+    words = (word for line in lines for word in re.findall(rb"[@-\xff]{2,}", line))
+    sample = itertools.islice((word for word in words if not word.isascii()), _SAMPLED_WORDS)
+    guesses = chardet.detect_all(
+        b" ".join(dict.fromkeys(sample)),
+        ignore_threshold=True,
+        compat_names=False,
+        include_encodings=_CODE_PAGES,
+        empty_input_encoding="cp1252",
+    )
+    scores = {guess["encoding"] or "cp1252": guess["confidence"] for guess in guesses}
+    return max(scores, key=lambda name: scores[name] * _PRIOR.get(name, 1))
