@@ -1,7 +1,5 @@
 """The command line. Each command is in `lazulite.commands`, and imports the library as it runs."""
 
-import contextlib
-import os
 import sys
 import traceback
 from typing import Any
@@ -19,42 +17,42 @@ from lazulite.commands.help import Group
 from lazulite.commands.inspect import inspect
 from lazulite.commands.predict import predict
 from lazulite.commands.reporting import describe, start_reporting
+from lazulite.commands.streams import discard_stderr_if_broken, guarded_stdout, inert
 from lazulite.commands.train import train
 
 
 class _Lazulite(Group):
     """Turns whatever ends a command early into a short message and an exit code."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with guarded_stdout():
+            try:
+                return super().main(*arguments, **options)
+            except OSError as error:  # --help and --version print before any command runs.
+                click.ClickException(describe(error)).show()
+                sys.exit(1)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit):
+            result = super().invoke(ctx)
+            click.echo(nl=False)  # It flushes, and a failure to do so is the command's.
+            return result
+        except click.exceptions.Exit:
+            raise
+        except click.ClickException as error:
+            error.message = inert(error.message)
             raise
         except BrokenPipeError:
             # The reader has all that it wanted.
-            _discard_output()
+            discard_stderr_if_broken()
             ctx.exit(0)
         except KeyboardInterrupt:
             click.echo(err=True)
             ctx.exit(130)
         except Exception as error:
             if ctx.meta.get("debug"):
-                traceback.print_exc()
-            try:
-                sys.stdout.flush()
-            except OSError:
-                _discard_output()
+                click.echo(inert(traceback.format_exc()), err=True, nl=False)
             raise click.ClickException(describe(error)) from error
-
-
-def _discard_output() -> None:
-    """Keep Python's last flush from failing again on its way out."""
-    with contextlib.suppress(OSError):
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except OSError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @click.group(

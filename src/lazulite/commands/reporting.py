@@ -1,6 +1,5 @@
 """How every command reports: results, notices, errors and memory."""
 
-import io
 import json
 import logging
 import os
@@ -12,23 +11,30 @@ from typing import Any
 
 import click
 
+from lazulite.commands.streams import inert
+
+
+class _Notices(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return inert(super().format(record))
+
 
 def start_reporting(ctx: click.Context) -> None:
     """Send the library's notices to stderr until the command ends."""
     logger, handler = logging.getLogger("lazulite"), logging.StreamHandler()
+    handler.setFormatter(_Notices())
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     ctx.call_on_close(lambda: logger.removeHandler(handler))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model can write characters that the terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="replace")
+    # Otherwise click cuts escape sequences out of the text that goes into a pipe.
+    ctx.color = True
 
 
 def note(message: str) -> None:
     """Print a line that is about the output, and no part of it."""
-    click.secho(message, err=True, dim=True)
+    click.secho(inert(message), err=True, dim=True, color=sys.stderr.isatty())
 
 
 def print_json(fields: Mapping[str, Any]) -> None:
@@ -42,7 +48,7 @@ def describe(error: Exception) -> str:
         return _plain(error)
     from lazulite.core._files.errors import abridged
 
-    return abridged(_plain(error))
+    return inert(abridged(_plain(error)))
 
 
 def _plain(error: Exception) -> str:
