@@ -1,5 +1,6 @@
 """Converting a model, and saving one that is in memory."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,9 @@ from lazulite.convert.fusing import Fuser
 from lazulite.convert.gguf_export import export_gguf
 from lazulite.convert.recipe import Progress, Recipe
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
-from lazulite.formats.folder import weight_files
+from lazulite.formats.folder import preferred_weights, weight_files
 from lazulite.formats.sources import Source, read_checkpoint
-from lazulite.formats.staging import is_draft
+from lazulite.formats.staging import claimed, is_draft
 from lazulite.formats.textfile import read_text
 from lazulite.models import Llama, LlamaConfig, Rope
 from lazulite.models.loading import float_dtype, model_tensors, normalized, prevailing_dtype
@@ -92,29 +93,39 @@ def convert(
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         yield from recipe.apply(checkpoint, progress)
-        # Something may have appeared there meanwhile.
+        # Another program may have put something there meanwhile.
         _destination(dest, force)
 
-    if opened and suffix == ".gguf":
-        stored = export_gguf(path, checkpoint, config, opened, tensors())
-    elif suffix == ".npz":
-        stored = saving.write_npz(path, about, tensors())
-    else:
-        stored = saving.write_folder(path, about, list(checkpoint.tensors), tensors())
-    files = weight_files(path) if path.is_dir() else [path]
-    return Converted(path, sum(f.stat().st_size for f in files), round(8 * stored / count, 3))
+    with claimed(path):
+        _destination(dest, force)
+        if opened and suffix == ".gguf":
+            stored = export_gguf(path, checkpoint, config, opened, tensors())
+        elif suffix == ".npz":
+            stored = saving.write_npz(path, about, tensors())
+        else:
+            stored = saving.write_folder(path, about, list(checkpoint.tensors), tensors())
+        files = weight_files(path) if path.is_dir() else [path]
+        size = sum(file.stat().st_size for file in files)
+    return Converted(path, size, round(8 * stored / count, 3))
 
 
-def save_model(folder: Source, model: Llama, source: Checkpoint) -> None:
+def save_model(
+    folder: Source, model: Llama, source: Checkpoint, *, keep_settings: bool = False
+) -> None:
     """Save a model as a folder, with the settings and the tokenizer of `source`.
 
-    It replaces the model in `folder`, if there is one, and leaves other files there alone.
+    It replaces the model in `folder`, if there is one, and leaves other files there alone. With
+    `keep_settings`, the settings and the tokenizer files that are there already stay too.
     """
+    path = Path(folder).expanduser()
+    if not keep_settings:
+        _refuse_strays(path)
     checkpoint, config = normalized(replace(source, tensors=model_tensors(model), sources=()))
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer else None
     about = _described(checkpoint, config, opened, prevailing_dtype(checkpoint.tensors))
-    names = list(checkpoint.tensors)
-    saving.write_folder(Path(folder).expanduser(), about, names, Recipe().apply(checkpoint))
+    names, tensors = list(checkpoint.tensors), Recipe().apply(checkpoint)
+    with claimed(path):
+        saving.write_folder(path, about, names, tensors, keep_settings=keep_settings)
 
 
 def _destination(dest: Source, force: bool) -> Path:
@@ -134,7 +145,20 @@ def _destination(dest: Source, force: bool) -> Path:
         raise FileExistsError(f"{path} exists and is not {kind}. Choose another name.")
     if not force and (is_file or not all(map(is_draft, path.iterdir()))):
         raise FileExistsError(f"{path} exists. Choose another name, or replace it with --force.")
+    _refuse_strays(path)
     return path
+
+
+def _refuse_strays(folder: Path) -> None:
+    """A file with a name such as config.json is a model's only where there are weights."""
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    if preferred_weights(names):
+        return
+    if strays := [name for name in names if saving.is_model_part(folder / name)]:
+        raise FileExistsError(
+            f"{folder} holds no model to replace, and its {strays[0]} would be lost. "
+            "Move that file, or choose another folder."
+        )
 
 
 def _described(

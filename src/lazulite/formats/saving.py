@@ -6,8 +6,8 @@ It returns the bytes that they take.
 
 import contextlib
 import json
+import logging
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -24,6 +24,7 @@ from lazulite.formats.staging import staged_file, staged_folder
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 
 SHARD_BYTES = 5 * 10**9
+_LOGGER = logging.getLogger(__name__)
 
 # llama.cpp's numbers for a file that is mostly of a type, by that type's code.
 _FILE_TYPES = {0: 0, 1: 1, 2: 2, 3: 3, 8: 7, 30: 32}
@@ -31,24 +32,28 @@ _NUMBER_TYPES = {bool: mx.bool_, int: mx.uint32, float: mx.float32}
 _LIST_TYPES = _NUMBER_TYPES | {int: mx.int32}
 
 
-def write_folder(path: Path, about: Checkpoint, names: Iterable[str], tensors: Tensors) -> int:
+def write_folder(
+    path: Path,
+    about: Checkpoint,
+    names: Iterable[str],
+    tensors: Tensors,
+    *,
+    keep_settings: bool = False,
+) -> int:
     """A folder for transformers and mlx-lm, with the settings and the tokenizer of `about`.
 
     `names` are those of the `tensors` to come. Files in `path` that are no part of a model stay.
+    With `keep_settings`, so do all but its weights.
     """
     layouts: dict[str, tuple[int, int]] = {}
-    with staged_folder(path, _is_model_file) as draft:
+    with staged_folder(path, _is_weights if keep_settings else is_model_part) as draft:
         size = _write_shards(draft, names, _as_arrays(tensors, layouts))
-        for name, contents in _documents(about, layouts).items():
-            (draft / name).write_bytes(contents)
-        if about.tokenizer is None:
-            return size
-        if isinstance(template := about.tokenizer.config.get("chat_template"), str):
-            (draft / "chat_template.jinja").write_bytes(template.encode())
-        # Other tools want the original of a tokenizer.json that was made from one.
-        original = about.tokenizer.path.with_name("tokenizer.model")
-        if about.tokenizer.path.name == "tokenizer.json" and original.is_file():
-            shutil.copyfile(original, draft / original.name)
+        for name, contents in (_documents(about, layouts) | _extras(about)).items():
+            if not (keep_settings and (path / Path(name).parts[0]).exists()):
+                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).write_bytes(contents)
+            elif not (path / name).is_file() or (path / name).read_bytes() != contents:
+                _LOGGER.warning("%s is not as it would be written, and stays so.", path / name)
     return size
 
 
@@ -115,9 +120,18 @@ def _typed(value: Any) -> Any:
     return value if is_text else mx.array(value, _LIST_TYPES[type(value[0])])
 
 
-def _is_model_file(name: str) -> bool:
-    is_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name) is not None
-    return is_weights or name in (folder.INDEX, *folder.SETTINGS_FILES, *TOKENIZER_FILES)
+def is_model_part(path: Path) -> bool:
+    """Whether `write_folder` would replace or remove `path`, as a part of the former model."""
+    if path.is_dir():
+        is_templates = path.name == "additional_chat_templates"
+        return is_templates and all(file.suffix == ".jinja" for file in path.iterdir())
+    settings = (folder.CONFIG, "generation_config.json", *TOKENIZER_FILES)
+    return path.name in settings or _is_weights(path)
+
+
+def _is_weights(path: Path) -> bool:
+    is_shard = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name) is not None
+    return (is_shard or path.name == folder.INDEX) and not path.is_dir()
 
 
 def _as_arrays(
@@ -182,6 +196,20 @@ def _documents(about: Checkpoint, layouts: dict[str, tuple[int, int]]) -> dict[s
         documents["tokenizer_config.json"] = _json(config)
         documents["tokenizer.json" if is_json else "tokenizer.model"] = tokenizer.serialized
     return documents
+
+
+def _extras(about: Checkpoint) -> dict[str, bytes]:
+    """The files that a folder has for the sake of other tools."""
+    if about.tokenizer is None:
+        return {}
+    extras = {}
+    if isinstance(template := about.tokenizer.config.get("chat_template"), str):
+        extras["chat_template.jinja"] = template.encode()
+    # Some want the original of a tokenizer.json that was made from one.
+    original = about.tokenizer.path.with_name("tokenizer.model")
+    if about.tokenizer.path.name == "tokenizer.json" and original.is_file():
+        extras[original.name] = original.read_bytes()
+    return extras
 
 
 def _json(values: Mapping[str, Any]) -> bytes:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import glob
+import hashlib
 import os
 import re
 import shutil
@@ -19,6 +20,40 @@ _REMOVE = ".lazulite-remove"
 
 
 @contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Be the only process to write `path` during the block, or raise if another is writing it."""
+    target = path.resolve()
+    parent = target if target.is_dir() and not os.access(target.parent, os.W_OK) else target.parent
+    lock = parent / f".claim.draft-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    with open(descriptor, "rb"):
+        # A file without a name was removed by the process that has just finished.
+        if not try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
+            raise FileExistsError(
+                f"Another process is writing {path}. Wait for it, or choose another name."
+            )
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+def try_lock(descriptor: int) -> bool:
+    """False if another process holds the lock. The system drops it however a process ends."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Some network file systems have no locks.
+    return True
+
+
+@contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Where to write a file that takes the place of `path` if the block ends without an error."""
     target = path.resolve()
@@ -30,10 +65,10 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged_folder(path: Path, is_superseded: Callable[[str], bool]) -> Iterator[Path]:
+def staged_folder(path: Path, is_superseded: Callable[[Path], bool]) -> Iterator[Path]:
     """An empty folder, whose files are those of `path` if the block ends without an error.
 
-    What `path` held before stays, except for the files whose names `is_superseded` accepts.
+    What `path` held before stays, except for the files and folders that `is_superseded` accepts.
     """
     target = path.resolve()
     finish_replacement(target)
@@ -41,11 +76,12 @@ def staged_folder(path: Path, is_superseded: Callable[[str], bool]) -> Iterator[
     with _draft_folder(path, target if in_place else target.parent, target.name) as draft:
         yield draft
         written = os.listdir(draft)
-        for name in written:
-            sync(draft / name)
+        for entry in draft.rglob("*"):
+            sync(entry)
         former = set(os.listdir(target) if target.is_dir() else ()).difference(written)
-        stale = {name for name in former if is_superseded(name) and not (target / name).is_dir()}
-        if blocked := [name for name in written if _is_folder(target / name)]:
+        stale = {name for name in former if is_superseded(target / name)}
+        folders = [name for name in written if _is_folder(target / name)]
+        if blocked := [name for name in folders if not is_superseded(target / name)]:
             raise IsADirectoryError(f"{path / blocked[0]} is a folder. Move it out of the way.")
         if not target.exists():
             sync(draft)
@@ -115,11 +151,14 @@ def _move_in(folder: Path) -> None:
     ready = folder / _REPLACEMENT
     # Other programs take a folder with a config for a whole model.
     for name in sorted(os.listdir(ready), key=lambda name: name == "config.json"):
+        former = folder / name.removesuffix(_REMOVE)
+        if _is_folder(former):
+            shutil.rmtree(former)
         if name.endswith(_REMOVE):
-            (folder / name.removesuffix(_REMOVE)).unlink(missing_ok=True)
+            former.unlink(missing_ok=True)
             (ready / name).unlink()
         else:
-            os.replace(ready / name, folder / name)
+            os.replace(ready / name, former)
     sync(folder)
     ready.rmdir()
 

@@ -8,6 +8,7 @@ from typing import Any
 from lazulite.core._files.atomic import atomic_write
 
 METRICS = "metrics.jsonl"
+_FIELDS = {"step", "epoch", "train_loss", "learning_rate", "seconds"}
 
 
 def append_metrics(path: Path, record: dict[str, Any]) -> None:
@@ -21,15 +22,20 @@ def append_metrics(path: Path, record: dict[str, Any]) -> None:
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The records, without one that a kill cut short."""
-    records = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(record, dict) and isinstance(record.get("step"), int):
-            records.append(record)
-    return records
+    values = map(_parsed, path.read_bytes().splitlines() if path.exists() else ())
+    return [v for v in values if isinstance(v, dict) and isinstance(v.get("step"), int)]
+
+
+def is_metrics_file(path: Path) -> bool:
+    """Whether `path` is absent or holds only what a run writes, so that a run may rewrite it."""
+    if not path.is_file():
+        return not path.exists()
+    lines = path.read_bytes().splitlines(keepends=True)
+    values = [value for value in map(_parsed, lines) if value is not None]
+    if values:
+        return all(isinstance(value, dict) and value.keys() >= _FIELDS for value in values)
+    # A kill may have cut the first line short.
+    return all(b'{"step": '.startswith(line[:9]) and not line.endswith(b"\n") for line in lines)
 
 
 def rewind_metrics(path: Path, step: int) -> None:
@@ -45,3 +51,10 @@ def validation_fields(metrics: dict[str, Any] | None) -> dict[str, Any]:
         f"val_{name}": None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in (metrics or {}).items()
     }
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None

@@ -8,6 +8,8 @@ from typing import Any
 from lazulite.core._files.atomic import atomic_write
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
+# In the picture's metadata, where it tells a later run that the file may be replaced.
+_SIGNATURE = "Drawn by lazulite train"
 _TRAINING, _VALIDATION = "#26619c", "#d9730d"
 # The first of these that a run reports gets a panel.
 _SCORES = {
@@ -23,7 +25,11 @@ def require_plottable(path: Path) -> None:
     if path.suffix[1:].lower() not in _FORMATS or path.is_dir():
         raise ValueError(f"The plot {path} must be a file that ends in .png, .svg, .pdf or .jpg.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("A plot needs matplotlib. Run `pip install 'lazulite[plot]'`.")
+        raise ValueError("A plot needs matplotlib. Run `pip install matplotlib`.")
+    if path.is_file() and (held := path.read_bytes()) and _SIGNATURE.encode() not in held:
+        raise FileExistsError(
+            f"{path} exists, and is not the plot of a run. Remove it, or choose another name."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -67,5 +73,9 @@ def plot_metrics(records: list[dict[str, Any]], path: Path, kept_step: int | Non
         panel.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
+    kind = path.suffix[1:].lower()
+    signed: dict[str, Any] = {"metadata": {"Creator": _SIGNATURE}}
+    if kind in ("jpg", "jpeg"):
+        signed = {"pil_kwargs": {"comment": _SIGNATURE}}
     with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
+        figure.savefig(file, format=kind, **signed)

@@ -1,7 +1,6 @@
 """A run's hold on its folder, and on the other processes."""
 
 import contextlib
-import fcntl
 import logging
 import os
 from collections.abc import Iterator
@@ -10,13 +9,15 @@ from typing import Any, Self
 
 import lazulite.core as mx
 from lazulite.core.distributed._groups import abort_at_exit
+from lazulite.formats import adapters, meta, runs
+from lazulite.formats.saving import is_model_part
+from lazulite.formats.staging import finish_replacement, try_lock
 from lazulite.train.checkpoints import CHECKPOINT
 from lazulite.train.loop import Loop
+from lazulite.train.metrics import METRICS, is_metrics_file
 from lazulite.train.plot import require_plottable
 from lazulite.train.settings import RunSettings
 from lazulite.train.task import Task
-
-_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors")
 
 
 class Run:
@@ -74,29 +75,19 @@ class Run:
         if not folder.exists():
             folder.mkdir(parents=True, exist_ok=True)
             cleanup.callback(_remove_if_empty, folder)
-        # The system drops this lock when the process ends, however it does.
         descriptor = os.open(folder, os.O_RDONLY)
         cleanup.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(descriptor):
             raise ValueError(
                 f"Another run is training into {folder}. Wait for it, or use another folder."
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-
-        if not (folder / CHECKPOINT).exists():
-            if found := [path.name for name in _MODEL_FILES for path in folder.glob(name)]:
-                raise FileExistsError(
-                    f"{folder} holds a model already ({found[0]}), and no checkpoint to resume. "
-                    "Train into another folder."
-                )
-        elif not self.settings.resume:
+            )
+        finish_replacement(folder)
+        if not self.settings.resume and runs.has_checkpoint(folder):
             raise FileExistsError(
                 f"{folder} holds a run already ({CHECKPOINT}). "
                 "Add --resume to go on with it, or train into another folder."
             )
+        _refuse_others_files(folder, self.settings.resume and (folder / CHECKPOINT).exists())
         if self.settings.plot is not None:
             require_plottable(Path(self.settings.plot).expanduser())
         # What a kill left of a file that was being written.
@@ -104,6 +95,32 @@ class Run:
         for draft in (*folder.glob(pattern), *folder.glob(f"cache/{pattern}")):
             if draft.is_file():
                 draft.unlink()
+
+
+def _refuse_others_files(folder: Path, resuming: bool) -> None:
+    """Raise if the run would replace a file that it did not write, or mix its model with one."""
+    weights = sorted(folder.glob("*.safetensors"))
+    if weights and not (folder / CHECKPOINT).exists():
+        raise FileExistsError(
+            f"{folder} holds a model already ({weights[0].name}), and no checkpoint to resume. "
+            "Train into another folder."
+        )
+    others = [] if resuming else weights
+    # A finished run has written such files, and saving it again leaves them as they are.
+    if not (resuming and runs.is_finished(folder)):
+        others += [path for path in sorted(folder.iterdir()) if _describes_a_model(path)]
+    if not is_metrics_file(folder / METRICS):
+        others.append(folder / METRICS)
+    if others:
+        raise FileExistsError(
+            f"{folder} holds {others[0].name}, which this run did not write. "
+            "Move it, or train into another folder."
+        )
+
+
+def _describes_a_model(path: Path) -> bool:
+    is_named = path.name in (adapters.CONFIG, meta.PARAMS) or is_model_part(path)
+    return is_named and path.suffix != ".safetensors"
 
 
 def _abort_on_error(kind: type[BaseException] | None, *_: object) -> None:

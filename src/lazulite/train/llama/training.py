@@ -17,6 +17,7 @@ from lazulite.loading import load
 from lazulite.models import Llama
 from lazulite.models.lora import add_lora, apply_adapter, lora_updates
 from lazulite.text import Tokenizer
+from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
 from lazulite.train.llama.data import Examples, Tokenization
 from lazulite.train.llama.documents import Documents, find_file
 from lazulite.train.llama.evaluation import VALIDATION_NAMES, choose_context
@@ -115,6 +116,7 @@ def train_llama(
         parts = _split(data, validation, validation_fraction, run.settings.seed)
         cache, identity = run.folder / "cache", _data_identity(*parts)
         identity["method"] = "scratch" if model is None else "lora" if lora else "full"
+        limit = context
         with run.first_process_first():
             if model is None:
                 vocabulary = (
@@ -122,29 +124,39 @@ def train_llama(
                     if tokenizer is None
                     else read_tokenizer(tokenizer)
                 )
-                context = context or _NEW_CONTEXT
-                network, words, source = new_model(architecture, vocabulary, context, run.folder)
+                words, context = Tokenizer(vocabulary), context or _NEW_CONTEXT
+                size = words.vocab_size
                 identity |= asdict(architecture)
             else:
                 # Small updates vanish in weights of half precision, so those that train have none.
                 dtype = dtype if lora else "float32"
                 network, words, source = _pretrained(model, tokenizer, dtype, quantize, lora)
+                assert source.tokenizer is not None
+                vocabulary, size = source.tokenizer, network.config.vocab_size
+                limit = limit or network.context_length
                 context = choose_context(network, context, parts[0])
                 identity |= {
                     "model": _weights_digest(network),
                     "dtype": dtype,
                     "quantize": quantize,
                 }
-            assert source.tokenizer is not None
-            settings = json.dumps([source.tokenizer.config.values, sorted(words.eos_token_ids)])
-            spelling = digest(source.tokenizer.serialized, settings)
-            size = network.config.vocab_size
-            tokenization = Tokenization(words, spelling, size, context, mask_prompt, cache)
-            training, held_out = _examples(tokenization, *parts)
+            settings = json.dumps([vocabulary.config.values, sorted(words.eos_token_ids)])
+            spelling = digest(vocabulary.serialized, settings)
+            tokenization = Tokenization(words, spelling, size, context, mask_prompt, cache, limit)
+            if _began_with_first_version(run.folder):
+                tokenization = replace(tokenization, limit=context, version=1)
+            else:
+                identity |= {"examples_version": tokenization.version}
+                has_rows = any(part.has_rows for part in parts if part)
+                identity |= {"longest_row": limit} if has_rows else {}
+            training, held_out = _examples(tokenization, *parts, validation_fraction)
+        if model is None:
+            longest = max(context, training.longest, held_out.longest if held_out else 0)
+            network, source = new_model(architecture, vocabulary, words, longest, run.folder)
         identity |= {"tokenizer": spelling, "context": context, "mask_prompt": mask_prompt}
         identity["validation_batches"] = validation_batches
 
-        write = functools.partial(save_model, model=network, source=source)
+        write = functools.partial(save_model, model=network, source=source, keep_settings=True)
         if adapter is not None:
             adapter = replace(adapter, dropout=adapting.get("dropout", adapter.dropout))
             apply_adapter(network, adapter)
@@ -157,14 +169,14 @@ def train_llama(
 
         if held_out is None and run.settings.patience:
             raise ValueError("--patience needs validation data, and this run has none.")
-        limit = _validation_limit(validation_batches, run.settings, len(training))
+        scored = _validation_limit(validation_batches, run.settings, len(training))
         trained = sum(weight.size for _, weight in tree_flatten(network.trainable_parameters()))
         _LOGGER.info(
             f"Training {trained:,} parameters on {len(training):,} examples of up to "
             f"{training.longest:,} tokens, and validating on {len(held_out or ()):,}."
         )
         task = LlamaTask(
-            network, training, held_out, limit, checkpoint_activations, identity, write
+            network, training, held_out, scored, checkpoint_activations, identity, write
         )
         return run.fit(task) | {"trainable_parameters": trained}
 
@@ -232,8 +244,17 @@ def _data_identity(training: Documents, held_out: Documents | None) -> dict[str,
     }
 
 
+def _began_with_first_version(folder: Path) -> bool:
+    """Such a run goes on with the examples in its cache, since its checkpoint is a place in them."""
+    path = folder / CHECKPOINT
+    return path.exists() and "examples_version" not in TrainingCheckpoint.read(path).identity
+
+
 def _examples(
-    tokenization: Tokenization, training: Documents, held_out: Documents | None
+    tokenization: Tokenization,
+    training: Documents,
+    held_out: Documents | None,
+    asked_fraction: float | None,
 ) -> tuple[Examples, Examples | None]:
     examples = tokenization.examples(training)
     if not examples:
@@ -242,7 +263,14 @@ def _examples(
     if held_out is not None and not validation:
         if not held_out.fraction:
             raise ValueError(f"{held_out.path} has nothing to validate on.")
-        _LOGGER.warning("%s is too small to hold any out, so nothing is validated.", held_out.path)
+        if asked_fraction and tokenization.version > 1:
+            raise ValueError(
+                f"--validation-fraction {asked_fraction} of {held_out.path} holds nothing to "
+                "validate on. Raise it, or give 0."
+            )
+        _LOGGER.warning(
+            "A tenth of %s holds nothing to score, so the run is not validated.", held_out.path
+        )
     return examples, validation or None
 
 
