@@ -48,7 +48,7 @@ def test_a_launch_without_mpi4py_is_an_error_and_not_many_lone_runs():
     program = "import sys, lazulite.core as mx; sys.modules['mpi4py'] = None; mx.distributed.init()"
     environment = os.environ | {"PMI_SIZE": "2"}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
-    assert b"Install lazulite[mpi]" in result.stderr
+    assert b"pip install mpi4py" in result.stderr
 
 
 def test_ops_and_their_transforms(mpirun):

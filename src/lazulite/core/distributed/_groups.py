@@ -106,7 +106,8 @@ def _world() -> Group:
             return _ALONE
         raise OSError(
             f"[init] {launched} processes were launched, but MPI cannot be loaded: "
-            f"{str(error).splitlines()[0]}. Install lazulite[mpi] and an MPI library."
+            f"{str(error).splitlines()[0]}. Run `pip install mpi4py`, "
+            "and `pip install mpich` if the system has no MPI."
         ) from error
     if world.size() < launched:
         raise OSError(
