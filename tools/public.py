@@ -15,9 +15,47 @@ from typing import Any
 import lazulite
 from lazulite import nn
 
-_INTERNAL = {"cli", "commands", "loading"}
+_INTERNAL = {"cli", "commands", "doctor", "loading"}
 # In these packages the submodules are public too. The others export all that is public.
 _OPEN = {"core", "nn", "optimizers"}
+# These packages export more, for each other. Only what the manual shows of them is public.
+SHOWN = {
+    "lazulite.compat": ("install", "is_installed"),
+    "lazulite.convert": (
+        *("convert", "inspect", "save_model"),
+        *("Converted", "Summary", "TensorSummary"),
+    ),
+    "lazulite.extension": (
+        "Node",
+        "broadcasting",
+        "op",
+        "register_rules",
+        "stacked",
+        "unbroadcast",
+    ),
+    "lazulite.formats": ("read_checkpoint",),
+    "lazulite.models": ("Llama",),
+    "lazulite.text": ("Chat", "Piece", "PromptCache", "Tokenizer", "stream_batch"),
+    "lazulite.train": (
+        *("train_llama", "evaluate_llama", "Run", "RunSettings", "Task"),
+        *("train_mlp", "train_regression", "evaluate_table", "predict", "Predictions", "Predictor"),
+    ),
+}
+# Users are given these and do not make them, so their constructors are free to change.
+_RESULTS = {
+    *("Converted", "Summary", "TensorSummary", "Llama", "Piece", "Tokenizer"),
+    *("Predictions", "Predictor"),
+}
+# The public members of the classes that have others too.
+_MEMBERS = {
+    "Llama": ("__call__", "context_length", "make_cache"),
+    "Node": ("attributes", "inputs", "op", "outputs", "stream", "with_inputs"),
+    "Predictions": ("classes", "ids", "predictions", "probabilities", "save"),
+    "Predictor": ("coefficients", "evaluate", "load", "predict", "save"),
+    "Run": ("fit",),
+    "RunSettings": (),
+    "Tokenizer": ("apply_chat_template", "decode", "encode"),
+}
 
 
 def modules() -> Iterator[ModuleType]:
@@ -41,7 +79,9 @@ def _with_parts(module: ModuleType, exported_only: bool) -> Iterator[ModuleType]
 def names(module: ModuleType) -> dict[str, Any]:
     """What a module offers, but for other modules, in alphabetical order."""
     offered = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    if hasattr(module, "__all__"):
+    if module.__name__ in SHOWN:
+        offered = {name: getattr(module, name) for name in SHOWN[module.__name__]}
+    elif hasattr(module, "__all__"):
         offered = {name: getattr(module, name) for name in module.__all__}
     elif not hasattr(module, "__path__"):
         # What it defines, less the helpers that layers share.
@@ -68,6 +108,8 @@ def members(cls: type, *, inherited: bool = False) -> dict[str, Any]:
             for name, value in vars(base).items():
                 is_code = hasattr(value, "__get__") and not inspect.ismemberdescriptor(value)
                 found[name] = getattr(cls, name, None) if is_code else None
+    if cls.__name__ in _MEMBERS:
+        return {name: found[name] for name in _MEMBERS[cls.__name__]}
     return {name: found[name] for name in sorted(found) if name[0] != "_" or name == "__call__"}
 
 
@@ -86,6 +128,8 @@ def signature(value: Any) -> Signature | None:
         return None
     if inspect.isclass(value):
         if issubclass(value, enum.Enum | BaseException) or getattr(value, "_is_protocol", False):
+            return None
+        if value.__name__ in _RESULTS:
             return None
         if _is_native(value.__init__):
             value = value.__init__

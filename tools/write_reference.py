@@ -14,6 +14,7 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEADER = """\
 # API reference
 
+These names keep working from release to release. Any other is internal, and may move or change.
 `tools/write_reference.py` writes this page from the docstrings. Types are left out: they are in the
 source, where editors and type checkers find them.
 """
