@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lazulite.formats import Quantized, Tensor, gguf
 from lazulite.formats.folder import read_folder
+from lazulite.formats.gguf_keys import SIZE_KEYS
 from lazulite.formats.sources import Source, locate_model
 
 
@@ -34,7 +35,7 @@ class Summary:
     tensors: list[TensorSummary]
 
 
-_SIZES = (*gguf.SIZE_KEYS, "num_key_value_heads", "vocab_size")
+_SIZES = (*SIZE_KEYS, "num_key_value_heads", "vocab_size")
 
 
 def inspect(model: Source) -> Summary:
@@ -47,7 +48,7 @@ def inspect(model: Source) -> Summary:
         files = gguf.open_parts(path)
         metadata = files[0].metadata
         architecture = metadata.get("general.architecture")
-        keys = gguf.SIZE_KEYS | {"num_key_value_heads": "attention.head_count_kv"}
+        keys = SIZE_KEYS | {"num_key_value_heads": "attention.head_count_kv"}
         config = {ours: metadata.get(f"{architecture}.{theirs}") for ours, theirs in keys.items()}
         tensors = [
             TensorSummary(name, stored.shape, stored.type_name, stored.data.size)
@@ -57,7 +58,7 @@ def inspect(model: Source) -> Summary:
         vocabulary = metadata.get("tokenizer.ggml.tokens")
         has_tokenizer = isinstance(vocabulary, list)
         config["vocab_size"] = len(vocabulary) if isinstance(vocabulary, list) else None
-        has_template = "tokenizer.chat_template" in metadata
+        has_template = any(key.startswith("tokenizer.chat_template") for key in metadata)
     else:
         checkpoint = read_folder(path, needs_config=False)
         config, tokenizer = dict(checkpoint.config.values), checkpoint.tokenizer

@@ -1,5 +1,6 @@
 """What makes an npz file a whole model: a folder's small files, each as an array of bytes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import lazulite.core as mx
@@ -32,4 +33,7 @@ def take_documents(
         tokenizer = TokenizerData(path, "tokenizers", take("tokenizer.json"), config)
     elif "tokenizer.model" in arrays:
         tokenizer = TokenizerData(path, "sentencepiece", take("tokenizer.model"), config)
-    return settings("config.json"), settings("generation_config.json"), tokenizer
+    model = settings("config.json")
+    if tokenizer is not None:
+        tokenizer = replace(tokenizer, model_type=str(model.get("model_type", "")))
+    return model, settings("generation_config.json"), tokenizer

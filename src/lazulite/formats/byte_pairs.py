@@ -1,4 +1,4 @@
-"""Byte-level BPE tokenizers in the form of tokenizer.json, built from other forms."""
+"""BPE tokenizers in the form of tokenizer.json, built from other forms."""
 
 import base64
 import json
@@ -10,6 +10,7 @@ from typing import Any
 
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.settings import Settings
+from lazulite.formats.tokenizer_config import AddedToken, SpaceRule
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 up.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -23,7 +24,7 @@ _LLAMA3 = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
+TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -33,16 +34,21 @@ _TEKKEN = (
 class Splitting:
     """How text is cut into words before merging: by each of `patterns` in turn.
 
-    With `whole_words`, a word that is in the vocabulary is taken as it is.
+    With `whole_words`, a word that is in the vocabulary is taken as it is. Unless `byte_level`,
+    the tokens are spelled as sentencepiece's are, and `space_first` puts a space before the text.
     """
 
     patterns: tuple[str, ...]
     whole_words: bool = False
     normalizes: bool = False
+    byte_level: bool = True
+    space_first: bool = False
 
 
 _DIGITS_APART = Splitting((r"\p{N}", _GPT2))
 _QWEN = Splitting((_LLAMA3.replace("{1,3}", ""),), normalizes=True)
+LINES = r"[^\n]+|[\n]+"
+PIECES_BY_LINE = "domyn-small"
 # Under llama.cpp's names. An export takes the first that fits.
 SPLITTINGS = {
     "gpt-2": Splitting((_GPT2,)),
@@ -50,18 +56,27 @@ SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting((_LLAMA3,), whole_words=True)),
     **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
-    "tekken": Splitting((_TEKKEN,), whole_words=True),
+    "tekken": Splitting((TEKKEN,), whole_words=True),
     "default": Splitting((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+    PIECES_BY_LINE: Splitting((LINES,), byte_level=False),
 }
 
 
+def steps(tokenizer: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
+    """The steps of the normalizer, the pre_tokenizer or the decoder of a parsed tokenizer.json."""
+    outer = tokenizer.get(stage)
+    if not outer or outer["type"] != "Sequence":
+        return [outer] if outer else []
+    inner = outer[stage.replace("_", "") + "s"]
+    return [step for part in inner for step in steps({stage: part}, stage)]
+
+
 def splitting_name(tokenizer: Mapping[str, Any]) -> str | None:
-    """llama.cpp's name for the way in which a parsed tokenizer.json cuts text, if it has one."""
-    outer = tokenizer.get("pre_tokenizer") or {}
+    """llama.cpp's name for the way in which a byte-level tokenizer.json cuts text, if any."""
     patterns = []
-    for step in outer.get("pretokenizers", [outer]):
+    for step in steps(tokenizer, "pre_tokenizer"):
         match step:
-            case {"type": "ByteLevel"}:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
                 patterns += [_GPT2] if step.get("use_regex", True) else []
             case {"type": "Digits", "individual_digits": True}:
                 patterns.append(r"\p{N}")
@@ -69,37 +84,53 @@ def splitting_name(tokenizer: Mapping[str, Any]) -> str | None:
                 patterns.append(pattern)
             case _:
                 return None
-    fitting = [name for name, way in SPLITTINGS.items() if way.patterns == tuple(patterns)]
+    fitting = [
+        name
+        for name, way in SPLITTINGS.items()
+        if way.byte_level and way.patterns == tuple(patterns)
+    ]
     whole_words = bool(tokenizer["model"].get("ignore_merges"))
     return min(fitting, key=lambda name: SPLITTINGS[name].whole_words != whole_words, default=None)
+
+
+def possible_merges(tokens: Sequence[str]) -> list[tuple[str, str]]:
+    """Every pair of `tokens` that spells another, in the order of the tokens that they spell."""
+    known = set(tokens)
+    return [
+        (name[:cut], name[cut:])
+        for name in tokens
+        for cut in range(1, len(name))
+        if name[:cut] in known and name[cut:] in known
+    ]
 
 
 def byte_pair_json(
     tokens: Sequence[str],
     merges: Sequence[Sequence[str]],
-    added: Mapping[int, bool],
+    added: Mapping[int, AddedToken],
     splitting: Splitting,
     leading_token: int | None,
+    trailing_token: int | None = None,
 ) -> bytes:
-    """A tokenizer.json. `added` maps tokens that are matched whole to whether they are special."""
-    plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    """A tokenizer.json, which puts the leading and the trailing token around each text."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in splitting.patterns
     ]
-    tokenizer = {
+    flags = ("special", "single_word", "lstrip", "rstrip", "normalized")
+    tokenizer: dict[str, Any] = {
         "version": "1.0",
         "added_tokens": [
-            {"id": token, "content": tokens[token], "special": special, **plain}
-            for token, special in added.items()
+            {"id": token, "content": entry.content} | {flag: getattr(entry, flag) for flag in flags}
+            for token, entry in added.items()
         ],
         "normalizer": {"type": "NFC"} if splitting.normalizes else None,
         "pre_tokenizer": {
             "type": "Sequence",
             "pretokenizers": [*splits, byte_level | {"use_regex": False}],
         },
-        "post_processor": None if leading_token is None else _leading(tokens, leading_token),
+        "post_processor": _surrounding(tokens, leading_token, trailing_token),
         "decoder": byte_level,
         "model": {
             "type": "BPE",
@@ -108,21 +139,41 @@ def byte_pair_json(
             "merges": merges,
         },
     }
+    if not splitting.byte_level:
+        marking, tokenizer["decoder"] = marked_spaces("first" if splitting.space_first else "never")
+        tokenizer["pre_tokenizer"]["pretokenizers"] = [marking, *splits]
+        tokenizer["model"]["byte_fallback"] = True
     return json.dumps(tokenizer, ensure_ascii=False).encode(errors="replace")
 
 
-def _leading(tokens: Sequence[str], token: int) -> dict[str, Any]:
-    name = tokens[token]
+def marked_spaces(rule: SpaceRule) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The pre-tokenizer and the decoder of a vocabulary that spells a space as "▁"."""
+    decoders: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if rule != "never":
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    marking = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": rule, "split": False}
+    return marking, {"type": "Sequence", "decoders": decoders}
+
+
+def _surrounding(
+    tokens: Sequence[str], leading: int | None, trailing: int | None
+) -> dict[str, Any] | None:
+    names = {tokens[token]: token for token in (leading, trailing) if token is not None}
+
+    def special(token: int | None, n: int) -> list[dict[str, Any]]:
+        return [] if token is None else [{"SpecialToken": {"id": tokens[token], "type_id": n}}]
+
     first, second = (
-        [{"SpecialToken": {"id": name, "type_id": n}}, {"Sequence": {"id": text, "type_id": n}}]
+        [*special(leading, n), {"Sequence": {"id": text, "type_id": n}}, *special(trailing, n)]
         for n, text in enumerate("AB")
     )
-    return {
-        "type": "TemplateProcessing",
-        "single": first,
-        "pair": first + second,
-        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
-    }
+    table = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in names.items()}
+    processor = {"single": first, "pair": first + second, "special_tokens": table}
+    return {"type": "TemplateProcessing", **processor} if names else None
 
 
 def is_tiktoken(data: bytes) -> bool:
@@ -149,15 +200,9 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
     if [ranks[name] for name in tokens] != list(range(max(len(tokens), 256))):
         raise ValueError(f"{path} lacks some tokens, or repeats some. Download it again.")
 
-    # Any two neighbours merge if they spell a token, and the token of lowest rank comes first.
-    merges = [
-        (name[:cut], name[cut:])
-        for name in tokens
-        for cut in range(1, len(name))
-        if name[:cut] in ranks and name[cut:] in ranks
-    ]
+    merges = possible_merges(tokens)
     specials = _llama3_specials(before_3_1)
-    added = dict.fromkeys(range(len(tokens), len(tokens) + len(specials)), True)
+    added = dict(enumerate(map(AddedToken, specials), len(tokens)))
     serialized = byte_pair_json(
         tokens + specials, merges, added, SPLITTINGS["llama-bpe"], leading_token=len(tokens)
     )

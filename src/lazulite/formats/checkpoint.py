@@ -18,7 +18,8 @@ Tensor: TypeAlias = mx.array | Quantized
 class TokenizerData:
     """A serialized tokenizer, with the settings that tokenizer_config.json would hold.
 
-    `end_tokens` end generation, beside the EOS that `config` names.
+    `end_tokens` end generation, beside the EOS that `config` names. `model_type` is the family of
+    the model that it came with, on which the meaning of `config` depends.
     """
 
     path: Path
@@ -26,6 +27,7 @@ class TokenizerData:
     serialized: bytes = field(repr=False)
     config: Settings
     end_tokens: tuple[int, ...] = ()
+    model_type: str = ""
 
 
 @dataclass(frozen=True)

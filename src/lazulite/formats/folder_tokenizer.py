@@ -1,14 +1,19 @@
 """The files of a model's folder that make up its tokenizer."""
 
+import json
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from lazulite.formats import meta
+from lazulite.formats import meta, tokenizer_config
 from lazulite.formats.byte_pairs import from_tiktoken, is_tiktoken
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.settings import Settings, read_settings
 from lazulite.formats.textfile import decode_text, read_bytes, read_text, regular
 
+TEMPLATE_FOLDER = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model")
 TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -31,7 +36,46 @@ def read_folder_tokenizer(path: Path) -> TokenizerData | None:
         if not present:
             return None
         path = present[0]
-    config = _read_tokenizer_config(folder)
+    model_type = str(read_settings(folder / "config.json").get("model_type", ""))
+    config = _read_config(folder, model_type)
+    return replace(_read_vocabulary(path, folder, config), model_type=model_type)
+
+
+def tokenizer_documents(data: TokenizerData) -> dict[str, bytes]:
+    """The vocabulary and the settings, which together hold all of a tokenizer, by file name."""
+    is_json = data.kind == "tokenizers"
+    name = tokenizer_config.class_name(data.config, data.model_type, is_json=is_json)
+    # Without these, transformers guesses from the model's type and may split text otherwise.
+    config: dict[str, Any] = {"tokenizer_class": name} if is_json else {"add_bos_token": True}
+    config |= {
+        key: value
+        for key, value in data.config.values.items()
+        if value not in (None, {}) or key in tokenizer_config.default_tokens(name)
+    }
+    # The next model beside this tokenizer may be of a family that does not overrule the class.
+    if config.get("tokenizer_class", name).removesuffix("Fast") != name.removesuffix("Fast"):
+        config["tokenizer_class"] = name
+    return {
+        "tokenizer_config.json": (json.dumps(config, indent=2) + "\n").encode(),
+        "tokenizer.json" if is_json else "tokenizer.model": data.serialized,
+    }
+
+
+def template_files(data: TokenizerData) -> dict[str, bytes]:
+    """The chat templates as the files in which transformers keeps them, by relative path."""
+    templates = tokenizer_config.chat_templates(data.config)
+    # Any file overrules all of tokenizer_config.json's templates, so all are written or none.
+    if not all(re.fullmatch(r"[a-z0-9_-]{1,100}", name) for name in templates):
+        return {}
+    return {
+        "chat_template.jinja" if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja": (
+            source.encode()
+        )
+        for name, source in templates.items()
+    }
+
+
+def _read_vocabulary(path: Path, folder: Path, config: Settings) -> TokenizerData:
     data = read_bytes(regular(path))
     if path.suffix.lower() == ".json":
         return TokenizerData(path, "tokenizers", decode_text(data, str(path)).encode(), config)
@@ -42,16 +86,29 @@ def read_folder_tokenizer(path: Path) -> TokenizerData | None:
     return TokenizerData(path, "sentencepiece", data, config)
 
 
-def _read_tokenizer_config(folder: Path) -> Settings:
+def _read_config(folder: Path, model_type: str) -> Settings:
     """tokenizer_config.json, joined by what older and newer folders keep in files of their own."""
     config = read_settings(folder / "tokenizer_config.json")
-    values = dict(read_settings(folder / "special_tokens_map.json").values)
-    values |= {name: value for name, value in config.values.items() if value is not None}
-    if "added_tokens_decoder" not in values:
+    older = read_settings(folder / "special_tokens_map.json").values
+    defaults = tokenizer_config.default_tokens(tokenizer_config.class_name(config, model_type))
+    stated = {k: v for k, v in config.values.items() if v is not None or k in defaults}
+    values = {**older, **stated}
+    # As in transformers, this table marks a config that no longer needs the older files.
+    if "added_tokens_decoder" in config:
+        values = {key: value for key, value in values.items() if key in stated}
+    else:
+        values |= {k: v for k, v in older.items() if _content(v) != _content(values[k])}
         added = read_settings(folder / "added_tokens.json").values
         values["added_tokens_decoder"] = {
             str(token): {"content": text} for text, token in added.items()
         }
-    if (folder / "chat_template.jinja").exists():
-        values["chat_template"] = read_text(regular(folder / "chat_template.jinja"))
+
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {file.stem: file for file in sorted(folder.glob(f"{TEMPLATE_FOLDER}/[!.]*.jinja"))}
+    if templates := {name: read_text(regular(f)) for name, f in files.items() if f.exists()}:
+        values["chat_template"] = tokenizer_config.chat_template_setting(templates)
     return Settings(config.origin, values)
+
+
+def _content(token: object) -> object:
+    return token.get("content") if isinstance(token, dict) else token

@@ -1,6 +1,7 @@
 """Models in llama.cpp's GGUF files."""
 
 import math
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import lazulite.core as mx
 from lazulite.core._files.gguf import GGUFFile
 from lazulite.formats.checkpoint import Checkpoint, Quantized, Tensor
+from lazulite.formats.gguf_keys import SIZE_KEYS, as_written, check_model_keys
+from lazulite.formats.gguf_sampling import read_sampling
 from lazulite.formats.gguf_tokenizer import read_gguf_tokenizer
 from lazulite.formats.rotary import to_halves
 from lazulite.formats.settings import Settings
@@ -16,20 +19,6 @@ from lazulite.formats.textfile import regular
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 ROPE_FACTORS = "rope_freqs.weight"
-SIZE_KEYS = {
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-}
-SAMPLING_KEYS = {
-    "temperature": "general.sampling.temp",
-    "top_k": "general.sampling.top_k",
-    "top_p": "general.sampling.top_p",
-    "min_p": "general.sampling.min_p",
-    "repetition_penalty": "general.sampling.penalty_repeat",
-}
 
 _NAMES = {
     "model.embed_tokens": "token_embd",
@@ -49,6 +38,14 @@ _NAMES = {
 }
 _OUR_NAMES = {theirs: ours for ours, theirs in _NAMES.items()}
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(?<![a-z0-9])([it]?q\d|b?f(16|32)|fp(16|32)|mxfp4)")
+_COMPANIONS = {
+    "imatrix": "an importance matrix",
+    "adapter": "an adapter",
+    "mmproj": "a multimodal projector",
+    "clip": "a multimodal projector",
+    "controlvector": "a control vector",
+}
 
 
 def gguf_name(name: str) -> str:
@@ -78,10 +75,38 @@ def is_gguf(path: Path) -> bool:
 
 def models_among(names: Collection[str], tag: str = "") -> list[str]:
     """The first file of each GGUF model in a listing, or of those with a `tag` like Q4_K_M."""
-    firsts = {split_names(n)[0] for n in names if n.lower().endswith(".gguf") and n[0] != "."}
+    firsts = {split_names(n)[0] for n in names if _may_be_model(n.lower())}
     # The tag ends the name, so that Q4_K is not taken for Q4_K_M.
     ending = rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d+)?(\.gguf)?$" if tag else ""
-    return sorted(n for n in firsts if re.search(ending, n, re.IGNORECASE) and "mmproj" not in n)
+    return sorted(n for n in firsts if re.search(ending, n, re.IGNORECASE))
+
+
+def _may_be_model(path: str) -> bool:
+    """Repositories keep other GGUF files beside their models."""
+    name = path.rpartition("/")[2]
+    if not name.endswith(".gguf") or name.startswith((".", "mtp-")) or "mmproj" in name:
+        return False
+    # A model that was quantized with an importance matrix may say so in its name.
+    return "imatrix" not in name or _QUANTIZATION.search(path) is not None
+
+
+def models_in(folder: Path) -> list[str]:
+    """`models_among` the files of a folder, less those whose metadata shows that they are none."""
+    found = models_among(os.listdir(folder))
+    return [name for name in found if len(found) == 1 or not _is_companion(folder / name)]
+
+
+def _is_companion(path: Path) -> bool:
+    try:
+        return _companion(GGUFFile.open(regular(path)).metadata) is not None
+    except (OSError, ValueError):
+        return False
+
+
+def _companion(metadata: dict[str, Any]) -> str | None:
+    """What a file that goes with a model holds."""
+    kinds = (str(metadata.get(f"general.{key}")) for key in ("type", "architecture"))
+    return next((_COMPANIONS[kind] for kind in kinds if kind in _COMPANIONS), None)
 
 
 def choose_file(names: Collection[str], origin: str, remedy: str, tag: str = "") -> str:
@@ -104,18 +129,45 @@ def read_metadata(path: Path, files: list[GGUFFile]) -> Settings:
 
 def open_parts(path: Path) -> list[GGUFFile]:
     """The file, or all those that it was split into. The first holds the metadata."""
-    return [GGUFFile.open(regular(path.with_name(name))) for name in split_names(path.name)]
+    names = split_names(path.name)
+    files: list[GGUFFile] = []
+    for index, part in enumerate(map(path.with_name, names)):
+        if not part.exists():
+            raise FileNotFoundError(
+                f"{part} is missing, and is part {index + 1} of {len(names)}. Download it again."
+            )
+        files.append(GGUFFile.open(regular(part)))
+        _check_part(part, Settings(str(part), files[-1].metadata), index, len(names))
+    return files
 
 
-def read_gguf(path: Path) -> Checkpoint:
+def _check_part(path: Path, metadata: Settings, index: int, count: int) -> None:
+    """The file's name must agree with its metadata on which part of how many it is."""
+    stated = metadata.integer("split.count", most=99_999) if metadata.get("split.count") else count
+    if stated != count:
+        split = _SPLIT.fullmatch(path.name)
+        names = split_names(f"{split[1] if split else path.stem}-00001-of-{stated:05}.gguf")
+        missing = f"{names[count]} is missing. " if stated > count else ""
+        raise FileNotFoundError(
+            f"{path} sets split.count to {stated}, but by its name the model has {count}. "
+            f"{missing}The parts must lie in one folder, named like {names[0]}."
+        )
+    if metadata.get("split.no", index) != index:
+        raise metadata.error("split.no", f"by its name it must be {index}")
+
+
+def read_gguf(path: Path, *, with_tokenizer: bool = True) -> Checkpoint:
     """The model in a GGUF file. Quantized matrices stay quantized."""
     files = open_parts(path)
     metadata = read_metadata(path, files)
+    if companion := _companion(files[0].metadata):
+        raise ValueError(f"{path} holds {companion}, not a model. Give the model's own file.")
     architecture = metadata.text("general.architecture")
     if architecture not in ARCHITECTURES:
         raise metadata.error(
             "general.architecture", f"only {', '.join(ARCHITECTURES)} are supported"
         )
+    check_model_keys(metadata, architecture)
     tensors: dict[str, Tensor] = {
         _translated(name, _OUR_NAMES): (
             stored.quantized() if stored.is_quantized and len(stored.shape) == 2 else stored.dense()
@@ -123,30 +175,21 @@ def read_gguf(path: Path) -> Checkpoint:
         for file in files
         for name, stored in file.tensors.items()
     }
+    if len(tensors) != sum(len(file.tensors) for file in files):
+        raise ValueError(f"{path} holds a tensor twice. Check that its parts come from one model.")
     factors = tensors.pop(ROPE_FACTORS, None)
     config = read_config(metadata, architecture, tensors, factors)
     if architecture == "llama":
         tensors = {name: to_halves(name, t, config["head_dim"]) for name, t in tensors.items()}
-    sampling = {
-        name: _as_written(metadata.get(key))
-        for name, key in SAMPLING_KEYS.items()
-        if key in metadata
-    }
-    if "temperature" in sampling:
-        sampling["do_sample"] = sampling["temperature"] != 0
+    sampling = read_sampling(metadata, config["max_position_embeddings"])
     return Checkpoint(
         path,
         config=Settings(str(path), config),
         generation_config=Settings(str(path), sampling),
         tensors=_with_narrow_vectors(tensors),
-        tokenizer=read_gguf_tokenizer(path, metadata),
+        tokenizer=read_gguf_tokenizer(path, metadata) if with_tokenizer else None,
         sources=tuple(file.source for file in files),
     )
-
-
-def _as_written(value: Any) -> Any:
-    """The short decimal behind a float32: 1e-05 for 9.99999974e-06."""
-    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def read_config(
@@ -172,8 +215,8 @@ def read_config(
     config |= {
         "num_key_value_heads": metadata.integer(key("attention.head_count_kv"), heads),
         "head_dim": head_dim,
-        "rms_norm_eps": _as_written(metadata.number(key("attention.layer_norm_rms_epsilon"))),
-        "rope_theta": _as_written(metadata.number(key("rope.freq_base"), 10_000.0)),
+        "rms_norm_eps": as_written(metadata.number(key("attention.layer_norm_rms_epsilon"))),
+        "rope_theta": as_written(metadata.number(key("rope.freq_base"), 10_000.0)),
         "tie_word_embeddings": "lm_head.weight" not in tensors,
     }
     if "model.layers.0.self_attn.o_proj.bias" in tensors:
@@ -183,13 +226,17 @@ def read_config(
     if scaling := _rope_scaling(metadata, key("rope"), config, factors):
         config["rope_scaling"] = scaling
 
+    # llama.cpp ignores a window, but the program that wrote one means it.
     if metadata.get(key("attention.sliding_window")):
         config["sliding_window"] = metadata.integer(key("attention.sliding_window"))
-        if architecture == "llama":
+        pattern = metadata.get(key("attention.sliding_window_pattern"))
+        if architecture == "llama" and pattern is None:
             config["model_type"] = "mistral"
-        elif isinstance(pattern := metadata.get(key("attention.sliding_window_pattern")), list):
+        elif architecture != "llama" and isinstance(pattern, list):
             kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
             config |= {"use_sliding_window": True, "layer_types": kinds}
+        elif pattern is not None:
+            raise metadata.error(key("attention.sliding_window_pattern"), "that is not supported")
     return config
 
 
@@ -200,7 +247,14 @@ def _rope_scaling(
     if kind not in ("none", "linear", "yarn"):
         raise metadata.error(f"{prefix}.scaling.type", "only linear and yarn are supported")
     given = metadata.get(f"{prefix}.scaling.factor") or metadata.get(f"{prefix}.scale_linear")
-    factor = 1.0 if kind == "none" else _as_written(given or 1.0)
+    factor = 1.0 if kind == "none" else as_written(given or 1.0)
+    if type(factor) not in (int, float) or not 0 < factor < math.inf:
+        raise metadata.error(f"{prefix}.scaling.factor", "it must be a number above 0")
+    gain = as_written(metadata.number(f"{prefix}.scaling.attn_factor", 1))
+    if gain != 1 and (factors is not None or (kind == "linear" and factor != 1)):
+        raise metadata.error(
+            f"{prefix}.scaling.attn_factor", "that is only supported with YaRN or unscaled RoPE"
+        )
     if isinstance(factors, mx.array):
         scaling = _llama3_scaling(factors.reshape(-1).tolist(), config)
         if scaling is None or factor != 1:
@@ -209,16 +263,31 @@ def _rope_scaling(
                 "the only kind that is supported."
             )
         return scaling
-    if factor == 1:
-        return None
-    scaling = {"rope_type": kind, "factor": factor}
-    if kind == "yarn":
-        scaling["original_max_position_embeddings"] = metadata.integer(
-            f"{prefix}.scaling.original_context_length", config["max_position_embeddings"]
-        )
-        if (gain := metadata.number(f"{prefix}.scaling.attn_factor", 1)) != 1:
-            scaling["attention_factor"] = gain * yarn_gain(factor)
-    return scaling
+    if kind == "yarn" and _cancels_yarn_gain(
+        metadata, f"{prefix}.scaling.yarn_attn_factor", factor
+    ):
+        gain /= yarn_gain(factor)
+    if gain == 1 and (factor == 1 or kind == "linear"):
+        return None if factor == 1 else {"rope_type": kind, "factor": factor}
+    # YaRN by a factor of 1 changes nothing, and is the only kind in config.json that has a gain.
+    original = metadata.integer(
+        f"{prefix}.scaling.original_context_length", config["max_position_embeddings"]
+    )
+    scaling = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
+    return scaling if gain == 1 else scaling | {"attention_factor": gain * yarn_gain(factor)}
+
+
+def _cancels_yarn_gain(metadata: Settings, key: str, factor: float) -> bool:
+    """Converters fill `key` with the whole gain or with a multiple of YaRN's, and say not which.
+
+    Three values leave no doubt: 1 and YaRN's own gain, which change nothing, and its inverse.
+    """
+    value, gain = metadata.number(key, 1), yarn_gain(factor)
+    if value == 1 or math.isclose(value, gain, rel_tol=1e-4):
+        return False
+    if not math.isclose(value * gain, 1, rel_tol=1e-4):
+        raise metadata.error(key, "that is not supported")
+    return True
 
 
 def yarn_gain(factor: float) -> float:
@@ -258,7 +327,7 @@ def _llama3_scaling(factors: list[float], config: dict[str, Any]) -> dict[str, A
             original = max(round(1 / low), 1)
             return {
                 "rope_type": "llama3",
-                "factor": _as_written(most),
+                "factor": as_written(most),
                 "low_freq_factor": round(low * original, 5),
                 "high_freq_factor": round(high * original, 5),
                 "original_max_position_embeddings": original,

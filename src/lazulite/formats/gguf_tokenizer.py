@@ -1,79 +1,136 @@
-"""The tokenizer, the chat template and the stop tokens in a GGUF file's metadata."""
+"""The tokenizer, the chat templates and the stop tokens in a GGUF file's metadata."""
 
-import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lazulite.formats.byte_pairs import SPLITTINGS, byte_pair_json
+from lazulite.formats import gguf_special_tokens as special
+from lazulite.formats.byte_pairs import SPLITTINGS, Splitting, byte_pair_json
 from lazulite.formats.checkpoint import TokenizerData
+from lazulite.formats.gguf_keys import check_tokenizer_keys
 from lazulite.formats.pieces import Kind, Piece, byte_pair_model
 from lazulite.formats.settings import Settings
+from lazulite.formats.tokenizer_config import USUAL_TOKENS, AddedToken, chat_template_setting
 
+TEMPLATE_KEY = "tokenizer.chat_template"
 TOKEN_KEYS = {
     "bos_token": "tokenizer.ggml.bos_token_id",
-    "eos_token": "tokenizer.ggml.eos_token_id",
+    "eos_token": special.EOS_KEY,
     "unk_token": "tokenizer.ggml.unknown_token_id",
     "pad_token": "tokenizer.ggml.padding_token_id",
+    "sep_token": "tokenizer.ggml.seperator_token_id",  # GGUF spells it so.
+    **{
+        f"{role}_token": f"tokenizer.ggml.{role}_token_id" for role in ("eot", "eom", "cls", "mask")
+    },
 }
-# llama.cpp reads three stop tokens at most. The whole list is a key of our own.
-END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-END_LIST_KEY = "tokenizer.lazulite.eos_token_ids"
-
-# Files often leave these for llama.cpp to know by name.
-_USUAL_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
+# Lazulite 0.1.0 listed the stop tokens here.
+_END_LIST_KEY = "tokenizer.lazulite.eos_token_ids"
+_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 
 
 def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
-    """The file's tokenizer, unless it has none, or one of a kind that is not supported."""
+    """The file's tokenizer, if it has one."""
     model = metadata.text("tokenizer.ggml.model", "none")
-    splitting = metadata.text("tokenizer.ggml.pre", "default")
     if model in ("none", "no_vocab") or "tokenizer.ggml.tokens" not in metadata:
         return None
-    if model != "llama" and (model != "gpt2" or splitting not in SPLITTINGS):
-        unknown = f"pre-tokenizer {splitting!r}" if model == "gpt2" else f"tokenizer {model!r}"
-        logging.getLogger(__name__).warning("%s has the %s, which is not supported.", path, unknown)
-        return None
+    splitting = _splitting(metadata, model)
+    check_tokenizer_keys(metadata)
 
     tokens = _list(metadata, "tokens", str)
     kinds = _list(metadata, "token_type", int, [Kind.NORMAL.value] * len(tokens))
+    scores = _list(metadata, "scores", float, [0.0] * len(tokens))
+    usual = _SENTENCEPIECE_IDS if splitting is None else {}
+    ids = {name: _token(metadata, key, tokens, usual.get(name)) for name, key in TOKEN_KEYS.items()}
+    keyed = {key: _token(metadata, key, tokens, None) for key in special.END_KEYS}
+    keyed[special.EOS_KEY] = ids["eos_token"]
+    end_ids = {key: token for key, token in keyed.items() if token is not None}
     # Writers pad the vocabulary to the size of the embedding.
     size = len(tokens)
     while size and kinds[size - 1] == Kind.UNUSED and tokens[size - 1].startswith("[PAD"):
         size -= 1
-    scores = _list(metadata, "scores", float, [0.0] * len(tokens))[:size]
-    tokens, kinds = tokens[:size], kinds[:size]
-    usual = _SENTENCEPIECE_IDS if model == "llama" else {}
-    ids = {name: _token(metadata, key, tokens, usual.get(name)) for name, key in TOKEN_KEYS.items()}
-    config: dict[str, Any] = {name: tokens[n] for name, n in ids.items() if n is not None}
-    by_default = model == "llama" or SPLITTINGS[splitting].whole_words
-    config["add_bos_token"] = metadata.flag("tokenizer.ggml.add_bos_token", by_default)
-    config["chat_template"] = metadata.text("tokenizer.chat_template", "") or None
+    tokens, kinds, scores = tokens[:size], kinds[:size], scores[:size]
+    ids = {
+        name: token if token is not None and token < size else None for name, token in ids.items()
+    }
+
+    by_name = {name: token for token, name in enumerate(tokens)}
+    for token, kind in special.corrected_kinds(by_name, end_ids).items():
+        kinds[token] = kind
+    model_name = str(metadata.get("general.name", ""))
     added = {
-        token: kind != Kind.USER_DEFINED
-        for token, kind in enumerate(kinds)
+        token: AddedToken(
+            text, kind != Kind.USER_DEFINED, rstrip=special.strips_spaces_after(model_name, text)
+        )
+        for token, (text, kind) in enumerate(zip(tokens, kinds, strict=True))
         if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
     }
-    ends = _end_tokens(metadata, tokens, added)
+    ends = special.end_tokens(by_name, end_ids)
+    ends.update(_list(metadata, _END_LIST_KEY, int, [], any_length=True))
 
-    if model == "gpt2":
-        merges = [_pair(merge) for merge in _list(metadata, "merges", str, [], any_length=True)]
-        leading = ids["bos_token"] if config["add_bos_token"] else None
-        serialized = byte_pair_json(tokens, merges, added, SPLITTINGS[splitting], leading)
-        return TokenizerData(path, "tokenizers", serialized, Settings(str(path), config), ends)
-
-    space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
-    pieces = _valid_pieces(tokens, scores, kinds, ids["unk_token"] or 0)
-    config |= {
-        "add_prefix_space": space_prefix,
-        "legacy": True,
-        "added_tokens_decoder": {
-            str(token): {"content": tokens[token], "special": special, "normalized": False}
-            for token, special in added.items()
-        },
+    templates = _templates(metadata)
+    config: dict[str, Any] = {
+        name: tokens[token]
+        for name, token in ids.items()
+        if token is not None and (name in USUAL_TOKENS or name in "".join(templates.values()))
     }
-    serialized = byte_pair_model(pieces, space_prefix=space_prefix)
-    return TokenizerData(path, "sentencepiece", serialized, Settings(str(path), config), ends)
+    by_default = splitting is None or splitting.whole_words
+    config["add_bos_token"] = metadata.flag("tokenizer.ggml.add_bos_token", by_default)
+    config["chat_template"] = chat_template_setting(templates)
+    if metadata.flag("tokenizer.ggml.add_eos_token", False):
+        config["add_eos_token"] = True
+
+    if splitting is None:
+        serialized = _sentencepiece(metadata, tokens, scores, kinds, ids["unk_token"] or 0)
+        config |= {
+            "add_prefix_space": metadata.flag("tokenizer.ggml.add_space_prefix", True),
+            "legacy": True,
+            "added_tokens_decoder": {
+                str(token): {"content": e.content, "special": e.special, "normalized": False}
+                | ({"rstrip": True} if e.rstrip else {})
+                for token, e in added.items()
+            },
+        }
+    else:
+        merges = [_pair(merge) for merge in _list(metadata, "merges", str, [], any_length=True)]
+        around = (ids[key] if config.get(f"add_{key}") else None for key in USUAL_TOKENS[:2])
+        serialized = byte_pair_json(tokens, merges, added, splitting, *around)
+    return TokenizerData(
+        path,
+        "sentencepiece" if splitting is None else "tokenizers",
+        serialized,
+        Settings(str(path), config),
+        tuple(sorted(ends)),
+    )
+
+
+def _splitting(metadata: Settings, model: str) -> Splitting | None:
+    """How a BPE vocabulary cuts text. A sentencepiece vocabulary does not."""
+    remedy = "that is not supported. Name the model's own tokenizer with --tokenizer"
+    if model == "llama":
+        scheme = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
+        if metadata.text(_SCHEME_KEY, scheme) != scheme:
+            raise metadata.error(_SCHEME_KEY, remedy)
+        if metadata.flag("tokenizer.ggml.normalizer.nfc", False):
+            raise metadata.error("tokenizer.ggml.normalizer.nfc", remedy)
+        return None
+    if model != "gpt2":
+        raise metadata.error("tokenizer.ggml.model", remedy)
+    splitting = SPLITTINGS.get(metadata.text("tokenizer.ggml.pre", "default"))
+    if splitting is None:
+        raise metadata.error("tokenizer.ggml.pre", remedy)
+    scheme = metadata.text(_SCHEME_KEY, "never")
+    if scheme != "never" and (scheme != "first" or splitting.byte_level):
+        raise metadata.error(_SCHEME_KEY, remedy)
+    normalizes = metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.normalizes)
+    return replace(splitting, normalizes=normalizes, space_first=scheme == "first")
+
+
+def _templates(metadata: Settings) -> dict[str, str]:
+    prefix = f"{TEMPLATE_KEY}."
+    keys = {key.removeprefix(prefix): key for key in metadata.values if key.startswith(prefix)}
+    sources = {name: metadata.text(k, "") for name, k in {"default": TEMPLATE_KEY, **keys}.items()}
+    return {name: source for name, source in sources.items() if source}
 
 
 def _list(
@@ -84,10 +141,11 @@ def _list(
     *,
     any_length: bool = False,
 ) -> list[Any]:
-    key = f"tokenizer.ggml.{name}"
+    key = name if "." in name else f"tokenizer.ggml.{name}"
     values = metadata.get(key, default)
     # The items of a list all have one type.
-    if not isinstance(values, list) or any(type(value) is not kind for value in values[:1]):
+    kinds = (int, float) if kind is float else (kind,)
+    if not isinstance(values, list) or any(type(value) not in kinds for value in values[:1]):
         raise metadata.error(key, f"it must be a list of {kind.__name__}")
     if default is not None and not any_length and len(values) != len(default):
         raise metadata.error(key, f"it must have an entry for each of the {len(default):,} tokens")
@@ -100,22 +158,14 @@ def _token(metadata: Settings, key: str, tokens: list[str], default: int | None)
     return token if type(token) is int and 0 <= token < len(tokens) else None
 
 
-def _end_tokens(metadata: Settings, tokens: list[str], added: dict[int, bool]) -> tuple[int, ...]:
-    if isinstance(listed := metadata.get(END_LIST_KEY), list):
-        return tuple(listed)
-    keyed = (_token(metadata, key, tokens, None) for key in (TOKEN_KEYS["eos_token"], *END_KEYS))
-    named = (token for token in added if tokens[token] in _USUAL_ENDS)
-    return tuple(dict.fromkeys(token for token in (*keyed, *named) if token is not None))
-
-
 def _pair(merge: str) -> tuple[str, str]:
     left, _, right = merge.partition(" ")
     return left, right
 
 
-def _valid_pieces(
-    tokens: list[str], scores: list[float], kinds: list[int], unknown: int
-) -> list[Piece]:
+def _sentencepiece(
+    metadata: Settings, tokens: list[str], scores: list[float], kinds: list[int], unknown: int
+) -> bytes:
     """sentencepiece insists on distinct pieces, one that is unknown, and all bytes or none."""
     has_bytes = kinds.count(Kind.BYTE) == 256
     pieces, seen = [], {""}
@@ -130,4 +180,8 @@ def _valid_pieces(
             kind = Kind.NORMAL
         seen.add(text)
         pieces.append(Piece(text, score, kind))
-    return pieces
+    space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+    try:
+        return byte_pair_model(pieces, space_prefix=space_prefix)
+    except ValueError:
+        raise metadata.error("tokenizer.ggml.tokens", "not all of them are UTF-8") from None

@@ -17,7 +17,12 @@ import lazulite.core as mx
 from lazulite.core._files import blocks, gguf, npy, safetensors
 from lazulite.formats import folder
 from lazulite.formats.checkpoint import Checkpoint, Quantized, Tensor
-from lazulite.formats.folder_tokenizer import TOKENIZER_FILES
+from lazulite.formats.folder_tokenizer import (
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    template_files,
+    tokenizer_documents,
+)
 from lazulite.formats.mlx_layout import quantization_entries
 from lazulite.formats.staging import staged_file, staged_folder
 
@@ -123,7 +128,7 @@ def _typed(value: Any) -> Any:
 def is_model_part(path: Path) -> bool:
     """Whether `write_folder` would replace or remove `path`, as a part of the former model."""
     if path.is_dir():
-        is_templates = path.name == "additional_chat_templates"
+        is_templates = path.name == TEMPLATE_FOLDER
         return is_templates and all(file.suffix == ".jinja" for file in path.iterdir())
     settings = (folder.CONFIG, "generation_config.json", *TOKENIZER_FILES)
     return path.name in settings or _is_weights(path)
@@ -184,17 +189,8 @@ def _documents(about: Checkpoint, layouts: dict[str, tuple[int, int]]) -> dict[s
     documents = {folder.CONFIG: _json({**about.config.values, **quantization_entries(layouts)})}
     if about.generation_config.values:
         documents["generation_config.json"] = _json(about.generation_config.values)
-    if (tokenizer := about.tokenizer) is not None:
-        is_json = tokenizer.kind == "tokenizers"
-        # Without these, transformers guesses from the model's type and may split text otherwise.
-        config: dict[str, Any] = (
-            {"tokenizer_class": "PreTrainedTokenizerFast"}
-            if is_json
-            else {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True}
-        )
-        config |= {k: v for k, v in tokenizer.config.values.items() if v not in (None, {})}
-        documents["tokenizer_config.json"] = _json(config)
-        documents["tokenizer.json" if is_json else "tokenizer.model"] = tokenizer.serialized
+    if about.tokenizer is not None:
+        documents |= tokenizer_documents(about.tokenizer)
     return documents
 
 
@@ -202,9 +198,7 @@ def _extras(about: Checkpoint) -> dict[str, bytes]:
     """The files that a folder has for the sake of other tools."""
     if about.tokenizer is None:
         return {}
-    extras = {}
-    if isinstance(template := about.tokenizer.config.get("chat_template"), str):
-        extras["chat_template.jinja"] = template.encode()
+    extras = template_files(about.tokenizer)
     # Some want the original of a tokenizer.json that was made from one.
     original = about.tokenizer.path.with_name("tokenizer.model")
     if about.tokenizer.path.name == "tokenizer.json" and original.is_file():

@@ -16,21 +16,27 @@ Source: TypeAlias = str | os.PathLike[str]
 _SUFFIXES = (".gguf", *folder.SUFFIXES)
 
 
-def read_checkpoint(source: Source, tokenizer: Source | None = None) -> Checkpoint:
+def read_checkpoint(
+    source: Source, tokenizer: Source | None = None, *, check_config: hub.Check | None = None
+) -> Checkpoint:
     """The model in a folder or a file, or under a name on the Hugging Face Hub.
 
-    `tokenizer` is where to take the tokenizer from, if not from the model.
+    `tokenizer` is where to take the tokenizer from, if not from the model. `check_config` is
+    given a model's settings before its weights are downloaded, and may raise.
     """
-    path = locate_model(source)
-    checkpoint = gguf.read_gguf(path) if gguf.is_gguf(path) else folder.read_folder(path)
+    path = locate_model(source, check_config)
+    if gguf.is_gguf(path):
+        checkpoint = gguf.read_gguf(path, with_tokenizer=tokenizer is None)
+    else:
+        checkpoint = folder.read_folder(path)
     if tokenizer is None:
         return checkpoint
     return replace(checkpoint, tokenizer=read_tokenizer(tokenizer))
 
 
-def locate_model(source: Source) -> Path:
+def locate_model(source: Source, check_config: hub.Check | None = None) -> Path:
     """The model's folder or file, downloaded if need be."""
-    path = _locate(source, with_weights=True)
+    path = _locate(source, with_weights=True, check=check_config)
     if not path.is_dir():
         if path.suffix.lower() not in _SUFFIXES:
             raise ValueError(
@@ -38,8 +44,7 @@ def locate_model(source: Source) -> Path:
                 f"Give a model's folder, or a file that ends in {', '.join(_SUFFIXES)}."
             )
         return path
-    names = os.listdir(path)
-    if folder.preferred_weights(names) or not gguf.models_among(names):
+    if folder.preferred_weights(os.listdir(path)) or not (names := gguf.models_in(path)):
         return path
     return path / gguf.choose_file(names, str(path), "Give the path of one")
 
@@ -58,7 +63,7 @@ def read_tokenizer(source: Source) -> TokenizerData:
     return tokenizer
 
 
-def _locate(source: Source, *, with_weights: bool) -> Path:
+def _locate(source: Source, *, with_weights: bool, check: hub.Check | None = None) -> Path:
     if source == "":
         raise ValueError("The name of the model or tokenizer is empty.")
     path = Path(os.path.expanduser(source))
@@ -66,7 +71,7 @@ def _locate(source: Source, *, with_weights: bool) -> Path:
     if path.exists():
         return path
     if isinstance(source, str) and hub.is_hub_name(source):
-        return hub.fetch(source, with_weights=with_weights)
+        return hub.fetch(source, with_weights=with_weights, check=check)
     raise FileNotFoundError(
         f"{source} does not exist. Give a folder, a file, or a Hugging Face name like owner/model."
     )

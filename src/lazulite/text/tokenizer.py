@@ -4,12 +4,12 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lazulite.formats import Settings, TokenizerData
+from lazulite.formats import TokenizerData
+from lazulite.formats.tokenizer_config import USUAL_TOKENS, chat_templates
+from lazulite.text.library_errors import blaming
 from lazulite.text.messages import Message
 from lazulite.text.sampling import Sampling
-from lazulite.text.vocabulary import blaming, open_vocabulary, token_name
-
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+from lazulite.text.vocabulary import open_vocabulary
 
 
 class Tokenizer:
@@ -19,7 +19,7 @@ class Tokenizer:
         bos_token_id: The token that begins a text, or None.
         eos_token_id: The token that ends a text, or None.
         eos_token_ids: Every token that ends generation.
-        chat_template: The Jinja source that lays out a conversation, or None.
+        chat_templates: The Jinja source of each template by name, such as "default" or "tool_use".
         default_sampling: How the model's publisher suggests choosing tokens.
     """
 
@@ -27,20 +27,20 @@ class Tokenizer:
         self._path = data.path
         with blaming(data.path):
             self._vocabulary = vocabulary = open_vocabulary(data)
-            named = {"bos_token": vocabulary.bos_id, "eos_token": vocabulary.eos_id}
-            for key in _NAMED_TOKENS:
-                name = token_name(data.config, key)
-                if name is not None and (token := vocabulary.find(name)) is not None:
-                    named[key] = token
-        self._named = {key: token for key, token in named.items() if token is not None}
-        self._special = vocabulary.special_ids | set(self._named.values())
-        self._adds_bos = data.config.flag("add_bos_token", vocabulary.adds_bos)
+        named = vocabulary.named
+        self._special = {token for token, entry in vocabulary.added.items() if entry.special}
+        self._special.update(named[key] for key in USUAL_TOKENS if key in named)
 
-        self.bos_token_id = named["bos_token"]
-        self.eos_token_id = named["eos_token"]
+        self.bos_token_id = named.get("bos_token", next(iter(vocabulary.leading), None))
+        self.eos_token_id = named.get("eos_token", next(iter(vocabulary.trailing), None))
+        if any(token != self.eos_token_id for token in vocabulary.trailing):
+            raise ValueError(
+                f"{data.path} has a post_processor that ends each text with "
+                f"{''.join(map(vocabulary.name, vocabulary.trailing))}, but only EOS is supported."
+            )
         self.eos_token_ids: set[int] = set() if self.eos_token_id is None else {self.eos_token_id}
         self.eos_token_ids.update(data.end_tokens)
-        self.chat_template = _default_template(data.config)
+        self.chat_templates = chat_templates(data.config)
         self.default_sampling = Sampling()
 
     def __repr__(self) -> str:
@@ -51,8 +51,31 @@ class Tokenizer:
         """One more than the largest token id."""
         return self._vocabulary.size
 
+    @property
+    def chat_template(self) -> str | None:
+        """The source of the default template, or None. Setting it replaces all the templates."""
+        return self.chat_templates.get("default", next(iter(self.chat_templates.values()), None))
+
+    @chat_template.setter
+    def chat_template(self, source: str | None) -> None:
+        self.chat_templates = {} if source is None else {"default": source}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`. With `add_special_tokens`, one BOS leads if the model expects it."""
+        """The ids of a whole text.
+
+        With `add_special_tokens`, one BOS leads and one EOS follows if the tokenizer asks for them.
+        """
+        if not add_special_tokens:
+            return self._encode(text)
+        tokens, trailing = self.encode_prompt(text), list(self._vocabulary.trailing)
+        return tokens if tokens[-len(trailing) :] == trailing else tokens + trailing
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a text that is to be continued: those of `encode`, with no EOS added."""
+        tokens, leading = self._encode(text), list(self._vocabulary.leading)
+        return tokens if tokens[: len(leading)] == leading else leading + tokens
+
+    def _encode(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -61,11 +84,7 @@ class Tokenizer:
                 f"at position {error.start:,}."
             ) from None
         with blaming(self._path):
-            tokens = self._vocabulary.encode(text)
-        bos = self.bos_token_id
-        if add_special_tokens and self._adds_bos and bos is not None and tokens[:1] != [bos]:
-            tokens.insert(0, bos)
-        return tokens
+            return self._vocabulary.encode(text)
 
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of `tokens`, with spaces and punctuation exactly as they spell it."""
@@ -91,9 +110,9 @@ class Tokenizer:
             )
         from lazulite.text.template import render
 
-        names = {key: self._vocabulary.name(token) for key, token in self._named.items()}
+        names = {key: self._vocabulary.name(token) for key, token in self._vocabulary.named.items()}
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        return render(self.chat_template, names | variables | given)
+        return render(self.chat_templates, names | variables | given)
 
     def apply_chat_template(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
@@ -135,13 +154,3 @@ class Detokenizer:
     def finish(self) -> str:
         """A replacement character, if the last character never finished."""
         return self._utf8.decode(b"", final=True)
-
-
-def _default_template(config: Settings) -> str | None:
-    templates = config.get("chat_template")
-    if not isinstance(templates, list):
-        return config.text("chat_template", "") or None
-    for entry in templates:
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            return Settings(config.origin, entry).text("template")
-    raise config.error("chat_template", 'none of its templates is named "default"')

@@ -1,0 +1,239 @@
+"""A tokenizer as GGUF's metadata, or an error if llama.cpp would then read text otherwise."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from lazulite.formats import Settings, TokenizerData, byte_pairs
+from lazulite.formats import gguf_special_tokens as special
+from lazulite.formats.gguf_tokenizer import TEMPLATE_KEY, TOKEN_KEYS, read_gguf_tokenizer
+from lazulite.formats.pieces import Kind
+from lazulite.formats.tokenizer_config import USUAL_TOKENS
+from lazulite.text import Tokenizer
+from lazulite.text.vocabulary import Vocabulary, open_vocabulary
+
+_SAMPLES = (
+    "The quick brown fox isn't there, and WE'RE not.",
+    "It jumps over 1234567 lazy dogs,   señor! 日本語 🦊 ",
+    "\n\n  if (a[1] != b/c) {\r\n\treturn;\n        }\n",
+)
+_CHAT = [{"role": role, "content": "Hi there"} for role in ("user", "assistant", "user")]
+_NEVER_MERGED = -1e9
+_TOKENS_A_LINE = 50
+
+
+def vocabulary_metadata(
+    data: TokenizerData, tokenizer: Tokenizer, size: int, name: str
+) -> dict[str, Any]:
+    """The keys of the tokenizer of a model with `size` tokens, and general.name.
+
+    The name is among them because llama.cpp's tokenizer looks at it.
+    """
+    vocabulary = open_vocabulary(data)
+    # The model can neither read nor write an added token that lies past its embedding.
+    if any(token not in vocabulary.added for token in range(size, vocabulary.size)):
+        raise ValueError(
+            f"{data.path} has {vocabulary.size:,} tokens, but the model has only {size:,}, "
+            "which GGUF does not allow. Check that the tokenizer is this model's."
+        )
+    names = [vocabulary.name(token) if token < vocabulary.size else "" for token in range(size)]
+    kinds: list[int] = [Kind.NORMAL if name else Kind.UNUSED for name in names]
+    ids = {key: token for key, token in vocabulary.named.items() if key in USUAL_TOKENS}
+    if vocabulary.leading:
+        ids["bos_token"] = vocabulary.leading[0]
+    ids = {key: token for key, token in ids.items() if token < size}
+    if len(vocabulary.leading) > 1 or any(token >= size for token in vocabulary.leading):
+        raise _refusal(data, "GGUF can only put one of the model's tokens before a text")
+
+    describe = _from_pieces if data.kind == "sentencepiece" else _from_json
+    settings, unknown = describe(data, vocabulary, names, kinds)
+    for token, entry in vocabulary.added.items():
+        if token < size:
+            is_special = entry.special or token in ids.values()
+            kinds[token] = Kind.CONTROL if is_special else Kind.USER_DEFINED
+    if unknown is not None:
+        kinds[unknown], ids["unk_token"] = Kind.UNKNOWN, unknown
+    settings |= {
+        "tokens": [name or f"[PAD{token}]" for token, name in enumerate(names)],
+        "token_type": list(map(int, kinds)),
+        "add_bos_token": bool(vocabulary.leading),
+        "add_eos_token": bool(vocabulary.trailing),
+    }
+
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    metadata |= {TOKEN_KEYS[key]: token for key, token in ids.items()}
+    metadata |= _end_keys(data, tokenizer, names)
+    metadata |= _templates(tokenizer, vocabulary)
+    if not special.strips_spaces_after(name, "") or any(
+        e.rstrip for e in vocabulary.added.values()
+    ):
+        metadata["general.name"] = name
+    _compare(data, tokenizer, vocabulary, metadata)
+    return metadata
+
+
+def _refusal(data: TokenizerData, reason: str) -> ValueError:
+    return ValueError(
+        f"GGUF cannot hold the tokenizer of {data.path}: {reason}. Convert to a folder instead."
+    )
+
+
+def _from_pieces(
+    data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]
+) -> tuple[dict[str, Any], int | None]:
+    """The settings of a sentencepiece model, and its unknown token. It fills in `kinds`."""
+    trainer, normalizer = vocabulary.model.trainer_spec, vocabulary.model.normalizer_spec
+    if trainer.model_type != trainer.BPE or trainer.treat_whitespace_as_suffix:
+        raise _refusal(data, "it is not a BPE model that marks the starts of words")
+    if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
+        raise _refusal(data, "llama.cpp does not apply its normalizer")
+    pieces = vocabulary.model.pieces[: len(names)]
+    kinds[: len(pieces)] = [piece.type for piece in pieces]
+    scores = [piece.score for piece in pieces] + [0.0] * (len(names) - len(pieces))
+    ranked = sorted(range(len(pieces)), key=lambda token: -scores[token])
+    words = [names[t] for t in ranked if kinds[t] == Kind.NORMAL and t not in vocabulary.added]
+    settings = _marked_spaces(data, vocabulary, kinds, scores, byte_pairs.possible_merges(words))
+    return settings, kinds.index(Kind.UNKNOWN)
+
+
+def _from_json(
+    data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]
+) -> tuple[dict[str, Any], int | None]:
+    """The same for a tokenizer.json."""
+    parsed = vocabulary.description()
+    model, normalizers = parsed["model"], byte_pairs.steps(parsed, "normalizer")
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise _refusal(data, f"llama.cpp does not run its kind of {model['type']} model")
+
+    if "ByteLevel" in json.dumps(parsed["pre_tokenizer"]):
+        name = byte_pairs.splitting_name(parsed)
+        if name is None:
+            raise _refusal(data, "it splits text in a way that llama.cpp has no name for")
+        settings = {"model": "gpt2", "pre": name, "merges": list(map(" ".join, model["merges"]))}
+        # llama.cpp runs Qwen without its NFC, which only changes how an accent is encoded.
+        if byte_pairs.SPLITTINGS[name].normalizes:
+            settings["normalizer.nfc"] = {"type": "NFC"} in normalizers
+            normalizers = [step for step in normalizers if step["type"] != "NFC"]
+        if normalizers:
+            raise _refusal(data, f"llama.cpp lacks its {normalizers[0]['type']} normalizer")
+        return settings, None
+
+    for step in normalizers + byte_pairs.steps(parsed, "pre_tokenizer"):
+        match step:
+            case (
+                {"type": "Prepend", "prepend": "▁"}
+                | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+                | {"type": "Replace", "pattern": {"Regex": "\\A▁"}, "content": "▁▁"}
+                | {"type": "Metaspace", "replacement": "▁"}
+                | {"type": "Split", "pattern": {"Regex": byte_pairs.LINES}}
+            ):
+                pass
+            case _:
+                raise _refusal(data, f"llama.cpp has no name for its {step['type']} step")
+    for token, name in enumerate(names):
+        if model["byte_fallback"] and re.fullmatch("<0x[0-9A-F]{2}>", name):
+            kinds[token] = Kind.BYTE
+    # llama.cpp merges by the score of the result, where tokenizer.json ranks the pairs.
+    ranks = {"".join(pair): -float(n) for n, pair in reversed(list(enumerate(model["merges"])))}
+    scores = [ranks.get(name, _NEVER_MERGED) for name in names]
+    settings = _marked_spaces(data, vocabulary, kinds, scores, model["merges"])
+    return settings, vocabulary.find(model["unk_token"] or "<unk>")
+
+
+def _marked_spaces(
+    data: TokenizerData, vocabulary: Vocabulary, kinds: list[int], scores: list[float], merges: Any
+) -> dict[str, Any]:
+    """The settings of a vocabulary that spells a space as "▁"."""
+    if kinds.count(Kind.BYTE) != 256:
+        raise _refusal(data, "llama.cpp needs byte fallback, with a token for each byte")
+
+    def has_space(text: str) -> bool:
+        return any("▁" in vocabulary.name(token) for token in vocabulary.encode(text))
+
+    plain = [e.content for e in vocabulary.added.values() if not e.rstrip and "▁" not in e.content]
+    if has_space("a") and plain and not has_space(plain[-1] + "a"):
+        # llama.cpp's sentencepiece always puts a space after a special token, and its BPE does not.
+        return {
+            "model": "gpt2",
+            "pre": byte_pairs.PIECES_BY_LINE,
+            "merges": list(map(" ".join, merges)),
+            "metaspace.prepend_scheme": "first",
+            "clean_spaces": False,
+        }
+    return {
+        "model": "llama",
+        "pre": "default",
+        "scores": scores,
+        "add_space_prefix": has_space("a"),
+    }
+
+
+def _end_keys(data: TokenizerData, tokenizer: Tokenizer, names: list[str]) -> dict[str, int]:
+    """The keys that make llama.cpp stop at each end token."""
+    ends = sorted(token for token in tokenizer.eos_token_ids if 0 <= token < len(names))
+    if not ends:
+        raise _refusal(data, "it has no eos_token, and llama.cpp would stop at an ordinary token")
+    eos = tokenizer.eos_token_id if tokenizer.eos_token_id in ends else ends[0]
+    ids = {name: token for token, name in enumerate(names)}
+    keyed = {special.EOS_KEY: eos}
+    for key in list(special.END_KEYS)[1:]:
+        if missed := set(ends) - special.end_tokens(ids, keyed):
+            keyed[key] = max(missed)
+    if set(ends) - special.end_tokens(ids, keyed):
+        raise _refusal(data, f"llama.cpp cannot stop at each of its {len(ends)} end tokens")
+    return keyed
+
+
+def _templates(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    for name, source in tokenizer.chat_templates.items():
+        # llama.cpp gives a template no named tokens but these two, so it defines the others itself.
+        for key in sorted(vocabulary.named.keys() - {"bos_token", "eos_token"}):
+            text = json.dumps(vocabulary.name(vocabulary.named[key]), ensure_ascii=False)
+            line = f"{{% set {key} = {text} %}}\n"
+            if key.isidentifier() and re.search(rf"\b{key}\b", source) and line not in source:
+                source = line + source
+        metadata[TEMPLATE_KEY if name == "default" else f"{TEMPLATE_KEY}.{name}"] = source
+    if others := [name for name in tokenizer.chat_templates if name != "default"]:
+        metadata["tokenizer.chat_templates"] = others
+    return metadata
+
+
+def _compare(
+    data: TokenizerData, tokenizer: Tokenizer, ours: Vocabulary, metadata: dict[str, Any]
+) -> None:
+    """Reads `metadata` back as llama.cpp would, and tries both tokenizers on the same texts."""
+    exported = read_gguf_tokenizer(data.path, Settings(str(data.path), metadata))
+    assert exported is not None
+    theirs = open_vocabulary(exported)
+    words = []
+    for token in range(min(ours.size, theirs.size)):
+        spelling = ours.spell(token, False)
+        # llama.cpp takes an ordinary token such as Qwen's </s> for special, whatever a file says.
+        if not ours.name(token) or (token in theirs.added and token not in ours.added):
+            continue
+        if spelling != theirs.spell(token, False):
+            raise _refusal(data, f"llama.cpp would print the token {ours.name(token)!r} otherwise")
+        if token not in ours.added:
+            words.append(spelling.decode(errors="ignore"))
+    taken = [entry.content for token, entry in theirs.added.items() if token not in ours.added]
+
+    def texts() -> Iterator[str]:
+        with contextlib.suppress(ValueError):
+            yield tokenizer.render_chat(_CHAT)
+        yield from _SAMPLES
+        # Where a space is put before text that has one, sentencepiece and transformers disagree.
+        space = "" if metadata.get("tokenizer.ggml.add_space_prefix") else " "
+        yield f"{space}a"
+        for token, entry in ours.added.items():
+            if token < theirs.size:
+                yield from (f"a{entry.content}a", f"a {entry.content}\na", entry.content + space)
+        for start in range(0, len(words), _TOKENS_A_LINE):
+            line = words[start : start + _TOKENS_A_LINE]
+            yield "".join(f"\n{word}" for word in line if not any(name in word for name in taken))
+
+    for text in texts():
+        if ours.encode(text) != theirs.encode(text):
+            raise _refusal(data, f"llama.cpp would split {text!r:.80} into other tokens")

@@ -1,0 +1,41 @@
+"""Failures inside the tokenizer libraries, as errors that name the file."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+_STDERR = 2
+_redirecting = threading.RLock()
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """The libraries accept files on which they later fail, in any way, and even with a panic."""
+    try:
+        yield
+    except BaseException as error:
+        is_foreign = isinstance(error, Exception) and type(error) not in (ValueError, MemoryError)
+        if is_foreign or type(error).__name__ == "PanicException":
+            raise ValueError(
+                f"{path} is not a valid tokenizer, or its settings do not fit it: {error!s:.200}. "
+                "Download it again."
+            ) from error
+        raise
+
+
+@contextlib.contextmanager
+def hiding_panics() -> Iterator[None]:
+    """Rust prints a panic straight to stderr before raising it, and has no switch for that.
+
+    What other threads write there meanwhile is lost too, so this suits only short calls.
+    """
+    with _redirecting, open(os.devnull, "wb") as nowhere:
+        saved = os.dup(_STDERR)
+        try:
+            os.dup2(nowhere.fileno(), _STDERR)
+            yield
+        finally:
+            os.dup2(saved, _STDERR)
+            os.close(saved)
