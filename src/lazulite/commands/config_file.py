@@ -1,6 +1,9 @@
 """`--config`: a training command's flags, from a YAML, TOML or JSON file."""
 
 import difflib
+import importlib
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +23,7 @@ def read_config(ctx: click.Context, _: click.Parameter, file: str | None) -> Non
         if flag.startswith("--") and flag != "--config"
     }
     ctx.default_map = defaults = {}
-    for key, value in _flattened(_parse_config(Path(file).expanduser())).items():
+    for key, value in _flattened(_parse_config(Path(file).expanduser())):
         name = key.strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
         if name not in parameters:
             close = difflib.get_close_matches(name, parameters, n=1)
@@ -39,26 +42,44 @@ def read_config(ctx: click.Context, _: click.Parameter, file: str | None) -> Non
             parameter.type_cast_value(ctx, given)
         except click.BadParameter as error:
             raise click.BadParameter(f"{file} sets {key}, but {error.message}") from None
-        defaults[str(parameter.name)] = given
+        if defaults.setdefault(str(parameter.name), given) != given:
+            raise click.BadParameter(f"{file} sets {parameter.opts[0]} twice. Keep one.")
 
 
 def _text(value: object, parameter: click.Parameter) -> str:
     """A value as it would be typed. Programs that write JSON often give a count as 20.0."""
     is_count = isinstance(parameter.type, click.types.IntParamType)
-    return str(int(value) if is_count and isinstance(value, float) and value % 1 == 0 else value)
+    return re.sub(r"(?<=\d)\.0*$", "", str(value)) if is_count else str(value)
 
 
-def _flattened(settings: dict[Any, Any]) -> dict[str, Any]:
+def _flattened(settings: dict[Any, Any]) -> list[tuple[str, Any]]:
     """Also reads `lora_parameters`, the section in which mlx-lm's files keep LoRA's settings."""
-    flat = {str(key): value for key, value in settings.items()}
-    if isinstance(flat.get("lora_parameters"), dict):
-        for key, value in flat.pop("lora_parameters").items():
-            flat["lora_targets" if key == "keys" else f"lora_{key}"] = value
+    flat = []
+    for key, value in settings.items():
+        if key == "lora_parameters" and isinstance(value, dict):
+            flat += [("lora_targets" if k == "keys" else f"lora_{k}", v) for k, v in value.items()]
+        else:
+            flat.append((str(key), value))
     return flat
 
 
+def _parse_yaml(text: str) -> Any:
+    """Values stay text, as on the command line. YAML would read `no` as false and `010` as 8."""
+    yaml = importlib.import_module("yaml")
+    loader = yaml.SafeLoader(text)
+    kinds = ("bool", "int", "float", "timestamp")
+    loader.yaml_constructors = loader.yaml_constructors | {
+        f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_yaml_str for kind in kinds
+    }
+    root = loader.get_single_node()
+    if isinstance(root, yaml.MappingNode):
+        names = Counter(key.value for key, _ in root.value if isinstance(key.value, str))
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise yaml.YAMLError(f"it sets {repeated[0]} twice. Keep one.")
+    return root and loader.construct_document(root)
+
+
 def _parse_config(path: Path) -> dict[Any, Any]:
-    import importlib
     import tomllib
 
     from lazulite.formats.textfile import parse_object, read_text
@@ -68,7 +89,7 @@ def _parse_config(path: Path) -> dict[Any, Any]:
         text = read_text(path)
         if path.suffix.lower() == ".json":
             return parse_object(text, str(path))
-        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
+        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_yaml(text)
     except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
         raise click.BadParameter(f"{path} cannot be read: {' '.join(str(error).split())}") from None
     except RecursionError:
