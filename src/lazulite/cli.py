@@ -37,10 +37,11 @@ class _Lazulite(Group):
             result = super().invoke(ctx)
             click.echo(nl=False)  # It flushes, and a failure to do so is the command's.
             return result
-        except click.exceptions.Exit:
+        except click.UsageError as error:
+            if (message := inert(error.format_message())) != error.format_message():
+                raise click.UsageError(message, error.ctx) from None
             raise
-        except click.ClickException as error:
-            error.message = inert(error.message)
+        except (click.ClickException, click.exceptions.Exit):
             raise
         except BrokenPipeError:
             # The reader has all that it wanted.
