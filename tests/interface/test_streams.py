@@ -20,7 +20,7 @@ from lazulite.commands.reporting import note
 
 @main.command()
 @click.argument("route")
-def say(route, text={HOSTILE!r}):
+def say(route, text={HOSTILE!a}):
     if route == "error":
         raise ValueError(text)
     if route == "usage":
@@ -58,8 +58,10 @@ def test_control_characters_stay_text_at_a_terminal(route):
 
 
 @pytest.mark.parametrize("route", ["print", "echo", "bytes"])
-def test_a_pipe_gets_the_bytes(route):
-    assert run("say", route, capture_output=True).stdout == HOSTILE.encode() + b"\n"
+def test_a_pipe_gets_the_bytes_in_any_locale(route):
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    result = run("say", route, environment=plain, capture_output=True)
+    assert result.stdout == HOSTILE.encode() + b"\n"
 
 
 @pytest.mark.parametrize("unbuffered", ["1", ""])

@@ -47,8 +47,9 @@ def guarded_stdout() -> Iterator[None]:
         return
     raw = io.FileIO(former.fileno(), "w", closefd=False)
     buffer = (_Terminal if raw.isatty() else io.BufferedWriter)(raw)
-    # A model can write characters that the locale's encoding lacks.
-    stream = io.TextIOWrapper(buffer, former.encoding, "replace", line_buffering=True)
+    # A model can write characters that the locale's encoding lacks, and a file must keep them.
+    encoding = former.encoding if raw.isatty() or os.getenv("PYTHONIOENCODING") else "utf-8"
+    stream = io.TextIOWrapper(buffer, encoding, "replace", line_buffering=True)
     former.flush()
     try:
         with contextlib.redirect_stdout(stream):
