@@ -102,6 +102,7 @@ class Loop:
         count = size * self._settings.accumulation_steps
         indices = self._order.take(progress.position, count)
         epoch = progress.position // task.size
+        task.prepare_step()
         loss = self._stepper(
             [
                 task.batch(indices[at + rank : at + size : ranks], epoch)

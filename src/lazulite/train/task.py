@@ -57,6 +57,9 @@ class Task(ABC):
         """Metrics on held-out data, if there is any. The lowest "loss" marks the best weights."""
         return None
 
+    def prepare_step(self) -> None:  # noqa: B027
+        """Do what a step needs and cannot compile, as a function of the weights alone."""
+
     def solved(self) -> bool:
         """Whether more steps would change nothing, by the weights alone. It ends the run."""
         return False
