@@ -6,10 +6,9 @@ import pytest
 from generation import tiny
 
 import lazulite
-from lazulite.formats import read_tokenizer
 from lazulite.text import Tokenizer
 from lazulite.train import evaluate_llama
-from lazulite.train.llama import documents, encoding
+from lazulite.train.llama import documents
 from lazulite.train.llama.data import TARGET, TOKEN, Tokenization
 from lazulite.train.llama.documents import Documents
 from lazulite.train.llama.encoding import encode_row
@@ -35,7 +34,9 @@ def tokenizer(base):
 def tokenized(tokenizer, tmp_path):
     def examples(source, context=64, using=tokenizer):
         source = source if isinstance(source, Documents) else Documents(source)
-        return Tokenization(using, "", 9999, context, True, tmp_path / "cache").examples(source)
+        return Tokenization(using, "", 9999, context, True, tmp_path / "cache", context).examples(
+            source
+        )
 
     return examples
 
@@ -84,7 +85,7 @@ def test_no_token_spans_a_prompt_and_its_answer(tmp_path):
 
 
 def test_every_reply_of_a_conversation_is_trained_and_nothing_else(tokenizer):
-    row = {"messages": TURNS, "tools": None}
+    row = {"messages": TURNS}
     tokenizer.chat_template = tiny.TEMPLATE.replace("{{ eos_token }}", "{{ eos_token }}--")
     (example,) = encode_row(tokenizer, row)
     assert example.tokens == tokenizer.apply_chat_template(TURNS, add_generation_prompt=False)
@@ -110,7 +111,10 @@ def test_rows_without_a_target_are_skipped_and_reported(tokenized, tmp_path, cap
         caplog.clear()
         examples = tokenized(write_rows(tmp_path / "rows.jsonl", rows), 40)
         assert [len(examples.example(i, 0)) for i in range(len(examples))] == [30, 41, 41, 12]
-        assert "1 row (line 2) skipped, since no answer begins within --context 40" in caplog.text
+        assert (
+            "1 row (line 2) skipped, since no answer begins within the context of 40 tokens"
+            in caplog.text
+        )
         assert "1 row (line 3) cut short" in caplog.text
         assert "1 row (line 4) skipped" in caplog.text
 
@@ -200,20 +204,3 @@ def test_evaluation_agrees_with_numpy(base, tokenizer, tmp_path):
     tokens = tokenizer.encode(text)[:50]
     expected = np.concatenate([losses(tokens[start : start + 20]) for start in (0, 20, 40)])
     assert_scores(tmp_path / "text.txt", expected, context=20, max_tokens=50)
-
-
-def test_a_long_conversation_is_encoded_once_and_only_as_far_as_the_context(tmp_path, monkeypatch):
-    tiny.write_tokenizer(tmp_path)
-    (tmp_path / "tokenizer.json").unlink()
-    (tmp_path / "tokenizer.model").write_bytes(tiny.sentencepiece_model())
-    tokenizer, draw = Tokenizer(read_tokenizer(tmp_path)), random.Random(0)
-    roles = ["user", "assistant"] * 40
-    messages = [{"role": role, "content": draw.choice(tiny.CORPUS)} for role in roles]
-    row, lengths, encode = {"messages": messages, "tools": None}, [], tokenizer.encode
-    with monkeypatch.context() as patch:
-        patch.setattr(encoding, "_LOOKBACK", 10**9)
-        expected = encode_row(tokenizer, row)
-    tokenizer.encode = lambda text, **options: lengths.append(len(text)) or encode(text, **options)
-    assert encode_row(tokenizer, row) == expected and max(lengths) < 500
-    (short,) = encode_row(tokenizer, row, 200)
-    assert short.tokens[:200] == expected[0].tokens[:200] and len(short.tokens) < 400

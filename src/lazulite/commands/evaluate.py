@@ -29,7 +29,7 @@ Examples:
     "context",
     type=click.IntRange(2, 2**31 - 1),
     metavar="N",
-    show_default="512 for text, 2048 for JSONL",
+    show_default="the longest row; for text 512",
     help="The most tokens that the model reads at once.",
 )
 @click.option(

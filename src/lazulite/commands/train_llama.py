@@ -95,7 +95,7 @@ Examples:
 @setting(
     "--context --max-seq-length",
     COUNT,
-    "256 from scratch; else 512 for text, 2048 for JSONL",
+    "the longest row; for text 512, or 256 from scratch",
     "The most tokens in an example.",
 )
 @reading_options
@@ -127,7 +127,8 @@ def llama(fine_tune_type: str | None, **flags: Any) -> None:
     """Train a language model, or fine-tune one.
 
     Without --model it starts from scratch. With it, all the weights train, or with --lora only a
-    small adapter. JSONL rows have "text", or "prompt" and "completion", or "messages".
+    small adapter. JSONL rows have "text", or "prompt" and "completion", or "messages", or
+    the fields of ShareGPT or Alpaca.
     """
     if fine_tune_type == "full":
         if flags["lora"] or flags["adapter_path"] or flags["lora_layers"] not in (None, -1):

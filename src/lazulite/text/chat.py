@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from lazulite.models import Llama
 from lazulite.text.generation import Options, Piece, PromptCache, stream_generate
-from lazulite.text.messages import Message
+from lazulite.text.messages import Message, variables_of
 from lazulite.text.tokenizer import Tokenizer
 
 
@@ -35,7 +35,7 @@ class Chat:
         self.messages = list(messages)
         self._model = model
         self._tokenizer = tokenizer
-        self._variables = dict(template_variables or {})
+        self._variables = variables_of(messages) | dict(template_variables or {})
         self._options = options
         self._cache = PromptCache(model)
 

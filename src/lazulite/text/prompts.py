@@ -2,10 +2,20 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lazulite.formats.textfile import parse_json, read_text
-from lazulite.text.messages import Message, checked_messages
+from lazulite.text.messages import (
+    MESSAGE_LISTS,
+    Message,
+    checked_messages,
+    conversation,
+    decoded,
+    named_fields,
+    text_field,
+)
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OPENS_JSON = re.compile(r'\s*(\[\s*)*(\{\s*"|\[\s*")')
@@ -16,6 +26,7 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str | list[Message]]:
     """The prompts in a file: a line of text each, or JSON Lines, or a JSON list.
 
     In JSON a prompt is a string, an object with "prompt" or "messages", or a list of messages.
+    An object may also have "system" and "tools", or ShareGPT's or Alpaca's fields.
     """
     return parse_prompts(read_text(Path(path).expanduser()), os.fspath(path))
 
@@ -38,17 +49,32 @@ def parse_prompts(text: str, origin: str) -> list[str | list[Message]]:
     return prompts
 
 
+def alpaca_messages(fields: Mapping[str, Any], where: str) -> list[Message]:
+    """Alpaca's "instruction" and "input" as a user's turn, after the pairs in "history"."""
+    turns = []
+    for pair in decoded(fields.get("history"), list, f'"history" at {where}'):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError(f'"history" at {where} must hold pairs of a question and its answer.')
+        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    parts = (text_field(fields, name, where) for name in ("instruction", "input"))
+    question = "\n\n".join(part for part in parts if part.strip())
+    return checked_messages([*turns, {"role": "user", "content": question}], where)
+
+
 def _is_chat(value: object) -> bool:
     if not isinstance(value, list):
         return False
-    return any(isinstance(entry, dict) and "role" in entry for entry in value)
+    return any(isinstance(entry, dict) and entry.keys() & {"role", "from"} for entry in value)
 
 
 def _prompt(entry: object, where: str) -> str | list[Message]:
-    if isinstance(entry, dict):
-        entry = entry.get("messages") or entry.get("prompt")
-    if isinstance(entry, list) and _is_chat(entry):
-        return checked_messages(entry, where)
-    if not isinstance(entry, str) or not entry:
+    fields = named_fields(entry, where) if isinstance(entry, dict) else {"prompt": entry}
+    asked = next((fields[name] for name in (*MESSAGE_LISTS, "prompt") if fields.get(name)), None)
+    if _is_chat(asked):
+        return conversation(checked_messages(asked, where), fields, where)
+    if asked is None and fields.get("instruction"):
+        return conversation(alpaca_messages(fields, where), fields, where)
+    if not isinstance(asked, str):
         raise ValueError(f"There is no text in {where}. Write it as {_FORMS}.")
-    return entry
+    messages = conversation([{"role": "user", "content": asked}], fields, where)
+    return messages if len(messages) > 1 or messages.variables else asked

@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
+from lazulite.text.messages import spellings
 from lazulite.text.sandbox import LimitError, Sandbox, joined, limited
 
 _LONGEST_OPTION = 1000
@@ -25,9 +26,7 @@ def render(templates: str | Mapping[str, str], variables: Mapping[str, Any]) -> 
     variables = {"tools": None, "documents": None, **variables}
     source = _chosen({"default": templates} if isinstance(templates, str) else templates, variables)
     try:
-        template = _compile(source)
-        with limited(variables):
-            return template.render(variables)
+        return _rendered(_compile(source), variables)
     except LimitError as error:
         raise ValueError(f"The chat template {error}.") from None
     except _RefusalError as error:
@@ -52,6 +51,19 @@ def _chosen(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
             f"Set the variable chat_template to one of: {', '.join(templates):.200}."
         )
     return templates[name]
+
+
+def _rendered(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+    """The output for the first spelling of the messages that the template takes."""
+    failures = []
+    for messages in spellings(variables.get("messages", ())):
+        given = {**variables, "messages": messages}
+        try:
+            with limited(given):
+                return template.render(given)
+        except (TypeError, jinja2.UndefinedError, _RefusalError) as error:
+            failures.append(error)
+    raise failures[0]
 
 
 class _RefusalError(Exception):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,8 +24,8 @@ TOKEN = np.uint32((1 << 30) - 1)
 _FIRST = np.uint32(1 << 30)
 
 _LOGGER = logging.getLogger(__name__)
-_FORMAT_VERSION = 1
 _SCANNED = 1 << 24
+EXAMPLES_VERSION = 2
 
 
 class Windows:
@@ -57,15 +58,16 @@ class Windows:
 
 
 class Rows:
-    """Examples of different lengths, of up to `context` inputs each."""
+    """Examples of different lengths, of which none has more inputs than its `context`."""
 
     characters_per_target = None
 
     def __init__(self, words: Words, context: int) -> None:
-        self._words, self.context = words, context
+        self._words = words
         scans = range(0, len(words), _SCANNED)
         starts = [at + np.flatnonzero(words[at : at + _SCANNED] & _FIRST) for at in scans]
         self._bounds = np.concatenate([*starts, [len(words)]])
+        self.context = max(context, self.longest)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -92,13 +94,21 @@ class _Summary:
     troubles: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def note(self, trouble: str, place: str) -> None:
+        if trouble not in self.troubles and trouble.startswith("with") and len(self.troubles) > 9:
+            trouble = "with yet other fields, which are not read"
         count, first = self.troubles.get(trouble, (0, place))
         self.troubles[trouble] = count + 1, first
 
 
 @dataclass(frozen=True)
 class Tokenization:
-    """Turns documents into examples, once: a file in `cache` is named after all that made it."""
+    """Turns documents into examples, once: a file in `cache` is named after all that made it.
+
+    Attributes:
+        context: The length of the pieces into which plain text is cut.
+        limit: The length at which a row with a prompt is cut, if there is one.
+        version: A resumed run names that of its first start, and so finds the same file.
+    """
 
     tokenizer: Tokenizer
     tokenizer_digest: str
@@ -106,11 +116,14 @@ class Tokenization:
     context: int
     mask_prompt: bool
     cache: Path
+    limit: int | None = None
+    version: int = EXAMPLES_VERSION
 
     def examples(self, documents: Documents) -> Examples:
         """The examples in `documents`. Rows that were skipped or cut are reported."""
         makings = [documents.fraction, documents.held_out, documents.seed, documents.has_rows]
-        makings += [self.context, self.mask_prompt, _FORMAT_VERSION]
+        makings += [self.context, self.mask_prompt, self.version]
+        makings += [self.limit or 0] if self.version > 1 else []
         key = digest(documents.digest, self.tokenizer_digest, json.dumps(makings))
         path = self.cache / f"{key.partition(':')[2]}.tokens"
         summary = _cached(path) or self._write(documents, path)
@@ -125,7 +138,7 @@ class Tokenization:
         words = np.memmap(path, "<u4", "r") if summary.words else np.empty(0, np.uint32)
         if documents.has_rows:
             return Rows(words, self.context)
-        return Windows(words, self.context, self.tokenizer.encode(""), summary.characters)
+        return Windows(words, self.context, self.tokenizer.encode_prompt(""), summary.characters)
 
     def _write(self, documents: Documents, path: Path) -> _Summary:
         self.cache.mkdir(exist_ok=True)
@@ -144,27 +157,37 @@ class Tokenization:
             yield np.array(tokens, np.uint32)
 
     def _row_words(self, documents: Documents, summary: _Summary) -> Iterator[Words]:
-        context = self.context
+        most = math.inf if self.limit is None else self.limit + 1
+        within = f"the context of {self.limit or 0:,} tokens"
         for place, row in documents.rows():
             try:
-                examples = encode_row(self.tokenizer, row, context + 1)
+                examples = encode_row(self.tokenizer, row, most, self.mask_prompt)
             except ValueError as error:
                 raise ValueError(f"At {place} of {documents.path}: {error}") from None
             pieces: list[Words] = []
             for example in examples:
-                is_target = np.array(example.is_target) | (not self.mask_prompt)
-                words = np.array(example.tokens, np.uint32) | is_target * TARGET
+                words = np.array(example.tokens, np.uint32) | np.array(example.is_target) * TARGET
                 # Plain text can go on in another example; an answer is nothing without its prompt.
-                starts = range(0, len(words) - 1, context) if "text" in row else [0]
-                pieces += [words[start : start + context + 1].copy() for start in starts]
+                if "text" in row:
+                    starts = range(0, len(words) - 1, self.context)
+                    pieces += [words[at : at + self.context + 1].copy() for at in starts]
+                else:
+                    pieces.append(words[: int(min(most, len(words)))])
             pieces = [piece for piece in pieces if (piece[1:] & TARGET).any()]
-            cut = "text" not in row and any(len(e.tokens) > context + 1 for e in examples)
+
+            cut = "text" not in row and any(example.needed > most for example in examples)
+            troubles = sorted({note for example in examples for note in example.notes})
+            troubles += [
+                f"with {json.dumps(name):.40}, which is not read" for name in row.get("unread", ())
+            ]
             if cut and pieces:
-                summary.note(f"cut short at --context {context}", place)
+                troubles.append(f"cut short, with the end of an answer lost, at {within}")
             elif cut:
-                summary.note(f"skipped, since no answer begins within --context {context}", place)
+                troubles.append(f"skipped, since no answer begins within {within}")
             elif not pieces:
-                summary.note("skipped, for having no text or answer", place)
+                troubles.append("skipped, for having no text or answer to train on")
+            for trouble in troubles:
+                summary.note(trouble, place)
             for piece in pieces:
                 piece[0] |= _FIRST
                 yield piece

@@ -13,13 +13,12 @@ from typing import Any, Self
 
 from lazulite.core._files.limits import MAX_NESTING, nests_too_deeply
 from lazulite.formats.textfile import LARGEST_FILE, json_fault, parse_json, read_text
-from lazulite.text.messages import parse_messages
+from lazulite.train.llama.rows import FORMS, Row, checked_row
 
 _READ_WHOLE = 64_000_000
 _BLOCK = 200_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".arrow")
-_FORMS = '"text", or "prompt" and "completion", or "messages"'
 # The last place in a block before which no token of any tokenizer would be cut in two.
 _BREAKS = (re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
 
@@ -39,7 +38,7 @@ class Documents:
         path = Path(source).expanduser()
         if not os.fspath(source) or not path.exists():
             raise FileNotFoundError(
-                f"'{source}' does not exist. Give plain text, or JSONL rows with {_FORMS}."
+                f"'{source}' does not exist. Give plain text, or JSONL rows with {FORMS}."
             )
         if path.is_dir():
             if (found := find_file(path, names)) is None:
@@ -48,7 +47,7 @@ class Documents:
         if not path.is_file():
             raise ValueError(f"{path} is a pipe or a device. Save the data in a file.")
         if path.suffix.lower() in _TABLE_SUFFIXES:
-            raise ValueError(f"{path} is a table. Give plain text, or JSONL rows with {_FORMS}.")
+            raise ValueError(f"{path} is a table. Give plain text, or JSONL rows with {FORMS}.")
         return cls(path)
 
     def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
@@ -88,7 +87,7 @@ class Documents:
         if pending:
             yield pending
 
-    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def rows(self) -> Iterator[tuple[str, Row]]:
         """This part's rows, checked, each with its place, such as "line 3"."""
         held: set[int] = set()
         if self.fraction:
@@ -96,7 +95,7 @@ class Documents:
             held.update(random.Random(self.seed).sample(range(count), int(count * self.fraction)))
         for index, (place, value) in enumerate(_read_values(self.path)):
             if (index in held) == self.held_out:
-                yield place, _checked(value, f"{place} of {self.path}")
+                yield place, checked_row(value, f"{place} of {self.path}")
 
 
 def find_file(folder: Path, names: Sequence[str]) -> Path | None:
@@ -165,24 +164,3 @@ def _read_values(path: Path) -> Iterator[tuple[str, Any]]:
     values = parse_json(read_text(path), str(path))
     rows = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _checked(value: object, where: str) -> dict[str, Any]:
-    """The fields of the one form that a row has."""
-    if not isinstance(value, dict):
-        raise ValueError(f"The value at {where} is not an object. Give each row {_FORMS}.")
-    row = {name.strip().lower(): field for name, field in value.items() if field is not None}
-    if "messages" in row:
-        if not isinstance(row["messages"], list):
-            raise ValueError(f'"messages" at {where} must be a list.')
-        messages = parse_messages(json.dumps(row["messages"]), where)
-        return {"messages": messages, "tools": row.get("tools")}
-    for form in (("prompt", "completion"), ("text",)):
-        if all(name in row for name in form):
-            for name in form:
-                if not isinstance(row[name], str):
-                    raise ValueError(f'"{name}" at {where} must be text, in quotes.')
-            return {name: row[name] for name in form}
-    names = [json.dumps(name) + " as null" * (field is None) for name, field in value.items()]
-    found = ", ".join(names[:6]) or "nothing"
-    raise ValueError(f"The object at {where} has {found}. Give each row {_FORMS}.")

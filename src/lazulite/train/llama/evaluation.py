@@ -51,19 +51,19 @@ def evaluate_llama(
     network, words = load(
         model, tokenizer=tokenizer, dtype=dtype, quantize=quantize, adapter_path=adapter_path
     )
-    context = choose_context(network, context, documents)
+    limit, context = context or network.context_length, choose_context(network, context, documents)
     if not documents.has_rows:
         return _score_text(network, words, documents, context, max_tokens)
     with tempfile.TemporaryDirectory() as cache:
         size = network.config.vocab_size
-        tokenization = Tokenization(words, "", size, context, mask_prompt, Path(cache))
+        tokenization = Tokenization(words, "", size, context, mask_prompt, Path(cache), limit)
         if not (examples := tokenization.examples(documents)):
             raise ValueError(f"{documents.path} has nothing to score.")
         return score(network, examples, None)
 
 
 def choose_context(model: Llama, context: int | None, documents: Documents) -> int:
-    """`context` if the model allows it, or else the default for such documents."""
+    """`context` if the model allows it, or else the length of the pieces of a plain text."""
     if context is None:
         return min(model.context_length, _ROW_CONTEXT if documents.has_rows else DEFAULT_CONTEXT)
     if context > model.context_length:

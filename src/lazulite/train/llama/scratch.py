@@ -62,10 +62,14 @@ class Architecture:
 
 
 def new_model(
-    architecture: Architecture, vocabulary: TokenizerData, context: int, folder: Path
-) -> tuple[Llama, Tokenizer, Checkpoint]:
+    architecture: Architecture,
+    vocabulary: TokenizerData,
+    tokenizer: Tokenizer,
+    context: int,
+    folder: Path,
+) -> tuple[Llama, Checkpoint]:
     """A model with random weights, and the settings and the tokenizer to save it with."""
-    tokenizer, hidden = Tokenizer(vocabulary), architecture.hidden_size
+    hidden = architecture.hidden_size
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -96,7 +100,7 @@ def new_model(
     model.update(tree_map_with_path(drawn, model.parameters()))
     # A small model that always takes its best token soon repeats itself.
     generation = Settings("generation", special | {"do_sample": True, "temperature": 0.8})
-    return model, tokenizer, Checkpoint(folder, settings, generation, {}, vocabulary)
+    return model, Checkpoint(folder, settings, generation, {}, vocabulary)
 
 
 def train_tokenizer(documents: Documents, vocab_size: int | None, cache: Path) -> TokenizerData:
@@ -182,6 +186,6 @@ def _texts(documents: Documents) -> Iterator[str]:
         return
     for _, row in documents.rows():
         if "messages" in row:
-            yield from (f"{message['role']}:\n{message['content']}" for message in row["messages"])
+            yield from (f"{turn['role']}:\n{turn.get('content', '')}" for turn in row["messages"])
         else:
-            yield from row.values()
+            yield from (row[name] for name in ("prompt", "completion", "text") if name in row)

@@ -5,17 +5,18 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Unpack
 
 import lazulite.core as mx
 from lazulite.convert import save_model
-from lazulite.formats import Checkpoint, read_checkpoint, read_tokenizer
+from lazulite.formats import Checkpoint, TokenizerData, read_checkpoint, read_tokenizer
 from lazulite.formats.adapters import Adapter, read_adapter, write_adapter
 from lazulite.formats.sources import Source
 from lazulite.loading import load
 from lazulite.models import Llama
-from lazulite.models.lora import add_lora, apply_adapter, lora_updates
+from lazulite.models.lora import adapter_of, add_lora, apply_adapter
 from lazulite.text import Tokenizer
 from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
 from lazulite.train.llama.data import Examples, Tokenization
@@ -140,15 +141,17 @@ def train_llama(
                     "dtype": dtype,
                     "quantize": quantize,
                 }
-            settings = json.dumps([vocabulary.config.values, sorted(words.eos_token_ids)])
-            spelling = digest(vocabulary.serialized, settings)
+            earlier = _earlier_release_identity(run.folder)
+            spelling = _tokenizer_digest(vocabulary, words.eos_token_ids, earlier.get("tokenizer"))
             tokenization = Tokenization(words, spelling, size, context, mask_prompt, cache, limit)
-            if _began_with_first_version(run.folder):
+            if earlier:
+                # Its checkpoint is a place in the examples that it began with.
+                _LOGGER.info("An earlier release began this run, which keeps its cached examples.")
                 tokenization = replace(tokenization, limit=context, version=1)
             else:
-                identity |= {"examples_version": tokenization.version}
-                has_rows = any(part.has_rows for part in parts if part)
-                identity |= {"longest_row": limit} if has_rows else {}
+                identity["examples_version"] = tokenization.version
+                if any(part.has_rows for part in parts if part):
+                    identity["context for rows"] = limit
             training, held_out = _examples(tokenization, *parts, validation_fraction)
         if model is None:
             longest = max(context, training.longest, held_out.longest if held_out else 0)
@@ -244,10 +247,25 @@ def _data_identity(training: Documents, held_out: Documents | None) -> dict[str,
     }
 
 
-def _began_with_first_version(folder: Path) -> bool:
-    """Such a run goes on with the examples in its cache, since its checkpoint is a place in them."""
+def _earlier_release_identity(folder: Path) -> dict[str, Any]:
+    """The identity in the folder's checkpoint, if that dates from before examples had versions."""
     path = folder / CHECKPOINT
-    return path.exists() and "examples_version" not in TrainingCheckpoint.read(path).identity
+    identity = TrainingCheckpoint.read(path).identity if path.exists() else {}
+    return {} if "examples_version" in identity else identity
+
+
+def _tokenizer_digest(vocabulary: TokenizerData, end_tokens: set[int], earlier: object) -> str:
+    """The `earlier` digest stands if it differs only in that fewer end tokens were known."""
+
+    def with_ends(ends: Sequence[int]) -> str:
+        return digest(vocabulary.serialized, json.dumps([vocabulary.config.values, ends]))
+
+    ends = sorted(end_tokens)
+    current = with_ends(ends)
+    fewer = (some for count in (1, 2, 3, 0) for some in combinations(ends[:16], count))
+    if isinstance(earlier, str) and earlier != current and earlier in map(with_ends, fewer):
+        return earlier
+    return current
 
 
 def _examples(
@@ -303,5 +321,5 @@ def _weights_digest(model: Llama) -> str:
 
 
 def _save_adapter(model: Llama, base: str, dropout: float, folder: Path) -> None:
-    adapter = Adapter(folder, lora_updates(model), dropout)
+    adapter = adapter_of(model, folder, dropout)
     write_adapter(folder, adapter, base, len(model.model.layers))
