@@ -4,17 +4,40 @@ import pytest
 import lazulite.core as mx
 
 
-def test_asarray_shares_where_it_can():
+def test_memory_is_shared_only_on_request():
     source = np.arange(6, dtype=np.float32).reshape(2, 3).T
-    shared = [mx.asarray(source), mx.asarray(source, copy=False), mx.from_dlpack(source)]
+    shared = [mx.asarray(source, copy=False), mx.from_dlpack(source)]
     copied = [
         mx.array(source),
+        mx.asarray(source),
+        mx.asarray(memoryview(source)),
         mx.asarray(source, copy=True),
         mx.asarray(source, mx.int32),
         mx.from_dlpack(source, copy=True),
     ]
     source[0, 1] = 9
-    assert [a[0, 1].item() for a in shared + copied] == [9] * 3 + [3] * 4
+    assert [a[0, 1].item() for a in shared + copied] == [9] * 2 + [3] * 6
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        mx.asarray,
+        lambda buffer: mx.asarray(buffer, mx.int32),
+        lambda buffer: mx.asarray([buffer])[0],
+        lambda buffer: mx.zeros(1, mx.int32) + buffer,
+        lambda buffer: mx.arange(3)[buffer],
+        lambda buffer: mx.take(mx.arange(3), buffer),
+        lambda buffer: mx.full(1, buffer),
+        lambda buffer: mx.concatenate([buffer]),
+    ],
+)
+def test_a_buffer_may_be_refilled_before_its_results_are_evaluated(read):
+    buffer, results = np.zeros(1, np.int32), []
+    for value in range(3):
+        buffer[:] = value
+        results.append(read(buffer))
+    assert [result.item() for result in results] == [0, 1, 2]
 
 
 def test_asarray_refuses_a_forbidden_copy():

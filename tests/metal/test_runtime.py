@@ -102,7 +102,7 @@ def test_memory_of_another_library_is_staged_and_left_alone(order):
     values = np.arange(3001, dtype=np.float32)[1:]
     before = counted("staged_bytes")
     with wholly_on_gpu():
-        assert (mx.asarray(values)[::-1] + 1).tolist() == list(range(3001, 1, -1))
+        assert (mx.from_dlpack(values)[::-1] + 1).tolist() == list(range(3001, 1, -1))
     assert counted("staged_bytes") - before == values.nbytes
     assert values.tolist() == list(range(1, 3001))
 

@@ -95,7 +95,7 @@ def test_a_failed_update_has_not_written_over_its_donated_target():
     indices = np.array([0, 1, 9], np.int32)
     target = mx.arange(4.0) + 1
     mx.eval(target)
-    target = target.at[mx.asarray(indices)].add(10)
+    target = target.at[mx.from_dlpack(indices)].add(10)
     with pytest.raises(mx.OutOfRangeError):
         mx.eval(target)
     indices[2] = 2  # The node reads this memory, so the same node can now succeed.
@@ -105,7 +105,7 @@ def test_a_failed_update_has_not_written_over_its_donated_target():
 def test_a_failed_plan_goes_on_from_where_it_stopped():
     indices = np.array([9], np.int32)
     plan = mx.compile(lambda x, i: mx.cumsum(x + 1)[i])
-    result = plan(mx.arange(4.0), mx.asarray(indices))
+    result = plan(mx.arange(4.0), mx.from_dlpack(indices))
     with pytest.raises(mx.OutOfRangeError):
         mx.eval(result)
     indices[0] = 3

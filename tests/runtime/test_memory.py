@@ -129,7 +129,7 @@ def test_an_export_pins_its_memory():
 
 def test_foreign_and_mapped_memory_is_never_written(tmp_path):
     source = np.ones(COUNT, np.float32)
-    mx.eval(mx.asarray(source) + 1)
+    mx.eval(mx.from_dlpack(source) + 1)
     assert source.max() == 1
 
     path = tmp_path / "bytes"

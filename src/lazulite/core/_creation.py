@@ -34,14 +34,15 @@ __all__ = [
 
 
 def asarray(a: object, dtype: Dtype | None = None, *, copy: bool | None = None) -> array:
-    """`array(a, dtype)`, but sharing the memory of `a` where it can.
+    """`array(a, dtype)`, but an array of ours that keeps its dtype is not copied.
 
-    `copy=True` never shares, and `copy=False` raises `ValueError` rather than copy.
+    Another library's array is copied, since it may change before a lazy result reads it.
+    `copy=False` shares its memory instead, or raises `ValueError`; `copy=True` always copies.
     """
     if isinstance(a, array):
         if dtype is None or dtype is a.dtype:
             return private_copy(a) if copy else new_handle(a)
-    elif not copy and (hasattr(a, "__dlpack__") or isinstance(a, memoryview)):
+    elif copy is False and (hasattr(a, "__dlpack__") or isinstance(a, memoryview)):
         shared = _native.share(a, copy)
         if shared.dtype is (dtype or (float32 if shared.dtype is float64 else shared.dtype)):
             return shared
