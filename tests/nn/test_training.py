@@ -133,3 +133,43 @@ def test_memory_stays_flat_over_ten_thousand_steps(compiled):
     assert late[:2] == early[:2]
     assert late[2] - early[2] < 200
     assert nn.losses.mse_loss(model.eval()(x), y).item() < 0.01
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_compiled_function_follows_the_mode(nested):
+    model, traces = nn.Sequential(nn.Dropout(0.5)), []
+    inner = mx.compile(lambda x: traces.append(1) or model(x), mx.random.state, mx.random.state)
+    function = mx.compile(inner, mx.random.state, mx.random.state) if nested else inner
+    for mode in (True, False, True, False):
+        model.train(mode)
+        assert set(function(mx.ones(100)).tolist()) == ({0, 2} if mode else {1})
+    assert len(traces) == 2
+
+
+def test_a_compiled_step_follows_freezing_and_the_optimizers_settings():
+    def train(compiled):
+        mx.random.seed(0)
+        model, optimizer = nn.Linear(2, 1), optimizers.AdamW(0.1)
+        gradient = nn.value_and_grad(model, lambda: model(mx.ones(2)).square().sum())
+        state = [model.state, optimizer.state]
+
+        def step():
+            optimizer.update(model, gradient()[1])
+
+        step = mx.compile(step, state, state) if compiled else step
+        history = []
+        for change in (
+            lambda: None,
+            lambda: None,
+            lambda: model.freeze(keys="bias"),
+            model.unfreeze,
+            lambda: setattr(optimizer, "weight_decay", 2.0),
+            lambda: setattr(optimizer, "betas", [0.1, 0.2]),
+            lambda: setattr(optimizer, "learning_rate", optimizers.linear_schedule(1, 0, 9)),
+        ):
+            change()
+            step()
+            history.append([*model.weight[0].tolist(), model.bias.item()])
+        return history
+
+    np.testing.assert_allclose(train(compiled=True), train(compiled=False), rtol=1e-6)

@@ -268,3 +268,17 @@ def test_it_is_held_like_a_function():
     assert Layer.activation.__name__ == "abs"
     assert copy.deepcopy([Layer.activation])[0] is Layer.activation
     assert pickle.loads(pickle.dumps(mx.compile(abs)))(mx.array(-1)) == 1
+
+
+@pytest.mark.parametrize("shapeless", [False, True])
+def test_a_value_of_another_transform_may_be_both_captured_and_passed(shapeless):
+    def function(x):
+        doubled = 2 * x
+        return mx.compile(lambda y: (x * y + doubled).sum(), shapeless=shapeless)(x)
+
+    rows = normal(3, 2)
+    assert_close(mx.vmap(function)(rows), (rows**2 + 2 * rows).sum(1))
+    assert_close(mx.vmap(mx.grad(function))(rows), 2 * rows + 2)
+    outer = mx.compile(function)
+    for row in rows:
+        assert_close(outer(row), (row**2 + 2 * row).sum())

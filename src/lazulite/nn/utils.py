@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import lazulite.core as mx
+from lazulite.core._transforms.claims import Claim
 from lazulite.nn._clipping import clip_by_norm
 from lazulite.nn._precision import widen
 from lazulite.nn.layers.base import Module
@@ -21,7 +22,8 @@ def value_and_grad(
 ) -> Callable[_Arguments, tuple[_Result, dict[str, Any]]]:
     """Makes `fn` also return its gradient, a tree like `model.trainable_parameters()`.
 
-    `fn` returns a scalar, or a tuple that starts with one.
+    `fn` returns a scalar, or a tuple that starts with one. Threads that share the model take
+    turns at `fn`.
     """
 
     def with_parameters(parameters: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +34,8 @@ def value_and_grad(
 
     @functools.wraps(fn, updated=())
     def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
-        return differentiated(model.trainable_parameters(), *args, **kwargs)
+        with Claim(model):
+            return differentiated(model.trainable_parameters(), *args, **kwargs)
 
     return wrapper
 
@@ -57,7 +60,8 @@ def checkpoint(module: Module, fn: Callable[..., Any] | None = None) -> Callable
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return checkpointed(module.trainable_parameters(), *args, **kwargs)
+        with Claim(module):
+            return checkpointed(module.trainable_parameters(), *args, **kwargs)
 
     return wrapper
 

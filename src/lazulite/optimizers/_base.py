@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import lazulite.core as mx
+from lazulite.core._transforms.assumptions import assume
+from lazulite.core._transforms.claims import Claim
 from lazulite.nn.layers.base import Module
 from lazulite.optimizers.schedulers import Schedule
 from lazulite.utils import tree_flatten, tree_map, tree_map_with_path
@@ -98,6 +100,7 @@ class Optimizer:
 
         `parameters` may hold more than `gradients`, so it can be the model itself.
         """
+        assume(_settings_of, self)
         step = self.step
         for name, schedule in self._schedulers.items():
             self._state[name] = _as_setting(schedule(step))
@@ -110,7 +113,8 @@ class Optimizer:
 
     def update(self, model: Module, gradients: Any) -> None:
         """Takes a step, and puts the new parameters in `model`."""
-        model.update(self.apply_gradients(gradients, model))
+        with Claim(model, self._state):
+            model.update(self.apply_gradients(gradients, model))
 
     def _visit(self, apply: Callable[..., Any], gradients: Any, parameters: Any) -> Any:
         if not isinstance(gradients, dict):
@@ -147,6 +151,15 @@ class Optimizer:
         if not state:
             self.init_single(parameters, state)
         return apply(gradients, parameters, state)
+
+
+def _settings_of(optimizer: Optimizer) -> list[object]:
+    """What a compiled step holds as constants: the schedules, and attributes such as `betas`."""
+    settings: list[object] = [*optimizer._schedulers.values()]
+    for value in vars(optimizer).values():
+        parts = value if isinstance(value, list | tuple) else (value,)
+        settings += [part for part in parts if isinstance(part, int | float | str | None)]
+    return settings
 
 
 def _as_setting(value: Any) -> mx.array:

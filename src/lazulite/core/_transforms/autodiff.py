@@ -8,8 +8,9 @@ from lazulite import _native as native
 from lazulite._native import Trace, array, rebuild_tree
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._transforms.building import convert, fresh_handle, zeros_like
+from lazulite.core._transforms.claims import Claim
 from lazulite.core._transforms.registry import Tangents
-from lazulite.core._transforms.trees import Loan, arrays_of, wraps
+from lazulite.core._transforms.trees import Loan, arrays_of, lent_in_place, wraps
 from lazulite.core._transforms.walks import backward, differentiable_steps, forward
 
 P = ParamSpec("P")
@@ -75,7 +76,7 @@ def vjp(
     outputs that come straight from `stop_gradient` may all be left out.
     """
     _require_arrays("vjp", primals=primals, cotangents=cotangents)
-    with Trace() as trace:
+    with Claim(), Trace() as trace:
         sources = [trace.watch(primal) for primal in primals]
         outputs = _listed_outputs("vjp", fun(*map(fresh_handle, sources)))
         seeded = outputs
@@ -95,7 +96,7 @@ def jvp(
     """
     _require_arrays("jvp", primals=primals, tangents=tangents)
     seeds = _matched("jvp", "tangent", tangents, "primal", primals)
-    with Trace() as trace:
+    with Claim(), Trace() as trace:
         sources = [trace.watch(primal) for primal in primals]
         outputs = _listed_outputs("jvp", fun(*map(fresh_handle, sources)))
         _require_a_derivative("jvp", outputs, sources)
@@ -146,7 +147,9 @@ def _differentiate(
                 f"[{name}] Cannot differentiate {keyword!r} in a call with the keyword "
                 f"arguments {list(kwargs)}."
             )
-    with Trace() as trace:
+    # A module is lent in place. Its claim comes first, so that no other thread's arrays are in it.
+    lent = [*(args[position] for position in positions), *(kwargs[keyword] for keyword in names)]
+    with Claim(*lent_in_place(lent)), Trace() as trace:
         loan = Loan(name, trace.watch)
         try:
             arguments, chosen = list(args), []

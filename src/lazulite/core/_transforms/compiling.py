@@ -1,19 +1,20 @@
 """Compilation: a function is traced once into a native plan, which later calls replay."""
 
-import contextlib
 import enum
 import numbers
 import os
 import sys
-import threading
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from lazulite import _native as native
 from lazulite._native import Plan, Trace, array, flatten_tree, rebuild_tree, refill_tree, value_id
 from lazulite.core import _sizes
 from lazulite.core._host import anchored_to
+from lazulite.core._transforms.assumptions import Assumptions
 from lazulite.core._transforms.building import fresh_handle
+from lazulite.core._transforms.claims import Claim
 from lazulite.core._transforms.trees import (
     arrays_of,
     containers,
@@ -70,6 +71,7 @@ class _Recording(NamedTuple):
     returned: int  # How many of the plan's outputs it returns; the others are state.
     state_key: Hashable  # The structure in which the function left `outputs`.
     fixes_sizes: bool
+    assumptions: Assumptions
 
 
 class _State:
@@ -118,15 +120,16 @@ class Compiled:
         self._has_state = inputs is not None or outputs is not None
         self._shapeless = shapeless
         self._recordings: dict[Hashable, _Recording] = {}
-        # Recording puts placeholders into the state, which no other call may see.
-        self._lock = threading.RLock()
+        # What they replaced, so that switching between two modes does not record each time.
+        self._former: dict[Hashable, _Recording] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not _enabled:
             return self._fun(*args, **kwargs)
         if not self._has_state:
             return self._run((args, kwargs), None, None)
-        with self._lock:
+        # Recording puts placeholders into the state, which no other call may see.
+        with Claim(self._inputs.given, self._outputs.given):
             return self._run((args, kwargs), self._inputs.tree(), self._outputs.tree())
 
     # A module may hold a compiled function, and be copied or pickled as if it held a plain one.
@@ -140,12 +143,18 @@ class Compiled:
             return name
         return Compiled, (self._fun, self._inputs.given, self._outputs.given, self._shapeless)
 
+    def _find(self, key: Hashable) -> _Recording | None:
+        for recordings in (self._recordings, self._former):
+            if (recording := recordings.get(key)) is None or recording.assumptions.hold():
+                return recording
+        return None
+
     def _run(self, arguments: _Arguments, inputs: object, outputs: object) -> Any:
         arrays, tree_key = flatten_tree((arguments, inputs), not self._shapeless)
         key = (tree_key, current_stream())
-        recording = self._recordings.get(key)
+        recording = self._find(key)
         if recording is None and self._shapeless:
-            recording = self._recordings.get((key, *[a.shape for a in arrays]))
+            recording = self._find((key, *[a.shape for a in arrays]))
         if recording is None or (outputs and recording.state_key != _structure(outputs)):
             if self._has_state:
                 self._inputs.find_per_thread_parts()
@@ -155,6 +164,7 @@ class Compiled:
 
         if recording.fixes_sizes:
             _sizes.fix_sizes()
+        recording.assumptions.pass_on()
         results = recording.plan(arrays)
         if outputs:
             refill_tree(outputs, results[recording.returned :])
@@ -175,22 +185,23 @@ class Compiled:
         before = _Snapshot((inputs, outputs))
         sizes = _sizes.ShapelessTrace()
         try:
-            with Trace() as trace, sizes if self._shapeless else contextlib.nullcontext():
+            with Claim(), Trace() as trace, sizes if self._shapeless else nullcontext():
                 placeholders = [trace.placeholder(a.shape, a.dtype) for a in arrays]
                 handles = [fresh_handle(placeholder) for placeholder in placeholders]
                 if inputs:
                     refill_tree(inputs, handles[count:])
                 args, kwargs = rebuild_tree(arguments, handles[:count])
-                with anchored_to(placeholders):
+                with anchored_to(placeholders), Assumptions() as assumptions:
                     result = self._fun(*args, **kwargs)
                 results = arrays_of((result, outputs))
-                if arrays:
-                    _require_no_capture(results, arrays, value_id(placeholders[0]))
                 plan = Plan(placeholders, results)
+                # A plan that captures another transform's values serves this call alone.
+                if arrays and not plan.captures_tracers:
+                    _require_no_capture(results, arrays, value_id(placeholders[0]))
             fixes_sizes = sizes.fixes_sizes or not self._shapeless
             returned = len(arrays_of(result))
             recording = _Recording(
-                plan, skeleton(result), returned, _structure(outputs), fixes_sizes
+                plan, skeleton(result), returned, _structure(outputs), fixes_sizes, assumptions
             )
             after = _Snapshot(outputs)
         finally:
@@ -198,9 +209,12 @@ class Compiled:
         after.restore_containers()
 
         if not plan.captures_tracers:
-            key = (tree_key, current_stream())
-            shapes = [a.shape for a in arrays]
-            self._recordings[(key, *shapes) if sizes.fixes_sizes else key] = recording
+            key: Hashable = (tree_key, current_stream())
+            if sizes.fixes_sizes:
+                key = (key, *[a.shape for a in arrays])
+            if key in self._recordings and not self._recordings[key].assumptions.hold():
+                self._former[key] = self._recordings[key]
+            self._recordings[key] = recording
         return recording, arrays
 
 

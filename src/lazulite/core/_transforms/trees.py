@@ -57,7 +57,9 @@ def contents(container: Container) -> Container:
 
 def set_contents(container: Any, entries: Container) -> None:
     if isinstance(container, dict):
-        dict.clear(container)
+        # Another thread may be reading it, and must not find it empty.
+        if list(dict.keys(container)) != list(entries):
+            dict.clear(container)
         dict.update(container, entries)
     else:
         container[:] = entries
@@ -113,6 +115,14 @@ def entries_at_arrays(tree: Any, companion: Any, spread: bool) -> list[Any] | No
             return None
         found += part
     return found
+
+
+def lent_in_place(tree: Any) -> list[Container]:
+    """The outermost parts of `tree` that a `Loan` does not copy."""
+    if type(tree) is not dict and type(tree) is not list and not isinstance(tree, tuple):
+        return [tree] if isinstance(tree, _BRANCHES) else []
+    branches = tree.values() if type(tree) is dict else tree
+    return [part for b in branches if type(b) is not array for part in lent_in_place(b)]
 
 
 class Loan:

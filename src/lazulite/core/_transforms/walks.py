@@ -12,6 +12,7 @@ from lazulite import _native as native
 from lazulite._native import Node, Stream, StreamContext, Trace, array, tape, value_id
 from lazulite.core import _sizes
 from lazulite.core._transforms.building import fresh_handle
+from lazulite.core._transforms.claims import Claim
 from lazulite.core._transforms.registry import RULES, Detour, Tangents, VjpRule
 
 ListFunction: TypeAlias = Callable[[list[array]], Sequence[array]]
@@ -159,7 +160,7 @@ def map_over_batch(
 ) -> tuple[list[array], list[bool]]:
     """Apply a function of one example to a batch, and say which outputs have the batch."""
     _sizes.fix_sizes()
-    with Trace() as trace:
+    with Claim(), Trace() as trace:
         examples = [
             trace.placeholder(a.shape[1:], a.dtype) if has_batch else a
             for a, has_batch in zip(inputs, batched, strict=True)

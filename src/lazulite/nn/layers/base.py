@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 import lazulite.core as mx
+from lazulite.core._transforms.assumptions import assume
+from lazulite.core._transforms.claims import Claim
 from lazulite.utils import tree_flatten, tree_map_with_path
 
 _Filter: TypeAlias = Callable[["Module", str, Any], bool]
@@ -101,6 +103,7 @@ class Module(dict[str, Any]):
     @property
     def training(self) -> bool:
         """Whether the module is in training mode; see `train`."""
+        assume(_mode_of, self)
         return self._training
 
     @property
@@ -137,6 +140,7 @@ class Module(dict[str, Any]):
     @staticmethod
     def trainable_parameter_filter(module: "Module", key: str, value: Any) -> bool:
         """The filter of `trainable_parameters`: also drops what is frozen."""
+        assume(_frozen_names_of, module)
         return (
             isinstance(value, _PARAMETER_TYPES)
             and not key.startswith("_")
@@ -206,19 +210,23 @@ class Module(dict[str, Any]):
 
         An entry that has no such place is a `ValueError`, or is skipped if `strict` is false.
         """
-        _assign(self, parameters, mx.array, strict)
+        with Claim(self):
+            _assign(self, parameters, mx.array, strict)
         return self
 
     def update_modules(self, modules: dict[str, Any], strict: bool = True) -> Self:
         """Like `update`, for a tree of submodules."""
-        _assign(self, modules, Module, strict)
+        with Claim(self):
+            _assign(self, modules, Module, strict)
         return self
 
     def apply(
         self, map_fn: Callable[[mx.array], mx.array], filter_fn: _Filter | None = None
     ) -> Self:
         """Replaces each parameter, or each that `filter_fn` keeps, with `map_fn` of it."""
-        return self.update(self.filter_and_map(filter_fn or self.valid_parameter_filter, map_fn))
+        keep = filter_fn or self.valid_parameter_filter
+        with Claim(self):
+            return self.update(self.filter_and_map(keep, map_fn))
 
     def set_dtype(
         self,
@@ -318,6 +326,14 @@ class Module(dict[str, Any]):
     def eval(self) -> Self:
         """`train(False)`. This computes nothing; for that, see `mx.eval`."""
         return self.train(False)
+
+
+def _mode_of(module: Module) -> bool:
+    return module._training
+
+
+def _frozen_names_of(module: Module) -> set[str]:
+    return set(module._no_grad)
 
 
 def _is_module(module: Module, key: str, value: Any) -> bool:
