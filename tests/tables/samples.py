@@ -31,3 +31,24 @@ def as_csv(rows, separator=",", **options):
 def columns(inputs, targets):
     """Arrays as a dict of columns."""
     return {**{f"x{i}": column for i, column in enumerate(inputs.T)}, "y": targets}
+
+
+def orders(count=450):
+    """Columns with what format version 2 encodes anew: many labels, a huge value, packed dates."""
+    draw = random.Random(0)
+    sizes = [draw.gauss(0, 1) for _ in range(count)]
+    return {
+        "shop_id": [i % 150 for i in range(count)],
+        "street": [f"street {i % 130}" for i in range(count)],
+        "size": [1e4, *sizes[1:]],
+        "day": [20200101 + i % 28 for i in range(count)],
+        "y": ["large" if size + draw.gauss(0, 1) > 0 else "small" for size in sizes],
+    }
+
+
+# The settings of the runs whose checkpoints are in saved/runs.
+SAVED_RUNS = {
+    "logistic": {"ignore": ["street"]},
+    "linear": {"ignore": ["street"], "target": "size", "batch_size": 50, "schedule": "constant"},
+    "mlp": {"hidden_dims": [2], "schedule": "constant"},
+}

@@ -87,7 +87,7 @@ def test_models_of_format_version_1_still_load(kind):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade Lazulite"),
+        ({"format_version": 3}, "Upgrade Lazulite"),
         ({"model_type": "llama"}, "lazulite generate"),
         ({"hidden_dims": [5]}, "does not match"),
         ({"hidden_dims": "4"}, "must list the widths"),

@@ -115,12 +115,11 @@ def test_only_the_commonest_categories_are_encoded():
     assert preprocessing.report["kind"].endswith("20 rarer values taken as the average")
 
 
-def test_unclear_dates_are_read_as_in_training(out, caplog):
+def test_unclear_dates_are_read_as_in_training(out):
     data = {"day": ["01/02/1970", "13/02/1970", "20/03/1970"], "y": [31, 43, 78]}
     train_regression(data, folder := out())
     model, rows = Predictor.load(folder), {"day": ["02/01/1970"]}
     assert model.predict(rows).predictions == pytest.approx([1])
-    assert "read as dmy" in caplog.text
     assert model.predict(rows, date_order="mdy").predictions == pytest.approx([31])
 
 

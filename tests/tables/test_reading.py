@@ -12,10 +12,12 @@ import pytest
 from tables.samples import as_csv, houses
 
 from lazulite.train import predict, train_regression
-from lazulite.train.tables import cells
-from lazulite.train.tables.cells import kind_of, read_dates, read_numbers
+from lazulite.train.tables import numerals
+from lazulite.train.tables.cells import kind_of
 from lazulite.train.tables.dataset import Dataset
+from lazulite.train.tables.dates import read_dates
 from lazulite.train.tables.delimited import parse_table
+from lazulite.train.tables.numerals import read_numbers, usual_unit
 from lazulite.train.tables.table import Notation
 
 ROWS = houses()
@@ -51,14 +53,13 @@ SAVED_AS = {
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "gzip": gzip.compress(CLEAN.encode()),
     "CRLF": CLEAN.replace("\n", "\r\n"),
-    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,,,,,\n", 3),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n", 3),
     "a title": "Houses sold, by town\n\n" + CLEAN,
     "a padded title": "Houses,,,,,,\nExported,2024-05-01,,,,,\n" + CLEAN,
     "comments": "# one\n" + CLEAN.replace("\nH007", "\n# two\nH007") + "Source: invented\n",
     "group names": "House,Size,,,Sale,Class,\n" + CLEAN,
     "units": as_csv([HEADER, ["", "(m²)", "", "", "", "", "EUR"], *BODY]),
     "one sign as units": as_csv([HEADER, ["", "-", "", "", "", "", "$"], *BODY]),
-    "totals": as_csv([*ROWS, ["Total", 7000, "", "", "", "", 1e7]]),
     "two files joined": as_csv([*ROWS[:20], HEADER, *ROWS[20:]]),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "names in capitals": as_csv([[f" {name.upper()} " for name in HEADER], *BODY]),
@@ -72,6 +73,20 @@ SAVED_AS = {
     "dotted dates": respelled(date, "{:%d.%m.%Y}".format),
     "month names": respelled(date, "{:%B %d, %Y}".format),
     "timestamps": respelled(date, "{}T05:30:00+05:30".format),
+    "packed timestamps": respelled(date, "{:%Y%m%d}T000000".format),
+    "packed dates": respelled(date, "{:%Y%m%d}".format),
+    "weekdays": respelled(date, "{:%a, %d %b %Y} 01:00:00 GMT+0100".format),
+    "single quotes": as_csv(ROWS, quoting=csv.QUOTE_ALL, quotechar="'"),
+    "R's write.table": as_csv(
+        [HEADER, *([str(i), *row] for i, row in enumerate(BODY, 1))],
+        " ",
+        quoting=csv.QUOTE_NONNUMERIC,
+    ),
+}
+# `predict` gives these extra rows results of their own.
+ONLY_TO_TRAIN_ON = {
+    "rows of separators": CLEAN.replace("\n", "\n,,,,,,\n", 3),
+    "totals": as_csv([*ROWS, ["Total", 7000, "", "", "", "", 1e7], ["Average", 110]]),
 }
 
 
@@ -83,12 +98,14 @@ def test_every_way_of_saving_gives_the_clean_files_result(write, out):
     train_regression(write(CLEAN), model := out(), target="price")
     expected, clean = examples(write(CLEAN)), predict(model, write(CLEAN))
     assert len(expected[0]) == 6
-    for name, contents in SAVED_AS.items():
+    for name, contents in (SAVED_AS | ONLY_TO_TRAIN_ON).items():
         path = write(contents)
         assert examples(path) == expected, name
+        if name in ONLY_TO_TRAIN_ON:
+            continue
         result = predict(model, path)
         assert result.predictions == clean.predictions, name
-        assert list(result.ids.values()) == [[row[0] for row in BODY]], name
+        assert list(result.ids.values())[-1] == [row[0] for row in BODY], name
 
 
 def test_skipped_rows_are_reported(caplog):
@@ -126,7 +143,7 @@ def read_first_column(text, **notation):
     table = parse_table(text, "f", Notation(**notation))
     column = table.columns[0]
     read = {"number": read_numbers, "date": read_dates}[kind_of(column)]
-    values, _ = read(table, column, "")
+    values = read(table, column, "")[0]
     return [values[code] for code in column.codes]
 
 
@@ -213,6 +230,6 @@ def test_the_work_on_a_wide_table_is_in_proportion_to_its_columns(tmp_path, monk
     rows = [[f"x{n}" for n in range(200)] + ["y"], *([f"{r}.00{r}"] * 200 + [r] for r in (1, 2, 3))]
     (tmp_path / "wide.csv").write_text(as_csv(rows))
     asked = []
-    monkeypatch.setattr(cells, "kind_of", lambda column: asked.append(1) or kind_of(column))
+    monkeypatch.setattr(numerals, "usual_unit", lambda texts: asked.append(1) or usual_unit(texts))
     dataset = Dataset.read(tmp_path / "wide.csv", {"task": "regression"}, seed=0, linear=False)
     assert (dataset.preprocessing.width, len(asked)) == (200, 201)

@@ -78,7 +78,7 @@ def test_logistic_regression_agrees_with_scikit_learn(reference, out, classes, l
 
     data, folder = columns(inputs, labels), out()
     summary = train_regression(data, folder, l2=l2, class_weights=weights, validation_fraction=0)
-    assert summary["converged"] and summary["steps"] < 1000
+    assert summary["converged"] and summary["steps"] < 20
     slopes, intercepts = summary["coefficients"], summary["intercept"]
     if classes > 2:
         slopes, intercepts = list(slopes.values()), list(intercepts.values())
@@ -115,7 +115,7 @@ def test_dependent_columns_are_named_and_share_their_weight(fit, caplog):
 
 def test_separable_classes_are_reported(fit, caplog):
     inputs = np.arange(20.0)[:, None]
-    assert not fit(inputs, inputs[:, 0] > 9, steps=100)["converged"]
+    assert not fit(inputs, inputs[:, 0] > 9, l2=0)["converged"]
     assert "separate without error" in caplog.messages[-1]
     assert not fit(inputs, inputs[:, 0] > 9, steps=3, l2=0.001)["converged"]
     assert "--resume --steps 15" in caplog.messages[-1]
@@ -140,7 +140,7 @@ def test_a_longer_run_goes_on_to_the_same_bits(out):
     train_regression(data, unbroken, steps=15)
     for name in ("model.safetensors", "config.json"):
         assert (broken / name).read_bytes() == (unbroken / name).read_bytes()
-    with pytest.raises(ValueError, match=r"l2 was 0\.0 and is now 0\.5"):
+    with pytest.raises(ValueError, match=r"l2 was 0\.00694+ and is now 0\.5"):
         train_regression(data, broken, steps=15, resume=True, l2=0.5)
     data["x0"][3:6] = 0
     with pytest.raises(ValueError, match="training data was"):

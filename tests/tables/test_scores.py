@@ -21,12 +21,14 @@ def test_class_scores_agree_with_scikit_learn(reference, classes):
         assert scores.pop("classes") == list(range(classes))
         auc = metrics.roc_auc_score(labels, shares[:, 1] if binary else shares, multi_class="ovr")
         f1 = metrics.f1_score(labels, best, average="binary" if binary else "macro")
+        assert scores.pop("log_loss") == pytest.approx(metrics.log_loss(labels, shares))
         assert scores == pytest.approx({"accuracy": (best == labels).mean(), "f1": f1, "auc": auc})
 
 
 def test_scores_by_hand():
     shares = mx.array([[0.9, 0.1], [0.4, 0.6], [0.4, 0.6], [0.2, 0.8]])
     assert class_scores(mx.log(shares), mx.array([0, 0, 1, 1]), "ab") == {
+        "log_loss": pytest.approx(-np.log(0.9 * 0.4 * 0.6 * 0.8) / 4),
         "accuracy": 0.75,
         "f1": 0.8,
         "auc": 0.875,

@@ -45,7 +45,7 @@ notation_options = options(
     ),
     click.option(
         "--date-order",
-        type=click.Choice(["dmy", "mdy"], case_sensitive=False),
+        type=click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False),
         show_default="as the table shows",
         help="How to read a table's 01/02/2024.",
     ),
@@ -94,18 +94,18 @@ Examples:
 @click.option(
     "--l2",
     type=Number(min=0),
-    default=0.0,
     metavar="N",
+    show_default="0 for a number, 1 / (2 * rows) for classes",
     help="Add this times the squared weights of the scaled columns to the mean loss.",
 )
 @training_options(
-    steps="until solved, up to 2000; 2000 with an --optimizer",
+    steps="until solved; 2000 with an --optimizer",
     epochs="as many as --steps take",
     batch_size="all rows",
-    optimizer="accelerated gradient descent; adam with --batch-size",
+    optimizer="an exact solver; adam with --batch-size",
     learning_rate="1; 0.05 with an --optimizer",
     schedule="constant; cosine with an --optimizer",
-    eval_every="2 for a number, 50 for classes",
+    eval_every="2; a tenth of the run with an --optimizer",
     log_every="1",
     keep_best="keep-last",
 )

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, TypedDict, cast
 
 import lazulite.core as mx
-from lazulite.train.tables.cells import label_key
-from lazulite.train.tables.encodings import Classes, floats
+from lazulite.train.tables.encodings import Classes, Needs, floats
+from lazulite.train.tables.labels import find_labels, label_keys
 from lazulite.train.tables.predictor import read_targets
 from lazulite.train.tables.preprocessing import (
+    FORMAT_VERSION,
     TASKS,
     Examples,
     Preprocessing,
@@ -53,16 +54,30 @@ class Dataset:
     training: Examples
     validation: Examples | None
     class_weights: list[float] | None
+    version: int
 
     @classmethod
-    def read(cls, data: Data | Table, options: DataOptions, seed: int, linear: bool) -> Self:
-        """Read, split and encode, and report what was done. `seed` decides the split."""
+    def read(
+        cls,
+        data: Data | Table,
+        options: DataOptions,
+        seed: int,
+        linear: bool,
+        robust: bool = True,
+        version: int = FORMAT_VERSION,
+    ) -> Self:
+        """Read, split and encode, and report what was done. `seed` decides the split.
+
+        A resumed run gives the format `version` that it began with, and so gets the same features.
+        """
         # Columns are encoded in float64, which only the CPU has.
         with mx.stream(mx.cpu):
-            return cls._read(data, options, seed, linear)
+            return cls._read(data, options, seed, Needs(linear, robust and version > 1), version)
 
     @classmethod
-    def _read(cls, data: Data | Table, options: DataOptions, seed: int, linear: bool) -> Self:
+    def _read(
+        cls, data: Data | Table, options: DataOptions, seed: int, needs: Needs, version: int
+    ) -> Self:
         name, task = options.get("target"), options.get("task")
         given, fraction = options.get("validation"), options.get("validation_fraction")
         if task not in (None, *TASKS):
@@ -86,11 +101,13 @@ class Dataset:
         roles = Roles(
             options.get("ids") or (), options.get("ignore") or (), options.get("categorical") or ()
         )
-        preprocessing = Preprocessing.fit(table, rows, target, classify, roles, linear)
+        # Least squares follows an outlier, however it is scaled.
+        needs = needs._replace(robust=needs.robust and (classify or not needs.linear))
+        preprocessing = Preprocessing.fit(table, rows, target, classify, roles, needs, version)
         _report(preprocessing, guessed=task is None)
 
         # Coefficients need the precision, where columns are large beside their spread.
-        dtype = mx.float64 if linear else mx.float32
+        dtype = mx.float64 if needs.linear else mx.float32
         examples = Examples(
             preprocessing.encode(table, dtype), read_targets(table, preprocessing)[1]
         )
@@ -99,6 +116,7 @@ class Dataset:
         if other is not None:
             labelled, targets = read_targets(other, preprocessing)
             validation = Examples(preprocessing.encode(other, dtype), targets).take(labelled)
+            preprocessing.warn_of_new_labels(other)
         _LOGGER.info(
             "Training on %s of %s, and validating on %s.",
             counted(len(rows), "row"),
@@ -106,7 +124,7 @@ class Dataset:
             f"{len(validation.targets):,}" if validation else "none",
         )
         weights = _class_weights(options.get("class_weights"), preprocessing, training.targets)
-        return cls(preprocessing, training, validation, weights)
+        return cls(preprocessing, training, validation, weights, version)
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with the first."""
@@ -118,8 +136,9 @@ class Dataset:
             return f"{counted(len(examples.targets), 'row')}, {digest(*contents)}"
 
         return {
+            **({"format_version": self.version} if self.version > 1 else {}),
             "target": f"{self.preprocessing.target.name}, {self.preprocessing.target.describe()}",
-            "columns": [encoding.name for encoding in self.preprocessing.inputs],
+            "columns": self.preprocessing.names(),
             "class_weights": self.class_weights,
             "training data": fingerprint(self.training),
             "validation data": fingerprint(self.validation),
@@ -139,7 +158,7 @@ def _split(
     rows: list[int], classes: Column | None, fraction: float, seed: int
 ) -> tuple[list[int], list[int]]:
     """Training and held-out rows. Each class gives its share, but never its only row."""
-    keys = [label_key(text) for text in classes.texts] if classes else []
+    keys = label_keys(classes) if classes else []
     groups: dict[str, list[int]] = {}
     shuffled = mx.random.permutation(mx.array(rows), key=mx.random.key(seed))
     for row in cast(list[int], shuffled.tolist()):
@@ -159,7 +178,7 @@ def _report(preprocessing: Preprocessing, guessed: bool) -> None:
         if len(values) > 2 and isinstance(values[0], int):
             lines[target] += " (--task regression takes them as numbers)"
     # In a wide table, what was dropped matters more than what was scaled.
-    used = {encoding.name for encoding in preprocessing.inputs}
+    used = set(preprocessing.names())
     shown = set(sorted(lines, key=lambda name: (name != target, name in used))[:_LONGEST_REPORT])
     width = min(max(map(len, shown)), 30)
     for name, text in lines.items():
@@ -186,13 +205,13 @@ def _class_weights(
         return [len(targets) / (size * count) for count in floats(counts)]
     if not isinstance(given, Mapping | None):
         raise ValueError(f'class_weights must be "balanced" or a dict by class, not {given!r}.')
-    weights = dict.fromkeys(map(label_key, target.labels), 1.0)
+    weights = [1.0] * size
     for label, weight in (given or {}).items():
-        if (key := label_key(str(label).strip())) not in weights:
+        if (place := find_labels([str(label).strip()], target.labels)[0]) < 0:
             raise ValueError(
                 f"--class-weights names {label!r}, but the classes are {listing(target.labels)}."
             )
         if not 0 < weight < math.inf:
             raise ValueError(f"The weight of class {label!r} must be above 0, not {weight}.")
-        weights[key] = float(weight)
-    return list(weights.values())
+        weights[place] = float(weight)
+    return weights

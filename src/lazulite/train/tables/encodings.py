@@ -1,26 +1,47 @@
-"""How one column becomes numbers. Each way is fitted on the training rows, and saved as JSON."""
+"""How one column becomes numbers. Each way is fitted on the training rows, and saved as JSON.
 
-import logging
+A field's default is what a model of format version 1, which lacks the field, did.
+"""
+
 import math
-import re
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
 import lazulite.core as mx
 from lazulite.core._files.limits import MAX_RANK
-from lazulite.train.tables.cells import is_number, label_key, read_dates, read_numbers, show_date
-from lazulite.train.tables.table import Column, Table, counted, listing, quoted
+from lazulite.train.tables.dates import DateStyle, read_dates, show_date
+from lazulite.train.tables.labels import as_integers, find_labels
+from lazulite.train.tables.numerals import NumberHabit, NumberStyle, read_numbers
+from lazulite.train.tables.scaling import LEAST_REACH, fit_scaling, imputed, scaled
+from lazulite.train.tables.table import Column, Notation, Table, counted, is_missing, listing
 
-MOST_CATEGORIES = 100
 MOST_CLASSES = 1000
 
-_LOGGER = logging.getLogger(__name__)
 _CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+# So many deviations out, a logistic model is certain. More would only round the other rows away.
+_CERTAIN = 1e6
 _VALUES_AT_ONCE = 1 << 21
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _MISSING = "(missing)"
 _CORRECT = "Correct it, or leave the cell empty."
+
+
+class Needs(NamedTuple):
+    """What a kind of model asks of its inputs.
+
+    Attributes:
+        linear: No feature follows from the others, and each is linear in its column.
+        robust: Outliers do not count towards a mean or a deviation.
+    """
+
+    linear: bool
+    robust: bool
+
+    def limit(self, reach: float) -> float:
+        """The `limit` of `scaled`, for values that reach so far."""
+        if not self.robust:
+            return 0.0
+        return _CERTAIN if self.linear else reach
 
 
 class Feature(NamedTuple):
@@ -39,16 +60,26 @@ class Number:
     mean: float
     scale: float
     unit: str
+    limit: float = 0.0
+    decimal: str | None = None
+    grouped: bool = False
+    whole: bool = False
+
+    def __post_init__(self) -> None:
+        Notation(decimal=self.decimal)
 
     @classmethod
-    def fit(cls, table: Table, column: Column, rows: mx.array, remedy: str) -> Self:
+    def fit(cls, table: Table, column: Column, rows: mx.array, remedy: str, needs: Needs) -> Self:
         """From the cells in `rows`. The scale is 0 if they do not vary."""
-        values, unit = read_numbers(table, column, remedy)
-        return cls(column.name, *_moments(column.spread(values, mx.float64)[rows]), unit)
+        values, unit, style = read_numbers(table, column, remedy)
+        mean, scale, reach = fit_scaling(column.spread(values, mx.float64)[rows], needs.robust)
+        return cls(column.name, mean, scale, unit, needs.limit(reach), *style)
 
     def read(self, table: Table, column: Column) -> mx.array:
         """Each row's number in its own units, or NaN."""
-        values, unit = read_numbers(table, column, _CORRECT)
+        style = NumberStyle(self.decimal, self.grouped, self.whole)
+        habit = NumberHabit(style, abs(self.mean) + self.scale)
+        values, unit, _ = read_numbers(table, column, _CORRECT, habit)
         if unit not in ("", self.unit):
             code = next(code for code, value in enumerate(values) if not math.isnan(value))
             trained = f"in {self.unit}" if self.unit else "with no unit"
@@ -58,7 +89,7 @@ class Number:
     def encode(self, table: Table, dtype: mx.Dtype) -> mx.array:
         """(rows, 1)."""
         values = self.read(table, _input(table, self.name))
-        return _imputed((values - self.mean) / self.scale)[:, None].astype(dtype)
+        return scaled(values, self.mean, self.scale, self.limit)[:, None].astype(dtype)
 
     def features(self) -> list[Feature]:
         """What `encode` gives."""
@@ -79,36 +110,43 @@ class Date:
     scale: float
     order: str | None
     cycles: list[str]
+    limit: float = 0.0
+    last_year: int = 2068
 
     def __post_init__(self) -> None:
+        Notation(date_order=self.order)
+        if not 100 <= self.last_year <= 9999:
+            raise ValueError("The last year of the century must be a year.")
         if unknown := set(self.cycles) - _CYCLES.keys():
             raise ValueError(f"There is no cycle named {min(unknown)!r}.")
 
     @classmethod
-    def fit(cls, table: Table, column: Column, rows: mx.array, remedy: str, cyclic: bool) -> Self:
-        """From the cells in `rows`. If `cyclic`, it takes the cycles that they go round twice."""
-        values, order = read_dates(table, column, remedy)
+    def fit(cls, table: Table, column: Column, rows: mx.array, remedy: str, needs: Needs) -> Self:
+        """From the cells in `rows`. Unless linear, it takes the cycles that they go round twice."""
+        values, style = read_dates(table, column, remedy)
         days = column.spread(values, mx.float64)[rows]
         days = days[~mx.isnan(days)]
         cycles = [
             name
             for name, period in _CYCLES.items()
-            if cyclic
+            if not needs.linear
             and days.size
             and days.max() - days.min() >= 2 * period
-            and _moments(days % period)[1] > 0
+            and (days % period).min() < (days % period).max()
         ]
-        return cls(column.name, *_moments(days), order, cycles)
+        mean, scale, reach = fit_scaling(days, needs.robust)
+        limit = needs.limit(reach)
+        return cls(column.name, mean, scale, style.order, cycles, limit, style.last_year)
 
     def encode(self, table: Table, dtype: mx.Dtype) -> mx.array:
         """(rows, features)."""
-        column = _input(table, self.name)
-        days = column.spread(read_dates(table, column, _CORRECT, self.order)[0], mx.float64)
-        parts = [(days - self.mean) / self.scale]
+        column, habit = _input(table, self.name), DateStyle(self.order, self.last_year)
+        days = column.spread(read_dates(table, column, _CORRECT, habit).days, mx.float64)
+        parts = [scaled(days, self.mean, self.scale, self.limit)]
         for cycle in self.cycles:
             angle = days * (2 * math.pi / _CYCLES[cycle])
             parts += [mx.sin(angle), mx.cos(angle)]
-        return _imputed(mx.stack(parts, axis=1)).astype(dtype)
+        return imputed(mx.stack(parts, axis=1)).astype(dtype)
 
     def features(self) -> list[Feature]:
         """What `encode` gives."""
@@ -135,31 +173,29 @@ class Category:
     baseline: bool
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.labels) == len(self.shares) <= MOST_CATEGORIES:
-            raise ValueError(f"There must be 1 to {MOST_CATEGORIES} labels, each with a share.")
+        if not 0 < len(self.labels) == len(self.shares):
+            raise ValueError("There must be labels, each with a share.")
 
     @classmethod
     def fit(cls, name: str, counts: dict[str, int], baseline: bool) -> Self:
-        """From the result of `count_labels`."""
-        common = set(sorted(counts, key=lambda label: -counts[label])[:MOST_CATEGORIES])
-        labels = [label for label in counts if label in common]
-        total = sum(counts[label] for label in labels)
-        return cls(name, labels, [counts[label] / total for label in labels], baseline)
+        """From the number of rows that each label has."""
+        total = sum(counts.values())
+        return cls(name, list(counts), [count / total for count in counts.values()], baseline)
 
     def encode(self, table: Table, dtype: mx.Dtype) -> mx.array:
         """(rows, features)."""
-        column, size = _input(table, self.name), len(self.labels)
-        places = _places(column, self.labels)
-        if others := [text for text, at in zip(column.texts, places, strict=True) if at < 0]:
-            _LOGGER.warning(
-                "%s, column %r: the model has no category for %s, and takes the average.",
-                table.origin,
-                column.name,
-                listing([quoted(text) for text in others], 3),
-            )
-        indicators = mx.eye(size, dtype=mx.float64) - mx.array(self.shares, mx.float64)
-        indicators = mx.pad(indicators[:, int(self.baseline) :], ((0, 1), (0, 0)))
-        return indicators.astype(dtype)[column.spread(places, mx.int32)]
+        column, first = _input(table, self.name), int(self.baseline)
+        places = column.spread(find_labels(column.texts, self.labels, True), mx.int32)[:, None]
+        shares = mx.array(self.shares[first:], mx.float64)
+        hit, miss = (1 - shares).astype(dtype), (0 - shares).astype(dtype)
+        indicators = mx.where(places == mx.arange(first, len(self.labels)), hit, miss)
+        return mx.where(places < 0, 0, indicators)
+
+    def unknown(self, table: Table) -> list[str]:
+        """The table's labels that it has no indicator for."""
+        texts = [text for text in _input(table, self.name).texts if not is_missing(text)]
+        places = find_labels(texts, self.labels, True)
+        return [text for text, place in zip(texts, places, strict=True) if place < 0]
 
     def features(self) -> list[Feature]:
         """What `encode` gives."""
@@ -183,6 +219,7 @@ class Values:
     mean: list[float]
     scale: list[float]
     name: str = "features"
+    limit: float = 0.0
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_RANK or min(self.shape, default=1) < 1:
@@ -191,7 +228,7 @@ class Values:
             raise ValueError("The means and the scales must fit the shape.")
 
     @classmethod
-    def fit(cls, table: Table, rows: mx.array) -> Self:
+    def fit(cls, table: Table, rows: mx.array, needs: Needs) -> Self:
         """From `rows`. Pixels share one scale, or the blank corners would be magnified."""
         features = table.features
         assert features is not None
@@ -199,20 +236,30 @@ class Values:
         _require_finite(table, flat)
         axis = None if features.ndim > 2 or features.dtype == mx.uint8 else 0
 
-        def mean_of(power: int, centre: mx.array) -> mx.array:
+        def mean_of(measure: Callable[[mx.array], mx.array]) -> mx.array:
             total = count = mx.array(0, mx.float64)
             for block in _blocks(len(rows), flat.shape[1]):
                 values = flat[rows[block]].astype(mx.float64)
-                total = total + _imputed((values - centre) ** power).sum(axis)
+                total = total + imputed(measure(values)).sum(axis)
                 count = count + (~mx.isnan(values)).sum(axis)
                 mx.eval(total, count)
             return (total / mx.maximum(count, 1)).reshape(-1)
 
-        mean = mean_of(1, mx.array(0, mx.float64))
-        scale = mx.sqrt(mean_of(2, mean))
+        mean = mean_of(lambda values: values)
+        scale = mx.sqrt(mean_of(lambda values: (values - mean) ** 2))
         # A constant's deviation is only the rounding of its mean.
         scale = mx.where(scale > 1e-13 * mx.abs(mean), scale, 1)
-        return cls(list(features.shape[1:]), floats(mean), floats(scale))
+        means, scales, limit = floats(mean), floats(scale), 0.0
+        if needs.robust and axis == 0:
+            # An outlier leaves most values well within the deviation, so only those are sorted.
+            spread = floats(mean_of(lambda values: mx.abs(values - mean)) / scale)
+            reaches = [LEAST_REACH]
+            for i in (i for i, share in enumerate(spread) if 0 < share < 0.65):
+                found = fit_scaling(flat[:, i][rows].astype(mx.float64), robust=True)
+                means[i], scales[i] = found.mean, found.scale or 1.0
+                reaches.append(found.reach)
+            limit = needs.limit(max(reaches))
+        return cls(list(features.shape[1:]), means, scales, limit=limit)
 
     def encode(self, table: Table, dtype: mx.Dtype) -> mx.array:
         """(rows, features)."""
@@ -228,7 +275,8 @@ class Values:
         mean, scale = mx.array(self.mean, mx.float64), mx.array(self.scale, mx.float64)
         encoded = mx.zeros(flat.shape, dtype)
         for block in _blocks(*flat.shape):
-            encoded[block] = _imputed((flat[block].astype(mx.float64) - mean) / scale).astype(dtype)
+            values = flat[block].astype(mx.float64)
+            encoded[block] = scaled(values, mean, scale, self.limit).astype(dtype)
             mx.eval(encoded)
         return encoded
 
@@ -260,19 +308,16 @@ class Classes:
 
     def read(self, table: Table, column: Column) -> mx.array:
         """Each row's class, or -1 if its cell is missing."""
-        places = _places(column, self.labels)
+        places = find_labels(column.texts, self.labels)
         for code, text in enumerate(column.texts):
-            if places[code] < 0 and label_key(text):
+            if places[code] < 0 and not is_missing(text):
                 problem = f"is not among the classes of the training data: {listing(self.labels)}."
                 raise table.error(column, code, f"{problem} {_CORRECT}")
         return column.spread(places, mx.int32)
 
     def values(self) -> list[str] | list[int]:
         """The labels, as integers if they all are."""
-        keys = [label_key(label) for label in self.labels]
-        if all(_INTEGER.fullmatch(key) for key in keys):
-            return [int(key) for key in keys]
-        return self.labels
+        return as_integers(self.labels) or self.labels
 
     def describe(self) -> str:
         """What is done, in words."""
@@ -282,23 +327,6 @@ class Classes:
 Encoding: TypeAlias = Number | Date | Category | Values
 
 
-def count_labels(column: Column, rows: list[int]) -> dict[str, int]:
-    """How many of `rows` have each label, under its usual spelling.
-
-    The labels are in order, of number if they all are numbers, with "" for missing cells last.
-    """
-    spellings: dict[str, str] = {"": ""}
-    counts: Counter[str] = Counter()
-    for code, count in Counter(map(column.codes.__getitem__, rows)).most_common():
-        key = label_key(column.texts[code])
-        spellings.setdefault(key, column.texts[code])
-        counts[key] += count
-    keys = sorted(filter(None, counts))
-    if all(map(is_number, keys)):
-        keys.sort(key=_magnitude)
-    return {spellings[key]: counts[key] for key in (*keys, "") if counts[key]}
-
-
 def floats(values: mx.array) -> list[float]:
     """A vector as Python's numbers."""
     items = values.astype(mx.float64).tolist()
@@ -306,31 +334,8 @@ def floats(values: mx.array) -> list[float]:
     return items
 
 
-def _magnitude(key: str) -> float:
-    try:
-        return float(key.replace(",", "."))
-    except ValueError:
-        return math.inf
-
-
 def _input(table: Table, name: str) -> Column:
     return table.require(name, "which the model needs")
-
-
-def _places(column: Column, labels: list[str]) -> list[int]:
-    places = {label_key(label): place for place, label in enumerate(labels)}
-    return [places.get(label_key(text), -1) for text in column.texts]
-
-
-def _imputed(scaled: mx.array) -> mx.array:
-    return mx.where(mx.isnan(scaled), 0, scaled)
-
-
-def _moments(values: mx.array) -> tuple[float, float]:
-    known = values[~mx.isnan(values)]
-    if not known.size or known.min() == known.max():
-        return float(known.max()) if known.size else 0.0, 0.0
-    return float(known.mean()), float(known.std())
 
 
 def _blocks(rows: int, width: int) -> list[slice]:

@@ -11,7 +11,8 @@ from typing import Any
 from lazulite.core._files.atomic import atomic_write
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"-\d+(\.\d+)?")
+_HARMLESS = re.compile(r"-\d+(\.\d+)?|[+-]")
+_HEADER = re.compile(r'(^|[,\t])prediction($|[,\t]"?probability_)')
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,19 @@ class Predictions:
             file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
+def refuse_other_file(path: Path) -> None:
+    """Raise if saving to `path` would replace anything but earlier predictions."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        header = file.readline(1 << 20)
+    if not _HEADER.search(header):
+        raise FileExistsError(
+            f"{path} exists, and holds no predictions. Move it, or give --out another name."
+        )
+
+
 def _inert(cell: object) -> object:
-    if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell):
         return f"'{cell}"
     return cell

@@ -17,19 +17,19 @@ from lazulite.formats.textfile import regular
 from lazulite.models.mlp import MLP
 from lazulite.models.regression import Regression
 from lazulite.train.tables.encodings import Classes, floats
-from lazulite.train.tables.predictions import Predictions
+from lazulite.train.tables.predictions import Predictions, refuse_other_file
 from lazulite.train.tables.preprocessing import (
+    FORMAT_VERSION,
     Preprocessing,
     find_target,
     has_id_name,
-    labelled_rows,
     named_columns,
+    no_targets,
 )
 from lazulite.train.tables.scores import class_scores, number_scores
 from lazulite.train.tables.sources import Data, read_rows
 from lazulite.train.tables.table import Notation, Table, counted
 
-FORMAT_VERSION = 1
 MOST_WEIGHTS = 2**28
 
 _LOGGER = logging.getLogger(__name__)
@@ -107,7 +107,8 @@ class Predictor:
     ) -> Predictions:
         """A prediction for each row of a file, or of a dict of columns. `ids` are more to keep."""
         target = self.preprocessing.target
-        table = read_rows(data, "test", Notation(decimal, date_order), target.name)
+        notation, names = Notation(decimal, date_order), self.preprocessing.names()
+        table = read_rows(data, "test", notation, target.name, names, every_row=True)
         kept = named_columns(table, ids, "--id")
         kept += [column for name in self.preprocessing.ids if (column := table.find(name))]
         answers = table.find(target.name)
@@ -133,7 +134,8 @@ class Predictor:
     ) -> dict[str, Any]:
         """The scores on the rows that have a target, which may be under another name there."""
         name = target or self.preprocessing.target.name
-        table = read_rows(data, "test", Notation(decimal, date_order), name)
+        names = [*self.preprocessing.names(), name]
+        table = read_rows(data, "test", Notation(decimal, date_order), name, names)
         rows, targets = read_targets(table, self.preprocessing, target)
         outputs = self._checked_outputs(table)
         return {"rows": len(rows), **self.score(outputs[rows], targets[rows])}
@@ -183,6 +185,7 @@ class Predictor:
     def _checked_outputs(self, table: Table) -> mx.array:
         dtype = mx.float32 if isinstance(self.model, MLP) else mx.float64
         inputs = self.preprocessing.encode(table, dtype)
+        self.preprocessing.warn_of_new_labels(table)
         outputs = self.outputs(inputs)
         finite = mx.isfinite(inputs).all(1) & mx.isfinite(outputs).reshape(len(table), -1).all(1)
         if not finite.all():
@@ -212,10 +215,14 @@ def read_targets(
     target = preprocessing.target
     column = find_target(table, name or (target.name if table.features is None else None))
     targets = target.read(table, column)
-    rows = labelled_rows(column, isinstance(target, Classes), table)
+    rows = mx.arange(len(table))[
+        targets >= 0 if isinstance(target, Classes) else ~mx.isnan(targets)
+    ]
+    if not rows.size:
+        raise no_targets(table, column)
     if skipped := len(table) - len(rows):
         _LOGGER.warning("%s: skipped %s with no target.", table.origin, counted(skipped, "row"))
-    return mx.array(rows), targets
+    return rows, targets
 
 
 def is_table_model(path: str | os.PathLike[str]) -> bool:
@@ -250,6 +257,8 @@ def predict(
         source, destination = Path(data).expanduser(), Path(out).expanduser()
         if destination.is_file() and destination.samefile(source):
             raise ValueError(f"{out} is the data itself. Give --out another name.")
+    if out is not None:
+        refuse_other_file(Path(out).expanduser())
     predictions = Predictor.load(model).predict(
         data, ids=ids, decimal=decimal, date_order=date_order
     )

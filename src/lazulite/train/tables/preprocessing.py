@@ -1,5 +1,6 @@
 """What is done to a whole table on its way into a model."""
 
+import logging
 import math
 import re
 import sys
@@ -12,24 +13,39 @@ from typing import Any, NamedTuple, Self
 
 import lazulite.core as mx
 from lazulite.formats import Settings
-from lazulite.train.tables.cells import is_missing, kind_of, label_key, read_numbers
+from lazulite.train.tables.cells import kind_of
 from lazulite.train.tables.encodings import (
-    MOST_CATEGORIES,
     MOST_CLASSES,
     Category,
     Classes,
     Date,
     Encoding,
     Feature,
+    Needs,
     Number,
     Values,
-    count_labels,
 )
-from lazulite.train.tables.table import MOST_VALUES, Column, Table, counted, fold, listing
+from lazulite.train.tables.labels import count_labels, label_keys
+from lazulite.train.tables.numerals import read_numbers
+from lazulite.train.tables.table import (
+    MOST_VALUES,
+    Column,
+    Table,
+    counted,
+    fold,
+    is_unmeasured,
+    listing,
+    quoted,
+)
 
 TASKS = ("classification", "regression")
+FORMAT_VERSION = 2
 
+_LOGGER = logging.getLogger(__name__)
 _FEW_LABELS = 20
+# A label has an indicator if it is among so many of the commonest, and has so many rows.
+_ENOUGH_ROWS = ((100, 1), (1000, 2), (math.inf, 5))
+_AS_IT_IS = Needs(linear=True, robust=False)
 _TARGET_NAMES = ("target", "label", "class", "y")
 _ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_])|[a-z](Id|ID)$")
 _ROW_LABELS = ("index", "row", "rownames", "#", "unnamed: 0", "column 1")
@@ -98,15 +114,16 @@ class Preprocessing:
         target: Column,
         classify: bool,
         roles: Roles,
-        linear: bool,
+        needs: Needs,
+        version: int = FORMAT_VERSION,
     ) -> Self:
-        """From the training `rows` alone. A `linear` model gets no redundant features."""
+        """From the training `rows` alone, with the features that this format `version` makes."""
         flags, indices = roles.by_column(table, target), mx.array(rows)
         goal = _fit_target(table, target, rows, classify)
         inputs: list[Encoding] = []
         ids, report = [], {}
         if table.features is not None:
-            inputs.append(Values.fit(table, indices))
+            inputs.append(Values.fit(table, indices, needs))
             report[inputs[0].name] = inputs[0].describe()
         for column in table.columns:
             flag = flags.get(id(column))
@@ -114,13 +131,13 @@ class Preprocessing:
                 report[column.name] = f"target, {goal.describe()}"
             elif flag == "--ignore":
                 report[column.name] = "dropped: --ignore"
-            elif flag == "--id" or (not flag and _is_id(column, rows)):
+            elif flag == "--id" or (not flag and _is_id(column, rows, version)):
                 ids.append(column.name)
                 report[column.name] = "id, left out of the model and kept in predictions"
             else:
                 table.find(column.name)  # Refuses a name that occurs twice.
                 encoding, report[column.name] = _fit_input(
-                    table, column, rows, indices, flag == "--categorical", linear
+                    table, column, rows, indices, flag == "--categorical", needs, version
                 )
                 inputs += [encoding] if encoding else []
         if not inputs:
@@ -159,6 +176,21 @@ class Preprocessing:
         inputs = mx.concatenate([encoding.encode(table, dtype) for encoding in self.inputs], axis=1)
         mx.eval(inputs)
         return inputs
+
+    def names(self) -> list[str]:
+        """The columns that the model reads."""
+        return [encoding.name for encoding in self.inputs]
+
+    def warn_of_new_labels(self, table: Table) -> None:
+        """Say which labels of data other than the training data the model has no category for."""
+        for encoding in self.inputs:
+            if isinstance(encoding, Category) and (texts := encoding.unknown(table)):
+                _LOGGER.warning(
+                    "%s, column %r: the model has no category for %s, and takes the average.",
+                    table.origin,
+                    encoding.name,
+                    listing([quoted(text) for text in texts], 3),
+                )
 
     def to_json(self) -> dict[str, Any]:
         """Its part of config.json."""
@@ -223,18 +255,23 @@ def find_target(table: Table, name: str | None) -> Column:
 def labelled_rows(column: Column, classify: bool, table: Table) -> list[int]:
     """The rows that have a target."""
     if classify:
-        known = [bool(label_key(text)) for text in column.texts]
+        known = list(map(bool, label_keys(column)))
     else:
         known = [value == value for value in _target_numbers(table, column)]
     rows = [row for row, code in enumerate(column.codes) if known[code]]
     if not rows:
-        raise ValueError(f"{table.origin} has no values in column {column.name!r}, the target.")
+        raise no_targets(table, column)
     return rows
+
+
+def no_targets(table: Table, column: Column) -> ValueError:
+    """The error for a target whose cells are all missing."""
+    return ValueError(f"{table.origin} has no values in column {column.name!r}, the target.")
 
 
 def holds_classes(table: Table, column: Column) -> bool:
     """Whether a target is text, two whole numbers, or a few that count up from 0 or 1."""
-    if kind_of(column) != "number":
+    if kind_of(column, packed_dates=False) != "number":
         return True
     values = {value for value in _target_numbers(table, column) if value == value}
     if len(values) > MOST_CLASSES or not all(value.is_integer() for value in values):
@@ -249,8 +286,8 @@ def holds_classes(table: Table, column: Column) -> bool:
     )
 
 
-def _target_numbers(table: Table, column: Column) -> list[float]:
-    return read_numbers(table, column, "Correct it, or give --task classification.")[0]
+def _target_numbers(table: Table, column: Column) -> Sequence[float]:
+    return read_numbers(table, column, "Correct it, or give --task classification.").values
 
 
 def _fit_target(table: Table, column: Column, rows: list[int], classify: bool) -> Number | Classes:
@@ -264,51 +301,71 @@ def _fit_target(table: Table, column: Column, rows: list[int], classify: bool) -
             )
         if len(labels) > 1:
             return Classes(column.name, labels)
-    elif (number := Number.fit(table, column, mx.array(rows), "")).scale:
+    elif (number := Number.fit(table, column, mx.array(rows), "", _AS_IT_IS)).scale:
         return number
     raise ValueError(f"{where} has one value in all training rows, so there is nothing to learn.")
 
 
-def _is_id(column: Column, rows: list[int]) -> bool:
+def _is_id(column: Column, rows: list[int], version: int) -> bool:
     if has_id_name(column):
-        # One with few values, such as a shop's, is also a category.
+        # One whose values repeat, such as a shop's, is also a category.
         distinct = len(set(map(column.codes.__getitem__, rows)))
-        return distinct > min(MOST_CATEGORIES, len(rows) / 2)
-    return len(column.texts) == len(column.codes) > 5 and kind_of(column) == "text"
+        many = min(1000, len(rows) / 3) if version > 1 else 0
+        return distinct > max(min(100, len(rows) / 2), many)
+    if len(column.texts) == len(column.codes) > 5:
+        return kind_of(column) in ("text", "code")
+    unique = len(column.texts) > max(_FEW_LABELS, len(column.codes) / 2)
+    return unique and kind_of(column) == "code"
 
 
 def _fit_input(
-    table: Table, column: Column, rows: list[int], indices: mx.array, as_text: bool, linear: bool
+    table: Table,
+    column: Column,
+    rows: list[int],
+    indices: mx.array,
+    as_text: bool,
+    needs: Needs,
+    version: int,
 ) -> tuple[Encoding | None, str]:
     """A column's encoding, unless it is dropped; and what is done to it, in words."""
-    kind = "text" if as_text or has_id_name(column) else kind_of(column)
-    absent = column.spread([is_missing(text, kind) for text in column.texts], mx.int32)
-    missing = int(absent[indices].sum())
-    if missing == len(rows):
+    kind = "text" if as_text or has_id_name(column) else kind_of(column, packed_dates=version > 1)
+    if kind in ("text", "code"):
+        return _fit_category(column, rows, as_text, needs, version)
+
+    absent = column.spread(list(map(is_unmeasured, column.texts)), mx.int32)
+    if (missing := int(absent[indices].sum())) == len(rows):
         return None, "dropped: empty"
-
-    if kind == "text":
-        counts = count_labels(column, rows)
-        if len(counts) == 1:
-            return None, "dropped: constant"
-        if not as_text and len(counts) > max(_FEW_LABELS, (len(rows) - missing) / 2):
-            return None, f"dropped: free text, with {len(counts):,} different values"
-        category = Category.fit(column.name, counts, baseline=linear)
-        text = category.describe()
-        if rare := len(counts) - len(category.labels):
-            text += f"; {counted(rare, 'rarer value')} taken as the average"
-        return category, text
-
     remedy = "Correct it, or name the column in --categorical or --ignore."
-    encoding: Number | Date
-    if kind == "number":
-        encoding = Number.fit(table, column, indices, remedy)
-    else:
-        encoding = Date.fit(table, column, indices, remedy, cyclic=not linear)
+    encoding = (Number if kind == "number" else Date).fit(table, column, indices, remedy, needs)
     if not encoding.scale:
         return None, "dropped: constant"
     imputed = f"; {counted(missing, 'missing cell')} imputed with the mean" if missing else ""
     return encoding, encoding.describe() + imputed
+
+
+def _fit_category(
+    column: Column, rows: list[int], as_text: bool, needs: Needs, version: int
+) -> tuple[Category | None, str]:
+    counts = count_labels(column, rows)
+    if len(counts) == 1:
+        return None, "dropped: empty" if "" in counts else "dropped: constant"
+    # Among labels that seldom repeat, only the common ones are more than free text.
+    is_free = not as_text and len(counts) > max(_FEW_LABELS, (len(rows) - counts.get("", 0)) / 2)
+    tiers = _ENOUGH_ROWS if version > 1 else _ENOUGH_ROWS[:1]
+    ranked = enumerate(sorted(counts, key=lambda label: -counts[label]))
+    common = {
+        label
+        for rank, label in ranked
+        if any(rank < most and counts[label] >= least for most, least in tiers[2 * is_free :])
+    }
+    if len(common - {""}) < 2 and is_free:
+        return None, f"dropped: free text, with {len(counts):,} different values"
+    kept = {label: count for label, count in counts.items() if label in common}
+    category = Category.fit(column.name, kept, baseline=needs.linear)
+    text = category.describe()
+    if rare := len(counts) - len(kept):
+        text += f"; {counted(rare, 'rarer value')} taken as the average"
+    return category, text
 
 
 def _restore(saved: Any) -> Any:

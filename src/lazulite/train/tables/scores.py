@@ -25,7 +25,7 @@ def number_scores(predictions: mx.array, targets: mx.array) -> dict[str, Any]:
 def class_scores(
     log_probabilities: mx.array, targets: mx.array, classes: Sequence[object]
 ) -> dict[str, Any]:
-    """Accuracy, F1, AUC, and a confusion matrix with a row for each true class.
+    """Log-loss, accuracy, F1, AUC, and a confusion matrix with a row for each true class.
 
     With two classes F1 is that of the second. With more, F1 and AUC are plain means over the
     classes for which they are defined, each against the rest. One that is undefined is None.
@@ -39,6 +39,7 @@ def class_scores(
         _auc(log_probabilities[:, i], targets == i) for i in scored if 0 < actual[i] < len(targets)
     ]
     return {
+        "log_loss": 0.0 - float(mx.take_along_axis(log_probabilities, targets[:, None], 1).mean()),
         "accuracy": sum(hits) / len(targets),
         "f1": fmean(f1) if f1 else None,
         "auc": fmean(auc) if auc else None,

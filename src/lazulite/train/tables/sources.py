@@ -4,9 +4,10 @@ import gzip
 import math
 import os
 import re
+import reprlib
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias, cast
 
@@ -20,7 +21,6 @@ from lazulite.train.tables.table import MOST_VALUES, Column, Notation, Table, fo
 Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 Split: TypeAlias = Literal["train", "validation", "test"]
 
-_EXACT = Notation(decimal=".")
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive",
@@ -40,13 +40,26 @@ _SPLIT_NAMES = {
 _IDX_TYPES = {8: mx.uint8, 9: mx.int8, 11: mx.int16, 12: mx.int32, 13: mx.float32, 14: mx.float64}
 
 
-def read_rows(data: Data, split: Split, notation: Notation, target: str | None = None) -> Table:
+def read_rows(
+    data: Data,
+    split: Split,
+    notation: Notation,
+    target: str | None = None,
+    names: Sequence[str] = (),
+    every_row: bool = False,
+) -> Table:
     """The rows of `data`; of one that comes in splits, those of `split`.
 
     Where arrays are read, the targets become the only column. `target` names their array.
+    `names` and `every_row` are those of `parse_table`.
     """
     if isinstance(data, Mapping):
         return _from_columns(data, notation)
+    if not isinstance(data, str | os.PathLike):
+        raise TypeError(
+            f"The data must be a path or a dict of columns, not a {type(data).__name__}. "
+            "For a data frame, give dict(frame)."
+        )
     if data == "":
         raise ValueError("The name of the data is empty. Give a CSV file, an npz file or a folder.")
     path = Path(data).expanduser()
@@ -70,7 +83,7 @@ def read_rows(data: Data, split: Split, notation: Notation, target: str | None =
             raise ValueError(
                 f"{path} is {kind}. Give a CSV file, an npz file, or a folder of IDX files."
             )
-    return parse_table(decode_text(contents, str(path)), str(path), notation)
+    return parse_table(decode_text(contents, str(path)), str(path), notation, names, every_row)
 
 
 def read_own_validation(data: Data, target: str | None) -> Table | None:
@@ -103,7 +116,7 @@ def from_arrays(origin: str, features: mx.array, targets: mx.array | None, name:
                 "Each row needs one target."
             )
         columns.append(Column.of(name, cast(list[Any], targets.reshape(-1).tolist())))
-    return Table(origin, range(1, size + 1), columns, _EXACT, features=features)
+    return Table(origin, range(1, size + 1), columns, features=features)
 
 
 def _is_one_hot(targets: mx.array) -> bool:
@@ -111,17 +124,30 @@ def _is_one_hot(targets: mx.array) -> bool:
 
 
 def _from_columns(data: Mapping[str, Any], notation: Notation) -> Table:
-    columns = []
-    for name, cells in data.items():
-        cells = cells.tolist() if hasattr(cells, "tolist") else cells
-        if isinstance(cells, str) or not hasattr(cells, "__len__"):
-            raise TypeError(f"Column {name!r} must be a list of cells, not {cells!r}.")
-        columns.append(Column.of(str(name), cells))
+    # A frame's to_dict() gives each column as a dict by the index.
+    index = next((list(cells) for cells in data.values() if isinstance(cells, Mapping)), [])
+    columns = [Column.of(str(name), _cells(name, cells, index)) for name, cells in data.items()]
     sizes = {len(column.codes) for column in columns}
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(f"The columns must all have one length above 0, not {sorted(sizes)}.")
-    notation = Notation(notation.decimal or ".", notation.date_order)
     return Table("The data", range(1, sizes.pop() + 1), columns, notation)
+
+
+def _cells(name: str, column: Any, index: list[Any]) -> list[Any]:
+    if isinstance(column, Mapping):
+        if column.keys() != set(index):
+            raise ValueError(f"Column {name!r} is a dict whose keys differ from another column's.")
+        column = [column[key] for key in index]
+    elif getattr(getattr(column, "dtype", None), "kind", "") == "M":
+        column = list(column)  # NumPy's tolist() gives a time as a count of nanoseconds.
+    elif hasattr(column, "tolist"):
+        column = column.tolist()
+    if isinstance(column, str | bytes | Set) or not isinstance(column, Collection):
+        raise TypeError(f"Column {name!r} must be a list of cells, not {reprlib.repr(column)}.")
+    cells = [cell.decode() if isinstance(cell, bytes) else cell for cell in column]
+    if any(isinstance(cell, list | dict) for cell in cells):
+        raise TypeError(f"Column {name!r} has several values in a cell. Give each a column.")
+    return cells
 
 
 def _unpacked(path: Path) -> bytes:

@@ -5,17 +5,25 @@ import re
 import unicodedata
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Self
+from typing import Any, Self
 
 import lazulite.core as mx
 
 MOST_VALUES = 2**29
 DECIMALS = (".", ",")
-DATE_ORDERS = ("dmy", "mdy")
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+SAMPLE = 2000  # How many of a column's distinct cells show what it holds.
+
+_MISSING = {
+    *("", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n", "?", ".", "-", "--"),
+    *("\u2013", "\u2014", "#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"),
+}
+# These can name a category, but not a number or a date.
+_UNMEASURED = {*_MISSING, "none", "nil", "missing", "unknown"}
 
 
 @dataclass(frozen=True)
@@ -28,30 +36,37 @@ class Notation:
     def __post_init__(self) -> None:
         for name, choices in (("decimal", DECIMALS), ("date_order", DATE_ORDERS)):
             if (value := getattr(self, name)) not in (None, *choices):
-                raise ValueError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {value!r}.")
+                raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
 
 
 @dataclass(frozen=True)
 class Column:
     """A column's distinct texts, in order of appearance, and which of them each row holds.
 
-    Each text is thus stored and parsed once, however many rows repeat it.
+    Each text is thus stored and parsed once, however many rows repeat it. The texts of an `exact`
+    column were Python's numbers, so their points are decimal whatever else is.
     """
 
     name: str
     texts: list[str]
     codes: Sequence[int]
+    exact: bool = False
 
     @classmethod
-    def of(cls, name: str, cells: Iterable[object]) -> Self:
+    def of(cls, name: str, cells: Collection[object]) -> Self:
         """A column of Python values, in which None is an empty cell."""
         seen: dict[str, int] = defaultdict(count().__next__)
         codes = array("i", (seen["" if cell is None else str(cell).strip()] for cell in cells))
-        return cls(name, list(seen), codes)
+        exact = not any(isinstance(cell, str) and not is_unmeasured(cell) for cell in cells)
+        return cls(name, list(seen), codes, exact)
 
     def cells(self) -> list[str]:
         """The text of each row."""
         return [self.texts[code] for code in self.codes]
+
+    def take(self, rows: Sequence[int]) -> "Column":
+        """The column of some of the rows."""
+        return Column.of(self.name, [self.texts[self.codes[row]] for row in rows])
 
     def spread(self, values: Sequence[float], dtype: mx.Dtype) -> mx.array:
         """A value for each row, from one for each distinct text."""
@@ -67,25 +82,27 @@ class Table:
         rows: Each row's number, as a spreadsheet would show it.
         columns: The cells.
         notation: What the user said of numbers and dates.
-        separator: The character between the fields of its file.
+        separator: What is between the fields of its file: "" for one column, None for no file.
         features: The array of an npz or IDX file, with a row first.
-        findings: What has been worked out from all the columns, and need not be for each.
+        captions: Cells such as "Total", which name their row and are no number or date.
+        findings: What has been worked out from the cells, so that it need not be again.
     """
 
     origin: str
     rows: Sequence[int]
     columns: list[Column]
     notation: Notation = field(default_factory=Notation)
-    separator: str = ","
+    separator: str | None = None
     features: mx.array | None = None
-    findings: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
+    captions: frozenset[str] = frozenset()
+    findings: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def find(self, name: str) -> Column | None:
         """The column of that name, or else the only one that differs in case or word breaks."""
-        for spell in (str, fold, _letters):
+        for spell in (str, fold, name_key):
             found = self._spellings.get((spell, spell(name)), [])
             if len(found) > 1:
                 raise ValueError(
@@ -100,7 +117,7 @@ class Table:
     def _spellings(self) -> dict[tuple[object, str], list[Column]]:
         spellings: dict[tuple[object, str], list[Column]] = defaultdict(list)
         for column in self.columns:
-            for spell in (str, fold, _letters):
+            for spell in (str, fold, name_key):
                 spellings[spell, spell(column.name)].append(column)
         return dict(spellings)
 
@@ -116,6 +133,10 @@ class Table:
             hint += " If that is a row of data, add a row of names above it."
         raise ValueError(f"{self.origin} has no column {name!r}, {purpose}. {hint}".strip())
 
+    def lacks_value(self, text: str) -> bool:
+        """Whether a cell among numbers or dates stands for none."""
+        return is_unmeasured(text) or text in self.captions
+
     def error(self, column: Column, code: int, problem: str) -> ValueError:
         """An error that reads "FILE, row N, column NAME: TEXT `problem`"."""
         row = self.rows[column.codes.index(code)]
@@ -123,6 +144,16 @@ class Table:
             f"{self.origin}, row {row}, column {column.name!r}: "
             f"{quoted(column.texts[code])} {problem}"
         )
+
+
+def is_missing(text: str) -> bool:
+    """Whether a cell is empty, or holds a mark for that, such as NA."""
+    return text.lower() in _MISSING
+
+
+def is_unmeasured(text: str) -> bool:
+    """As `is_missing`, for a cell among numbers or dates."""
+    return text.lower() in _UNMEASURED
 
 
 def fold(text: str) -> str:
@@ -146,5 +177,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _letters(name: str) -> str:
+def name_key(name: str) -> str:
+    """What two spellings of a column's name share."""
     return re.sub(r"[\s_.()\[\]-]", "", fold(name))

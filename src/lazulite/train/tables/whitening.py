@@ -1,7 +1,7 @@
 """What lets gradient descent solve a regression exactly, however its columns are correlated.
 
 The weights are trained in coordinates in which the loss curves by at most 1 in every direction.
-One step of size 1 then solves least squares, and logistic regression takes a few hundred.
+One step of size 1 then solves least squares.
 """
 
 from typing import Any

@@ -1,0 +1,121 @@
+"""Rows of totals and averages, which are about the data and no part of it."""
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Sequence
+
+from lazulite.train.tables.numerals import quantity
+from lazulite.train.tables.table import Column, Table, fold, is_unmeasured
+
+_TOTAL = (
+    r"(?:sub|grand )?-?totals?|totale|totaal|sum|suma|summe|somme|gesamt(?:summe)?|insgesamt"
+    r"|zwischensumme|итого|всего|合計|合计|総計|总计|小計"
+)
+_MEAN = r"averages?|avg|mean|mittelwert|durchschnitt|moyenne|promedio|среднее|平均"
+_PLAIN = re.compile(rf"(?:overall )?(?:{_TOTAL}|{_MEAN})(?: \(.*\))?")
+# Each of these may also be the name of a person or a firm, so the row's numbers must bear it out.
+_STATISTICS: dict[str, Callable[[list[float]], float]] = {
+    rf"(?:.* )?(?:{_TOTAL})(?:[ :].*)?|all|overall|": math.fsum,
+    rf"(?:.* )?(?:{_MEAN})(?:[ :].*)?|all|overall": statistics.fmean,
+    r"median": statistics.median,
+    r"min(?:imum)?": min,
+    r"max(?:imum)?": max,
+    r"count|n": len,
+    r"sd|std|std?\.? ?dev|standard deviation": statistics.stdev,
+}
+_CAPTION = re.compile("|".join(f"(?:{pattern})" for pattern in _STATISTICS))
+_CAPTION_COLUMNS = 3
+
+
+def captions(table: Table) -> frozenset[str]:
+    """The cells of the first columns that may name such a row."""
+    columns = table.columns[:_CAPTION_COLUMNS]
+    return frozenset(text for column in columns for text in column.texts if is_caption(text))
+
+
+def summary_rows(table: Table) -> list[int]:
+    """The places of the rows that sum up others."""
+    named = _captioned(table)
+    size = end = len(table)
+    while end - 1 in named:
+        end -= 1
+    ordinary = {named[row] for row in named if row < end}
+    data = [row for row in range(size) if row not in named]
+
+    found = [
+        row
+        for row in range(end, size)
+        if (_PLAIN.fullmatch(named[row]) and named[row] not in ordinary)
+        or _bears_out(table, row, named[row], data)
+    ]
+    # A last row with no caption, where the other rows have a first cell.
+    first = table.columns[0]
+    if end == size > 3 and not first.texts[first.codes[-1]]:
+        alone = first.codes.count(first.codes[-1]) == 1
+        found += [size - 1] if alone and _bears_out(table, size - 1, "", data[:-1]) else []
+
+    # Further up, a caption is as likely a category, so it takes the numbers to tell.
+    inner = [row for row in sorted(named) if row < end]
+    bounds = [-1, *inner, end]
+    for start, row, stop in zip(bounds, inner, bounds[2:], strict=False):
+        if re.search(_TOTAL, named[row]):
+            parts = [range(start + 1, row), range(row + 1, stop), *([data] if row == 0 else [])]
+            if any(_bears_out(table, row, named[row], part) for part in parts):
+                found.append(row)
+    # The subtotal of a group of one row proves nothing, but the others vouch for it.
+    proven = {named.get(row, "").rpartition(" ")[2] for row in found if row < end}
+    vouched = [row for row in named if named[row].rpartition(" ")[2] in proven]
+    if len(vouched) <= 2 * len(found):
+        found += vouched
+    return sorted(set(found)) if len(set(found)) < size else []
+
+
+def _caption(text: str) -> str:
+    return fold(text).rstrip(":. ")
+
+
+def is_caption(text: str) -> bool:
+    """Whether a cell may name such a row."""
+    if len(text) > 64 or not (text[:1].isalpha() or text[-1:].isalpha()):
+        return False
+    return bool(_CAPTION.fullmatch(_caption(text)))
+
+
+def _captioned(table: Table) -> dict[int, str]:
+    """The rows whose first cell that is not empty is a caption."""
+    named: dict[int, str] = {}
+    for at, column in enumerate(table.columns[:_CAPTION_COLUMNS]):
+        codes = {code for code, text in enumerate(column.texts) if is_caption(text)}
+        for row, code in enumerate(column.codes if codes else ()):
+            if code in codes and not any(c.texts[c.codes[row]] for c in table.columns[:at]):
+                named[row] = _caption(column.texts[code])
+    return named
+
+
+def _bears_out(table: Table, row: int, caption: str, rows: Sequence[int]) -> bool:
+    """Whether most of the row's numbers are what its caption says of `rows`."""
+    for pattern, statistic in _STATISTICS.items():
+        if len(rows) > 1 and re.fullmatch(pattern, caption):
+            verdicts = [_agrees(column, row, rows, statistic) for column in table.columns]
+            if verdicts.count(True) > verdicts.count(False) - (verdicts.count(True) > 1):
+                return True
+    return False
+
+
+def _agrees(
+    column: Column, row: int, rows: Sequence[int], statistic: Callable[[list[float]], float]
+) -> bool | None:
+    """Whether the row's cell is that of the others, to its last digit. None if it cannot tell."""
+    claimed = quantity(column.texts[column.codes[row]])
+    if claimed is None or not claimed.value(claimed.marks()[0]):
+        return None
+    texts = (column.texts[column.codes[other]] for other in rows)
+    cells = [quantity(text) for text in texts if not is_unmeasured(text)]
+    for mark in claimed.marks():
+        values = [cell.value(mark) for cell in cells if cell and mark in cell.marks()]
+        if len(values) == len(cells) > 1 and all(abs(value) < 1e150 for value in values):
+            step = 10.0 ** -len(claimed.digits.partition(mark)[2])
+            if abs(statistic(values) - claimed.value(mark)) <= 0.51 * step + 1e-9 * max(values):
+                return True
+    return False
