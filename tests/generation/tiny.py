@@ -46,8 +46,8 @@ def edit_json(path, **changes):
 
 def spelled(data):
     """Bytes as a byte-level vocabulary writes them."""
-    kept = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    moved = [byte for byte in range(256) if byte not in kept]
+    kept = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    moved = sorted(set(range(256)) - kept)
     return "".join(chr(byte if byte in kept else 256 + moved.index(byte)) for byte in data)
 
 

@@ -54,7 +54,7 @@ def chat(**flags: Any) -> None:
     variables = request.chat_template_config
     if request.ignore_chat_template:
         tokenizer.chat_template = _PLAIN_TEMPLATE
-        variables = {"bos": bool(tokenizer.encode(""))}
+        variables = {"bos": bool(tokenizer.encode_prompt(""))}
     elif tokenizer.chat_template is None:
         raise ValueError(
             f"{request.model} has no chat template. Choose an instruction-tuned model, "
