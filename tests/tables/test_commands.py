@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from tables.samples import as_csv, houses
+from tables.samples import SAVED_RUNS, as_csv, houses, orders
 
-from lazulite.train import Predictions, predict
+from lazulite.train import Predictions, predict, train_mlp, train_regression
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -74,14 +74,37 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["regression", "mlp"])
-def test_models_of_format_version_1_still_load(kind):
+@pytest.mark.parametrize("kind", ["regression", "mlp", "mlp-2"])
+def test_models_of_each_format_version_still_load(kind):
     """These folders stand for users' models, so they must never be made again."""
     result = predict(SAVED / kind, SAVED / "rows.csv")
     expected = json.loads((SAVED / "expected.json").read_text("utf-8"))[kind]
     assert result.ids == {"house_id": ["H000", "H001", "H002", "H003", "H004", "H005"]}
     found = [p[1] for p in result.probabilities] if result.classes else result.predictions
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", SAVED_RUNS)
+def test_a_run_of_format_version_1_goes_on_as_it_would_have(tmp_path, name):
+    folder = shutil.copytree(SAVED / "runs" / name, tmp_path / name)
+    train = train_mlp if name == "mlp" else train_regression
+    summary = train(orders(), folder, steps=6, resume=True, **SAVED_RUNS[name])
+    result = predict(folder, orders())
+    found = [p[0] for p in result.probabilities] if result.classes else result.predictions
+    expected = json.loads((SAVED / "runs" / "expected.json").read_text("utf-8"))[name]
+    assert summary["resumed_from_step"] == 3
+    assert found[1:4] == pytest.approx(expected, rel=1e-5)
+
+
+def test_predictions_replace_only_earlier_predictions(data, write, tmp_path):
+    own = write("house_id,my prediction\nH000,5\n", "own.csv")
+    with pytest.raises(FileExistsError, match=r"own\.csv exists, and holds no predictions"):
+        predict(SAVED / "mlp", data, own)
+    assert own.read_text() == "house_id,my prediction\nH000,5\n"
+    for path in (tmp_path / "out.csv", tmp_path / "out.tsv", write("", "empty.csv")):
+        for model in ("mlp", "regression", "mlp"):
+            predict(SAVED / model, data, path)
+            assert ("probability_yes" in path.read_text()) == (model == "mlp")
 
 
 @pytest.mark.parametrize(

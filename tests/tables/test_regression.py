@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tables.samples import columns
 
-from lazulite.train import Predictor, train_regression
+from lazulite.train import Predictor, evaluate_table, train_mlp, train_regression
 
 SCALES, OFFSETS = np.array([1e-6, 1, 1e7, 3, 1]), np.array([0, 2000, 5e8, 1e6, 0])
 
@@ -120,6 +120,63 @@ def test_separable_classes_are_reported(fit, caplog):
     assert not fit(inputs, inputs[:, 0] > 9, steps=3, l2=0.001)["converged"]
     assert "--resume --steps 15" in caplog.messages[-1]
     assert fit(inputs, inputs[:, 0] > 9, steps=300, l2=0.001)["converged"]
+
+
+def noisy_classes(classes, sharpness, rows=600, width=4):
+    draw = np.random.default_rng(classes)
+    inputs, weights = draw.normal(size=(rows, width)), draw.normal(size=(width, classes))
+    logits = sharpness * inputs @ weights
+    return inputs, (logits + draw.gumbel(size=logits.shape)).argmax(1), weights
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_default_penalty_is_scikit_learns(reference, out, classes):
+    inputs, labels, _ = noisy_classes(classes, sharpness=5, width=12)
+    (known, fresh), (answers, truth) = np.split(inputs, [80]), np.split(labels, [80])
+    mean, scale = known.mean(0), known.std(0)
+    theirs = reference("sklearn.linear_model").LogisticRegression(tol=1e-9, max_iter=1000)
+    shares = theirs.fit((known - mean) / scale, answers).predict_proba((fresh - mean) / scale)
+    summary = train_regression(columns(known, answers), out(), validation=columns(fresh, truth))
+    assert summary["converged"]
+    expected = reference("sklearn.metrics").log_loss(truth, shares)
+    assert summary["val_log_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("classes", "agrees", "huge"),
+    [(2, True, 1e9), (2, False, 1e6), (3, True, 3e38), (3, False, 1e9)],
+)
+def test_one_huge_value_does_not_stop_logistic_regression(reference, out, classes, agrees, huge):
+    inputs, labels, weights = noisy_classes(classes, sharpness=2, rows=300)
+    labels[0] = weights[0].argmax() if agrees else weights[0].argmin()
+    inputs = (inputs - inputs[1:].mean(0)) / inputs[1:].std(0)
+    # Their solver cannot go much further out, and from here on the solution hardly moves.
+    inputs[0, 0] = 1e5
+    theirs = reference("sklearn.linear_model").LogisticRegression(tol=1e-9, max_iter=5000)
+    expected = theirs.fit(inputs, labels).predict_proba(inputs[1:])
+    inputs[0, 0] = huge
+    summary = train_regression(columns(inputs, labels), folder := out(), validation_fraction=0)
+    assert summary["converged"] and summary["steps"] < 50
+    found = Predictor.load(folder).predict(columns(inputs[1:], labels[1:])).probabilities
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_one_huge_value_does_not_hide_its_column(out, tmp_path):
+    inputs = np.random.default_rng(0).normal(size=(200, 2))
+    labels = (inputs[:, 0] > 0).astype(int)
+    np.savez(clean := tmp_path / "clean.npz", x=inputs, y=labels)
+    table, inputs[labels.argmax(), 0] = columns(inputs.copy(), labels), 1e12
+    np.savez(wild := tmp_path / "wild.npz", x=inputs, y=labels)
+    for data, test in ((columns(inputs, labels), table), (wild, clean)):
+        train_mlp(data, mlp := out(), hidden_dims=[8], steps=60, learning_rate=0.03)
+        train_regression(data, linear := out())
+        assert min(evaluate_table(model, test)["accuracy"] for model in (mlp, linear)) > 0.95
+
+
+def test_least_squares_with_one_huge_value(fit):
+    inputs, signal, _ = problem(0)
+    inputs[0, 1] = 1e12
+    np.testing.assert_allclose(weights_of(fit(inputs, signal)), least_squares(inputs, signal), 1e-8)
 
 
 def test_the_synthetic_problem(run_json, out):

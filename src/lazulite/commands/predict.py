@@ -1,6 +1,5 @@
 """`lazulite predict`."""
 
-import sys
 from typing import Any
 
 import click
@@ -46,6 +45,5 @@ def predict(threads: int | None, device: str, as_json: bool, **flags: Any) -> No
     if as_json:
         print_json({name: value for name, value in vars(result).items() if value is not None})
     elif flags["out"] is None:
-        # A pipe gets bytes, so that no locale changes an id. A terminal's text is made safe.
-        text = result.to_csv()
-        click.echo(text if sys.stdout.isatty() else text.encode(), nl=False)
+        # As bytes, so that no locale changes an id.
+        click.echo(result.to_csv().encode(), nl=False)

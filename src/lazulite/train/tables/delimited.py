@@ -123,11 +123,12 @@ def _find_header(sample: Sequence[Row], names: Sequence[str]) -> tuple[int, set[
     }
     used = sum(any(cells) for cells in zip(*body, strict=True))
 
-    if wanted := set(map(name_key, names)):
-        for at, row in enumerate(sample):
-            # A title may be the name of the only column wanted.
-            if wanted <= set(map(name_key, row.cells)) and (len(wanted) > 1 or used == 1):
-                return at, numeric
+    wanted = set(map(name_key, names))
+    naming = [
+        at for at, row in enumerate(sample) if wanted and wanted <= set(map(name_key, row.cells))
+    ]
+    if naming:  # A title may be the name of the only column wanted.
+        return max(naming, key=lambda at: _named(sample[at].cells)), numeric
 
     def filled(at: int) -> int:
         return sum(not is_missing(cell) for cell in sample[at].cells)
@@ -141,12 +142,14 @@ def _find_header(sample: Sequence[Row], names: Sequence[str]) -> tuple[int, set[
         first = next((at for at in wide if is_data(sample[at].cells)), 0)
         if above := [at for at in wide if at < first]:
             return max(above, key=filled), numeric
-    return next((at for at in range(len(sample)) if _spans(sample[at].cells, used)), 0), numeric
+    return next(
+        (at for at in range(len(sample)) if _named(sample[at].cells) > used / 2), 0
+    ), numeric
 
 
-def _spans(cells: list[str], used: int) -> bool:
+def _named(cells: list[str]) -> int:
     # pandas and R leave the column of row labels without a name.
-    return sum(map(bool, cells)) + (not cells[0]) > used / 2
+    return sum(map(bool, cells)) + (not cells[0])
 
 
 def _has_row_names(header: Row, body: Sequence[Row]) -> bool:

@@ -134,13 +134,22 @@ def _plain(table: Table, column: Column) -> Numbers | None:
         if pointed and not any(map(_POINT.fullmatch, column.texts[:SAMPLE])):
             return None
     try:
-        values = array("d", [math.nan if is_unmeasured(t) else float(t) for t in column.texts])
+        values = array("d", map(_float, column.texts))
     except ValueError:
         return None
-    if any(abs(value) > _LARGEST for value in values):
+    if any(map(_LARGEST.__lt__, map(abs, values))):
         return None
     mark = "." if pointed else table.notation.decimal
     return Numbers(values, "", NumberStyle(mark, grouped=False, whole=not pointed))
+
+
+def _float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        if is_unmeasured(text):
+            return math.nan
+        raise
 
 
 def _read(table: Table, column: Column, remedy: str, habit: NumberHabit | None) -> Numbers:

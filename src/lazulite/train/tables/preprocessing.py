@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import lazulite.core as mx
 from lazulite.formats import Settings
 from lazulite.train.tables.cells import kind_of
+from lazulite.train.tables.dates import read_dates
 from lazulite.train.tables.encodings import (
     MOST_CLASSES,
     Category,
@@ -33,7 +34,6 @@ from lazulite.train.tables.table import (
     Table,
     counted,
     fold,
-    is_unmeasured,
     listing,
     quoted,
 )
@@ -332,10 +332,11 @@ def _fit_input(
     if kind in ("text", "code"):
         return _fit_category(column, rows, as_text, needs, version)
 
-    absent = column.spread(list(map(is_unmeasured, column.texts)), mx.int32)
-    if (missing := int(absent[indices].sum())) == len(rows):
-        return None, "dropped: empty"
     remedy = "Correct it, or name the column in --categorical or --ignore."
+    values = (read_numbers if kind == "number" else read_dates)(table, column, remedy)[0]
+    missing = int(mx.isnan(column.spread(values, mx.float64))[indices].sum())
+    if missing == len(rows):
+        return None, "dropped: empty"
     encoding = (Number if kind == "number" else Date).fit(table, column, indices, remedy, needs)
     if not encoding.scale:
         return None, "dropped: constant"

@@ -31,7 +31,7 @@ _CAPTION_COLUMNS = 3
 def captions(table: Table) -> frozenset[str]:
     """The cells of the first columns that may name such a row."""
     columns = table.columns[:_CAPTION_COLUMNS]
-    return frozenset(text for column in columns for text in column.texts if is_caption(text))
+    return frozenset(column.texts[code] for column in columns for code in _caption_codes(column))
 
 
 def summary_rows(table: Table) -> list[int]:
@@ -77,16 +77,23 @@ def _caption(text: str) -> str:
 
 def is_caption(text: str) -> bool:
     """Whether a cell may name such a row."""
-    if len(text) > 64 or not (text[:1].isalpha() or text[-1:].isalpha()):
-        return False
-    return bool(_CAPTION.fullmatch(_caption(text)))
+    return 0 < len(text) <= 64 and bool(_CAPTION.fullmatch(_caption(text) or "."))
+
+
+def _caption_codes(column: Column) -> set[int]:
+    # Most cells of a large table are numbers, which begin and end with no letter.
+    return {
+        code
+        for code, text in enumerate(column.texts)
+        if (text[:1].isalpha() or text[-1:].isalpha()) and is_caption(text)
+    }
 
 
 def _captioned(table: Table) -> dict[int, str]:
     """The rows whose first cell that is not empty is a caption."""
     named: dict[int, str] = {}
     for at, column in enumerate(table.columns[:_CAPTION_COLUMNS]):
-        codes = {code for code, text in enumerate(column.texts) if is_caption(text)}
+        codes = _caption_codes(column)
         for row, code in enumerate(column.codes if codes else ()):
             if code in codes and not any(c.texts[c.codes[row]] for c in table.columns[:at]):
                 named[row] = _caption(column.texts[code])
