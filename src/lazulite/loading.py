@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import lazulite.core as mx
-from lazulite.formats.sources import Source, read_checkpoint
+from lazulite.formats.sources import Source
 from lazulite.models import Llama, build_model
-from lazulite.models.loading import float_dtype, normalized
+from lazulite.models.loading import checked, float_dtype, read_model
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
@@ -36,11 +36,11 @@ def load(
         from lazulite.formats.adapters import read_adapter
 
         adapter = read_adapter(adapter_path)
-    checkpoint = read_checkpoint(model, tokenizer)
+    checkpoint = read_model(model, tokenizer)
     if quantize is not None:
         from lazulite.convert.recipe import Recipe
 
-        checkpoint, _ = normalized(checkpoint)
+        checkpoint = checked(checkpoint)
         quantized = Recipe(dtype=dtype, preset=quantize).apply(checkpoint, progress)
         checkpoint = replace(checkpoint, tensors=dict(quantized))
     network = build_model(checkpoint, dtype)

@@ -11,7 +11,6 @@ import pytest
 from conversion import samples
 from conversion.samples import logits, relative_error
 from generation import tiny
-from generation.test_hub import hub  # noqa: F401
 
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
@@ -270,14 +269,3 @@ def test_calibration_reaches_folders_and_gguf(folder, tmp_path, run):
             relative_error(logits(path, tokens), expected) for path in (tmp_path / name, plain)
         ]
         assert errors[0] < errors[1]
-
-
-def test_a_tag_picks_one_gguf_file_of_a_repository(hub, tmp_path):  # noqa: F811
-    model = convert(tmp_path / "tiny", tmp_path / "a.gguf").path.read_bytes()
-    hub.files = {"tiny-Q4_K_M.gguf": model, "tiny-Q4_K.gguf": b"", "tiny-IQ4_K_M.gguf": b""}
-    refused = hub.generate("owner/tiny")
-    assert "owner/tiny has 3 GGUF models. Choose one" in refused.stderr
-    assert hub.generate("owner/tiny:q4_k_m").stdout == "Hello\n"
-    assert {name for name in hub.requests if name.endswith(".gguf")} == {"tiny-Q4_K_M.gguf"}
-    hub.requests.clear()
-    assert (hub.generate("owner/tiny:Q4_K_M").stdout, hub.requests) == ("Hello\n", [])

@@ -7,9 +7,15 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
+import gguf
 import pytest
 from generation import tiny
+
+import lazulite
+from lazulite.convert import convert
+from lazulite.formats.sources import locate_model
 
 COMMIT = "a" * 40
 
@@ -20,7 +26,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         path, files = self.path.partition("?")[0], self.server.files
-        name = path.rpartition("/")[2]
+        name = unquote(path).partition("/resolve/")[2].partition("/")[2]
         self.server.requests.append(name)
         status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
         if "/owner/tiny/" not in path:
@@ -33,8 +39,12 @@ class Hub(BaseHTTPRequestHandler):
         elif name in files:
             body = files[name]
             headers["ETag"] = hashlib.sha1(body).hexdigest()
+            if end := self.headers.get("Range", "").partition("-")[2]:
+                status, body = 206, body[: int(end) + 1]
+            elif self.command == "GET":
+                self.server.downloads.append(name)
         else:
-            status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+            status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
         self.send_response(status)
         for header in (headers | {"Content-Length": len(body)}).items():
             self.send_header(*header)
@@ -51,7 +61,7 @@ def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {file.name: file.read_bytes() for file in (tmp_path / "tiny").iterdir()}
     server.files |= {"pytorch_model.bin": b"unwanted", "consolidated.safetensors": b"unwanted"}
-    server.requests, server.refused = [], set()
+    server.requests, server.downloads, server.refused = [], [], set()
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -72,6 +82,30 @@ def hub(tmp_path):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def here(hub, tmp_path, monkeypatch):
+    """The same hub, for calls in this process."""
+    from huggingface_hub import constants, hf_api
+
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    hub.go_offline = lambda offline=True: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    hub.go_offline(False)
+    return hub
+
+
+def cache_as_another_program(*files):
+    from huggingface_hub import hf_hub_download
+
+    return [hf_hub_download("owner/tiny", file) for file in files]
 
 
 def test_a_download_resumes_and_then_needs_no_network(hub):
@@ -103,3 +137,114 @@ def test_a_model_that_cannot_be_had_gets_one_line(hub):
     hub.requests.clear()
     assert "Unset HF_HUB_OFFLINE" in hub.generate("owner/tiny", HF_HUB_OFFLINE="1").stderr
     assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "lacking", ["chat_template.jinja", "tokenizer_config.json", "generation_config.json"]
+)
+def test_what_a_cache_lacks_is_fetched_and_offline_is_an_error(here, lacking):
+    here.files["tokenizer_config.json"] = b'{"eos_token": "</s>"}'
+    here.files |= {"chat_template.jinja": b"own", "generation_config.json": b'{"top_k": 7}'}
+    cache_as_another_program(*here.files.keys() - {lacking})
+    for _ in ("with no listing in the cache", "with one"):
+        here.go_offline()
+        with pytest.raises(FileNotFoundError, match="Unset HF_HUB_OFFLINE"):
+            lazulite.load("owner/tiny")
+        here.go_offline(False)
+        _, tokenizer = lazulite.load("owner/tiny")
+        found = tokenizer.chat_template, tokenizer.eos_token_id, tokenizer.default_sampling.top_k
+        assert found == ("own", tiny.EOS, 7)
+        (locate_model("owner/tiny") / lacking).unlink()
+    assert here.downloads.count("model.safetensors") == 1
+
+
+def test_named_templates_are_fetched(here):
+    here.files["additional_chat_templates/tool_use.jinja"] = b"tools"
+    assert (locate_model("owner/tiny") / "additional_chat_templates/tool_use.jinja").exists()
+
+
+@pytest.mark.parametrize("evidence", ["absences", "listing"])
+def test_a_whole_cache_of_another_program_serves_offline(here, evidence, tmp_path):
+    from huggingface_hub import errors, snapshot_download
+
+    if evidence == "listing":
+        snapshot_download("owner/tiny", revision=COMMIT)
+    else:
+        with pytest.raises(errors.EntryNotFoundError):
+            cache_as_another_program("generation_config.json")
+    cache_as_another_program(*here.files)
+    here.go_offline()
+    assert lazulite.generate(*lazulite.load("owner/tiny"), "Hi") == "Hello"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "gemma3"},
+        {"rope_scaling": {"rope_type": "longrope"}},
+        {"quantization_config": {"quant_method": "awq"}},
+        {"is_causal": False},
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights(here, changes, tmp_path):
+    here.files["config.json"] = json.dumps(tiny.CONFIG | changes).encode()
+    for use in (lazulite.load, lambda name: convert(name, tmp_path / "out")):
+        with pytest.raises(ValueError, match=r"config\.json of owner/tiny.* sets"):
+            use("owner/tiny")
+    assert here.downloads == ["config.json"]
+
+
+def test_a_gguf_file_that_cannot_run_is_refused_from_its_first_bytes(here, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "other.gguf", "gemma3")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    here.files = {"other.gguf": (tmp_path / "other.gguf").read_bytes() + bytes(100_000)}
+    with pytest.raises(ValueError, match='architecture to "gemma3", but only llama'):
+        lazulite.load("owner/tiny")
+    assert here.downloads == []
+
+
+def test_a_name_means_one_gguf_file_whatever_is_cached(here, tmp_path):
+    model = convert(tmp_path / "tiny", tmp_path / "a.gguf").path.read_bytes()
+    here.files = {"tiny-Q4_K_M.gguf": model, "tiny-Q4_K.gguf": b"1", "tiny-IQ4_K_M.gguf": b"2"}
+    here.files |= {"tiny-Q8_0.gguf": b"3", "mmproj-Q4_K_M.gguf": b"4"}
+    cache_as_another_program("tiny-Q8_0.gguf")
+    here.go_offline()
+    assert locate_model("owner/tiny:q8_0").name == "tiny-Q8_0.gguf"
+    with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
+        locate_model("owner/tiny")
+
+    here.go_offline(False)
+    assert lazulite.generate(*lazulite.load("owner/tiny"), "Hi") == "Hello"
+    assert here.downloads == ["tiny-Q8_0.gguf", "tiny-Q4_K_M.gguf"]
+    here.requests.clear()
+    assert locate_model("owner/tiny") == locate_model("owner/tiny:q4_k_m")
+    assert here.requests == []
+    assert locate_model("owner/tiny:Q4_K").name == "tiny-Q4_K.gguf"
+
+
+def test_gguf_files_that_are_no_models_are_no_choices(here):
+    here.files = {"imatrix.gguf": b"1", "mmproj-F16.gguf": b"2", "sub/tiny-Q5_0.gguf": b"3"}
+    assert locate_model("owner/tiny").read_bytes() == b"3"
+
+
+def test_a_choice_that_is_not_clear_is_left_to_the_user(here):
+    here.files = {"small-Q4_K_M.gguf": b"1", "large-Q4_K_M.gguf": b"2"}
+    cache_as_another_program("small-Q4_K_M.gguf")
+    for name in ("owner/tiny", "owner/tiny:Q4_K_M"):
+        with pytest.raises(FileNotFoundError, match="has 2 GGUF models"):
+            locate_model(name)
+    assert locate_model("owner/tiny:large-Q4_K_M").read_bytes() == b"2"
+
+
+def test_a_missing_part_is_named_before_the_others_are_downloaded(here):
+    index = {"weight_map": {"a": "first.safetensors", "b": "second.safetensors"}}
+    del here.files["model.safetensors"]
+    here.files |= {"model.safetensors.index.json": json.dumps(index).encode()}
+    here.files |= {"first.safetensors": b"1"}
+    here.files |= {f"tiny-Q8_0-0000{n}-of-00003.gguf": b"2" for n in (1, 3)}
+    for name, missing in [("owner/tiny", "second"), ("owner/tiny:Q8_0", "tiny-Q8_0-00002-of")]:
+        with pytest.raises(FileNotFoundError, match=f"owner/tiny lacks {missing}"):
+            lazulite.load(name)
+    assert all(name.endswith(".json") for name in here.downloads)

@@ -13,6 +13,7 @@ from lazulite.formats import adapters, meta, runs
 from lazulite.formats.archive import take_documents
 from lazulite.formats.checkpoint import Checkpoint
 from lazulite.formats.folder_tokenizer import read_folder_tokenizer
+from lazulite.formats.generation_config import GENERATION_CONFIG, read_generation_config
 from lazulite.formats.mlx_layout import join_quantized
 from lazulite.formats.settings import read_settings
 from lazulite.formats.textfile import regular
@@ -20,7 +21,7 @@ from lazulite.formats.textfile import regular
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
-SETTINGS_FILES = (CONFIG, "generation_config.json", meta.PARAMS)
+SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, meta.PARAMS)
 SUFFIXES = (".safetensors", ".npz", ".bin", ".pth", ".pt")
 
 _ADAPTER_WEIGHTS = (adapters.WEIGHTS, adapters.PEFT_WEIGHTS)
@@ -61,7 +62,7 @@ def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
         config, generation_config, tokenizer = documents
     elif has_config or meta.has_meta_names(arrays) or not needs_config:
         config = read_settings(folder / CONFIG)
-        generation_config = read_settings(folder / "generation_config.json")
+        generation_config = read_generation_config(folder, config)
         tokenizer = read_folder_tokenizer(folder)
     else:
         raise _not_a_model(folder)

@@ -8,7 +8,7 @@ from typing import Any
 import lazulite.core as mx
 from lazulite.formats.checkpoint import Tensor
 from lazulite.formats.rotary import to_halves
-from lazulite.formats.settings import Settings
+from lazulite.formats.settings import Settings, names
 
 PARAMS = "params.json"
 
@@ -36,11 +36,18 @@ _LAYER_NAMES = {other: ours for ours, *others in _LAYER for other in others}
 _USUAL_HEAD_DIM = 128
 # LLaMA 3.2's 1B and 3B, by width and depth, stretch RoPE further than params.json says.
 _ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0}
+_KNOWN = names("""
+    _* *_version model_type dim hidden_dim head_dim n_layers n_heads n_kv_heads vocab_size norm_eps
+    rope_theta rope_traditional use_scaled_rope rope_scaling_factor rope_high_freq_factor
+    sliding_window max_seq_len max_position_embeddings tied_embeddings
+    multiple_of ffn_dim_multiplier max_batch_size dropout vision_max_num_chunks
+""")
+_OFF = {"use_qk_norm": False, "vision_chunk_size": -1, "vision_num_cross_attention_layers": -1}
 
 
-def has_meta_names(names: Container[str]) -> bool:
+def has_meta_names(tensors: Container[str]) -> bool:
     """Whether the tensors are named as by Meta or the tutorial."""
-    return "tok_embeddings.weight" in names or "embedding.weight" in names
+    return "tok_embeddings.weight" in tensors or "embedding.weight" in tensors
 
 
 def join_shards(shards: dict[Path, dict[str, mx.array]]) -> dict[str, mx.array]:
@@ -72,10 +79,10 @@ def from_meta(tensors: dict[str, Tensor], params: Settings) -> tuple[Settings, d
     heads = config.integer("num_attention_heads")
     head_dim = config.integer("head_dim", config.integer("hidden_size") // heads)
     values = {name: value for name, value in config.values.items() if name != "rope_traditional"}
-    return (
-        Settings(config.origin, values),
-        {name: to_halves(name, tensor, head_dim) for name, tensor in renamed.items()},
-    )
+    # MLX's example turns this off for the models that it takes from Hugging Face.
+    if params.flag("rope_traditional", True):
+        renamed = {name: to_halves(name, tensor, head_dim) for name, tensor in renamed.items()}
+    return Settings(config.origin, values), renamed
 
 
 def _renamed(name: str) -> str:
@@ -93,6 +100,7 @@ def _config(params: Settings, tensors: dict[str, Tensor]) -> Settings:
             raise ValueError(f"The weights for {params.origin} lack the matrix {name}.")
         return tensors[name].shape
 
+    params.refuse_unknown(_KNOWN, _OFF)
     vocabulary, width = shape(_EMBEDDING)
     queries, keys = (shape(f"model.layers.0.self_attn.{x}_proj.weight")[0] for x in "qk")
     if params.integer("dim", width) != width:
@@ -109,6 +117,7 @@ def _config(params: Settings, tensors: dict[str, Tensor]) -> Settings:
         )
     head_dim = queries // heads
     layers = params.integer("n_layers", sum(n.endswith("q_proj.weight") for n in tensors))
+    context = params.integer("max_position_embeddings", _usual_context(params))
     config: dict[str, Any] = {
         "model_type": "llama",
         "vocab_size": vocabulary,
@@ -120,7 +129,7 @@ def _config(params: Settings, tensors: dict[str, Tensor]) -> Settings:
         "head_dim": head_dim,
         "rms_norm_eps": params.number("norm_eps", 1e-5),
         "rope_theta": params.number("rope_theta", 10_000.0),
-        "max_position_embeddings": params.integer("max_seq_len", _usual_context(params)),
+        "max_position_embeddings": params.integer("max_seq_len", context),
     }
     if params.flag("use_scaled_rope", False):
         factor = params.number("rope_scaling_factor", _ROPE_FACTORS.get((width, layers), 8.0))

@@ -17,12 +17,9 @@ def join_quantized(
 ) -> tuple[Settings, dict[str, Tensor]]:
     """The config without its quantization entry, and the tensors with each triple as one."""
     tensors: dict[str, Tensor] = dict(arrays)
-    key = next((key for key in _KEYS if config.get(key)), None)
-    if key is None:
+    entry = quantization_of(config)
+    if entry is None:
         return config, tensors
-    entry = config.section(key)
-    if "quant_method" in entry or "bits" not in entry:
-        raise config.error(key, "only MLX's affine quantization is supported")
     for layer in [name.removesuffix(".scales") for name in arrays if name.endswith(".scales")]:
         own = entry.section(layer) if isinstance(entry.get(layer), dict) else entry
         tensors[f"{layer}.weight"] = _matrix(arrays, layer, own, entry)
@@ -31,11 +28,27 @@ def join_quantized(
     return Settings(config.origin, values), tensors
 
 
+def quantization_of(config: Settings) -> Settings | None:
+    """The entry of config.json that describes quantized matrices, if they are of MLX's kind."""
+    key = next((key for key in _KEYS if config.get(key)), None)
+    if key is None:
+        return None
+    entry = config.section(key)
+    if "quant_method" in entry or "bits" not in entry:
+        raise config.error(key, "only MLX's affine quantization is supported")
+    _require_affine(entry)
+    return entry
+
+
+def _require_affine(entry: Settings) -> None:
+    if entry.text("mode", "affine") != "affine":
+        raise entry.error("mode", "only affine quantization is supported")
+
+
 def _matrix(
     arrays: Mapping[str, mx.array], layer: str, own: Settings, common: Settings
 ) -> Quantized:
-    if own.text("mode", "affine") != "affine":
-        raise own.error("mode", "only affine quantization is supported")
+    _require_affine(own)
     bits = own.integer("bits", common.integer("bits"))
     group_size = own.integer("group_size", common.integer("group_size", 64))
     for name, value, allowed in (("bits", bits, BITS), ("group_size", group_size, GROUP_SIZES)):

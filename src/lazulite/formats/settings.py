@@ -1,8 +1,9 @@
 """A model's settings, such as those of config.json, checked as they are asked for."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,25 @@ class Settings:
             raise self.error(name, "it must be an object")
         return Settings(f"{self.origin} ({name})", values)
 
+    def refuse_unknown(
+        self,
+        known: Collection[str],
+        off: Mapping[str, object],
+        reason: str = "that setting is not supported. If it changes nothing, remove it",
+    ) -> None:
+        """Raise for any setting that is not `known`, unless it is empty or has its value in `off`.
+
+        A `*` in a known name stands for any text.
+        """
+        for name, value in self.values.items():
+            if name in known or value in (None, [], {}, off.get(name)):
+                continue
+            if any(fnmatchcase(name, pattern) for pattern in known if "*" in pattern):
+                continue
+            if name in off:
+                reason = f"only {json.dumps(off[name])} is supported"
+            raise self.error(name, reason)
+
     def error(self, name: str, reason: str) -> ValueError:
         """An error that reads "FILE sets NAME to VALUE, but `reason`."."""
         value = json.dumps(self.get(name), ensure_ascii=False)
@@ -80,6 +100,11 @@ class Settings:
         if name not in self and default is None:
             raise ValueError(f"{self.origin} lacks the setting {name}.")
         return self.get(name, default)
+
+
+def names(text: str) -> frozenset[str]:
+    """The names of settings in a text that lists them."""
+    return frozenset(text.split())
 
 
 def read_settings(path: Path) -> Settings:

@@ -8,6 +8,7 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings
 from lazulite.models.cache import KVCache
+from lazulite.models.known_settings import refuse_unknown_settings
 from lazulite.models.rope import Rope
 
 
@@ -17,6 +18,9 @@ class LlamaConfig:
 
     LLaMA's relatives add biases to queries, keys and values (Qwen 2), normalize each head's queries
     and keys (Qwen 3), or have a layer see only the last `sliding_windows[layer]` positions.
+
+    `stored_traditional` says that the model's file has queries and keys in the order of MLX's
+    `rope_traditional`. They were reordered as they loaded.
     """
 
     vocab_size: int
@@ -34,10 +38,12 @@ class LlamaConfig:
     qkv_bias: bool = False
     qk_norm: bool = False
     sliding_windows: tuple[int, ...] = ()
+    stored_traditional: bool = False
 
     @classmethod
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json, refusing any setting that would make this the wrong model for it."""
+        refuse_unknown_settings(config)
         family = config.text("model_type", "llama")
         hidden_size = config.integer("hidden_size", most=2**16)
         heads = config.integer("num_attention_heads", most=hidden_size)
@@ -73,23 +79,28 @@ class LlamaConfig:
 
 def _sliding_windows(config: Settings, family: str, layers: int, context: int) -> tuple[int, ...]:
     """Each layer's window, with 0 for none; or nothing, if no layer has one."""
+    is_qwen, first = family.startswith("qwen"), 0
+    if is_qwen and config.get("max_window_layers") != 0:
+        first = config.integer("max_window_layers", 28)
+    full, sliding = "full_attention", "sliding_attention"
+    kinds = config.get("layer_types", [full if n < first else sliding for n in range(layers)])
+    if not isinstance(kinds, list) or any(kind not in (full, sliding) for kind in kinds):
+        raise config.error("layer_types", f"only {full} and {sliding} are supported")
+
+    if is_qwen and not config.flag("use_sliding_window", False):
+        if sliding in config.get("layer_types", ()):
+            raise config.error("layer_types", "use_sliding_window is not true")
+        return ()
     # Mistral's window is turned off by a null, and not by leaving it out.
     unstated = 4096 if family != "llama" and "sliding_window" not in config.values else context
-    if family.startswith("qwen") and not config.flag("use_sliding_window", False):
-        return ()
     window = config.integer("sliding_window", unstated)
     if window >= context:
         return ()
     if family == "llama":
         raise config.error("sliding_window", "LLaMA attends to its whole context")
-    first = 0
-    if family.startswith("qwen") and config.get("max_window_layers") != 0:
-        first = config.integer("max_window_layers", 28)
-    full, sliding = "full_attention", "sliding_attention"
-    kinds = config.get("layer_types", [full if n < first else sliding for n in range(layers)])
-    if not isinstance(kinds, list) or kinds.count(full) + kinds.count(sliding) != layers:
-        raise config.error("layer_types", f"each of the {layers} layers needs {full} or {sliding}")
-    return tuple(window if kind == sliding else 0 for kind in kinds[:layers])
+    if len(kinds) != layers:
+        raise config.error("layer_types", f"the model has {layers} layers")
+    return tuple(window if kind == sliding else 0 for kind in kinds)
 
 
 class Attention(nn.Module):

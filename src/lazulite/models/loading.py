@@ -7,7 +7,9 @@ from dataclasses import replace
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Checkpoint, Quantized, Settings, Tensor
-from lazulite.formats.rotary import to_halves
+from lazulite.formats.mlx_layout import quantization_of
+from lazulite.formats.rotary import to_halves, to_neighbours
+from lazulite.formats.sources import Source, read_checkpoint
 from lazulite.models.llama import Llama, LlamaConfig
 from lazulite.nn.layers.quantized import with_packed_weight
 from lazulite.utils import tree_flatten, tree_unflatten
@@ -18,13 +20,19 @@ _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
 
+def read_model(source: Source, tokenizer: Source | None = None) -> Checkpoint:
+    """`read_checkpoint`, which downloads no weights for a model that could not be built."""
+    return read_checkpoint(source, tokenizer, check_config=_parsed)
+
+
 def build_model(checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None) -> Llama:
     """The checkpoint's model, computing in `dtype` or else in the type of most of its weights.
 
     Weights that already have that type stay mapped from their files, and quantized ones stay so.
     """
     dtype = float_dtype(dtype)
-    checkpoint, _, model = _checked(checkpoint)
+    checkpoint, model = _checked(checkpoint)
+    checkpoint = _in_halves(checkpoint, model.config)
     dtype = dtype or prevailing_dtype(checkpoint.tensors)
     layers = dict(model.named_modules())
     arrays, packed = [], []
@@ -46,19 +54,27 @@ def build_model(checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None) -> 
     return model
 
 
+def checked(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with just its model's tensors, checked and in order."""
+    return _checked(checkpoint)[0]
+
+
 def normalized(checkpoint: Checkpoint) -> tuple[Checkpoint, LlamaConfig]:
-    """The checkpoint with just its model's tensors, checked and in order, and its parsed config."""
-    return _checked(checkpoint)[:2]
+    """A `checked` checkpoint that needs no `rope_traditional`, and its parsed config."""
+    checkpoint, model = _checked(checkpoint)
+    return _in_halves(checkpoint, model.config), model.config
 
 
 def model_tensors(model: Llama) -> dict[str, Tensor]:
-    """A model's parameters as a checkpoint holds them."""
+    """A model's parameters as the checkpoint that it came from holds them."""
     tensors: dict[str, Tensor] = dict(tree_flatten(model.parameters()))
     for path, layer in model.named_modules():
         if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
             parts = layer.weight, layer.scales, layer.biases
             tensors[f"{path}.weight"] = Quantized(*parts, layer.group_size, layer.bits)
             del tensors[f"{path}.scales"], tensors[f"{path}.biases"]
+    if model.config.stored_traditional:
+        return {name: to_neighbours(name, t, model.config.head_dim) for name, t in tensors.items()}
     return tensors
 
 
@@ -81,35 +97,60 @@ def prevailing_dtype(tensors: Mapping[str, Tensor]) -> mx.Dtype:
     return sizes.most_common(1)[0][0] or norm.dtype
 
 
-def _checked(checkpoint: Checkpoint) -> tuple[Checkpoint, LlamaConfig, Llama]:
-    """`normalized`'s results, and the model, whose own weights are never computed."""
+def _checked(checkpoint: Checkpoint) -> tuple[Checkpoint, Llama]:
+    """`checked`'s result, and the model, whose own weights are never computed."""
     settings = checkpoint.config
+    config = _parsed(settings)
+    # Older files keep RoPE's frequencies, which follow from the settings.
+    tensors = {name: t for name, t in checkpoint.tensors.items() if not name.endswith(".inv_freq")}
+    tied = settings.flag("tie_word_embeddings", _HEAD not in tensors)
+    if tied and _HEAD in tensors:
+        # Writers keep a shared tensor under either of its names, or under both. As in
+        # transformers, two that differ are both used.
+        tied = _EMBEDDING not in tensors or _are_equal(tensors[_EMBEDDING], tensors[_HEAD])
+        checkpoint.release()
+        if tied:
+            tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+
+    model = Llama(replace(config, tie_word_embeddings=tied))
+    expected = dict(tree_flatten(model.parameters()))
+    _check_tensors(expected, tensors, checkpoint)
+    settings = replace(settings, values={**settings.values, "tie_word_embeddings": tied})
+    return replace(checkpoint, config=settings, tensors={n: tensors[n] for n in expected}), model
+
+
+def _in_halves(checkpoint: Checkpoint, config: LlamaConfig) -> Checkpoint:
+    tensors = checkpoint.tensors
+    if config.stored_traditional:
+        tensors = {name: to_halves(name, t, config.head_dim) for name, t in tensors.items()}
+    return replace(checkpoint, config=_untraditional(checkpoint.config), tensors=tensors)
+
+
+def _parsed(settings: Settings) -> LlamaConfig:
     if settings.text("model_type") in ("mlp", "regression"):
         raise settings.error("model_type", "that is no language model. Use `lazulite predict`")
     if settings.text("model_type") not in _MODEL_TYPES:
         raise settings.error("model_type", f"only {', '.join(_MODEL_TYPES)} are supported")
     if settings.get("architectures") and "ForCausalLM" not in str(settings.get("architectures")):
         raise settings.error("architectures", "only causal language models generate text")
+    quantization_of(settings)
+    # Only mlx-lm knows this setting, and its Qwen 3 does not.
+    traditional = settings.flag("rope_traditional", False) and settings.get("model_type") != "qwen3"
+    config = LlamaConfig.from_settings(_untraditional(settings))
+    return replace(config, stored_traditional=traditional)
 
-    # Older files keep RoPE's frequencies, which follow from the settings.
-    tensors = {name: t for name, t in checkpoint.tensors.items() if not name.endswith(".inv_freq")}
-    tied = settings.flag("tie_word_embeddings", _HEAD not in tensors)
-    if tied and _HEAD in tensors:
-        # Writers keep a shared tensor under either of its names, or under both.
-        tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
-    values = {**settings.values, "tie_word_embeddings": tied}
-    # Only MLX knows this setting, so the rows are put in the order that needs none.
-    values.pop("rope_traditional", None)
-    config = LlamaConfig.from_settings(Settings(settings.origin, values))
-    if settings.flag("rope_traditional", False):
-        tensors = {name: to_halves(name, t, config.head_dim) for name, t in tensors.items()}
 
-    model = Llama(config)
-    expected = dict(tree_flatten(model.parameters()))
-    _check_tensors(expected, tensors, checkpoint)
-    ordered = {name: tensors[name] for name in expected}
-    checked = replace(checkpoint, config=Settings(settings.origin, values), tensors=ordered)
-    return checked, config, model
+def _untraditional(settings: Settings) -> Settings:
+    values = {name: value for name, value in settings.values.items() if name != "rope_traditional"}
+    return replace(settings, values=values)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if isinstance(first, Quantized) and isinstance(second, Quantized):
+        return all(map(_are_equal, first.parts, second.parts))
+    if isinstance(first, Quantized) or isinstance(second, Quantized):
+        return False
+    return bool(mx.array_equal(first, second))
 
 
 def _check_tensors(

@@ -9,14 +9,16 @@ import lazulite.core as mx
 from lazulite.formats import Settings
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-_STRETCHED = {"factor", "original_max_position_embeddings"}
-_YARN = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
+_ORIGINAL = "original_max_position_embeddings"
+_STRETCHED = {"factor", _ORIGINAL}
+_YARN = {"beta_fast", "beta_slow", "truncate", "finetuned"}
+_MAGNITUDE = {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"}
 _SETTINGS = {
     "default": _COMMON,
     "linear": _COMMON | _STRETCHED,
     "dynamic": _COMMON | _STRETCHED,
     "llama3": _COMMON | _STRETCHED | {"low_freq_factor", "high_freq_factor"},
-    "yarn": _COMMON | _STRETCHED | _YARN | {"finetuned"},
+    "yarn": _COMMON | _STRETCHED | _YARN | _MAGNITUDE,
 }
 
 
@@ -36,12 +38,9 @@ class Rope:
     def from_settings(cls, config: Settings, head_dim: int) -> Self:
         """The embedding that a model's config.json describes."""
         scaling, kind, theta = cls.parameters(config)
-        context = config.integer(
-            "max_position_embeddings", config.integer("max_sequence_length", 2048)
-        )
         rope = cls(
             tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2)),
-            context,
+            _stated_context(config),
             config.flag("rope_traditional", False),
         )
         if kind == "linear":
@@ -55,13 +54,22 @@ class Rope:
 
     @staticmethod
     def parameters(config: Settings) -> tuple[Settings, str, float]:
-        """The section of config.json that describes the scaling, its kind, and theta."""
+        """The settings of the scaling, as transformers spells them, its kind, and theta."""
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         scaling = config.section(key)
         theta = config.section("rope_parameters").number(
             "rope_theta", config.number("rope_theta", 10_000.0)
         )
-        return scaling, _checked_kind(config, scaling), scaling.number("rope_theta", theta)
+        kind = _checked_kind(config, scaling)
+        if kind in ("llama3", "yarn"):
+            context = _stated_context(config)
+            # As in transformers, a value at the top level wins.
+            original = config.integer(_ORIGINAL, scaling.integer(_ORIGINAL, context))
+            scaling = replace(scaling, values={**scaling.values, _ORIGINAL: original})
+        if "attn_factor" in scaling:
+            magnitude = _magnitude(scaling, scaling.number("factor", context / original))
+            scaling = replace(scaling, values={**scaling.values, "attention_factor": magnitude})
+        return scaling, kind, scaling.number("rope_theta", theta)
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """Rotate `x` (batch, heads, length, head_dim), whose first position is `offset`."""
@@ -89,7 +97,7 @@ class Rope:
 
     def _llama3(self, scaling: Settings) -> Self:
         """Pairs that turned few times in the original context slow down, and the others stay."""
-        original = scaling.integer("original_max_position_embeddings", self.context_length)
+        original = scaling.integer(_ORIGINAL)
         low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
         if high <= low:
             raise scaling.error("high_freq_factor", "it must be above low_freq_factor")
@@ -100,15 +108,12 @@ class Rope:
         """Like LLaMA 3's, but the blend is linear in the pair's index, and scores are sharpened."""
         if theta <= 1:
             raise ValueError(f"{scaling.origin} asks for YaRN, which needs a rope_theta above 1.")
-        original = scaling.integer("original_max_position_embeddings", self.context_length)
+        original = scaling.integer(_ORIGINAL)
         factor = scaling.number("factor", self.context_length / original)
         pairs = len(self.frequencies)
 
         def pair_with(turns: float) -> float:
             return pairs * math.log(original / (turns * math.tau), theta)
-
-        def gain(strength: float) -> float:
-            return 1 + 0.1 * strength * math.log(max(factor, 1))
 
         first = pair_with(scaling.number("beta_fast", 32))
         last = pair_with(scaling.number("beta_slow", 1))
@@ -117,15 +122,31 @@ class Rope:
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         shares = [(pair - first) / (last - first or 0.001) for pair in range(pairs)]
 
-        magnitude = gain(1)
-        if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-            magnitude = gain(scaling.number("mscale")) / gain(scaling.number("mscale_all_dim"))
         return replace(
             self._slowed(shares, factor),
             context_length=max(self.context_length, int(factor * original)),
-            # It lengthens queries and keys alike.
-            score_scale=scaling.number("attention_factor", magnitude) ** 2,
+            score_scale=_magnitude(scaling, factor) ** 2,
         )
+
+
+def _stated_context(config: Settings) -> int:
+    return config.integer("max_position_embeddings", config.integer("max_sequence_length", 2048))
+
+
+def _magnitude(scaling: Settings, factor: float) -> float:
+    """What YaRN multiplies queries and keys by.
+
+    transformers' `attention_factor` is that number itself. `attn_factor`, of YaRN's own code and
+    of vLLM, multiplies the usual one.
+    """
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    usual = gain(1)
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        usual = gain(scaling.number("mscale")) / gain(scaling.number("mscale_all_dim"))
+    return scaling.number("attention_factor", usual * scaling.number("attn_factor", 1))
 
 
 def _checked_kind(config: Settings, scaling: Settings) -> str:
