@@ -55,7 +55,7 @@ def test_a_seed_repeats_and_leaves_the_global_generator_alone(loaded):
 def test_arguments_override_the_models_defaults(loaded, folder):
     tiny.write_json(folder / "generation_config.json", {"do_sample": True, "temperature": 2.0})
     warm = lazulite.load(folder)
-    assert tokens_of(warm, "Hi", seed=1) == tokens_of(loaded, "Hi", seed=1, temp=2.0)
+    assert tokens_of(warm, "Hi", seed=1) == tokens_of(loaded, "Hi", seed=1, temp=2.0, top_k=50)
     assert tokens_of(warm, "Hi", temp=0) == tokens_of(loaded, "Hi") != tokens_of(warm, "Hi", seed=1)
 
 

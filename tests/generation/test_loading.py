@@ -179,8 +179,9 @@ def test_the_tokenizer_may_come_from_elsewhere(folder, tmp_path):
     ("settings", "expected"),
     [
         ({}, Sampling()),
-        ({"do_sample": True}, Sampling(temp=1.0)),
-        ({"do_sample": True, "temperature": 0.6, "top_p": 0.9}, Sampling(temp=0.6, top_p=0.9)),
+        ({"do_sample": True}, Sampling(temp=1.0, top_k=50)),
+        ({"do_sample": True, "top_k": 0}, Sampling(temp=1.0)),
+        ({"do_sample": True, "temperature": 0.6, "top_p": 0.9}, Sampling(1.0, 0.6, 50, 0.9)),
         ({"temperature": 0.7, "top_k": 20.0, "min_p": None}, Sampling(temp=0.7, top_k=20)),
         ({"do_sample": False, "temperature": 0.7, "repetition_penalty": 1.1}, Sampling(1.1)),
     ],

@@ -142,12 +142,15 @@ def _answer_many(request: Request, path: str, batch_size: int, as_json: bool) ->
 def _tokens(
     request: Request, tokenizer: Tokenizer, opening: list[Message], prompt: str | list[Message]
 ) -> list[int]:
+    from lazulite.text.messages import variables_of
+
     if isinstance(prompt, str):
         templated = request.needs_template or tokenizer.chat_template is not None
         if request.ignore_chat_template or not templated:
-            return tokenizer.encode(prompt)
+            return tokenizer.encode_prompt(prompt)
         prompt = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template([*opening, *prompt], **request.chat_template_config)
+    variables = variables_of(opening) | variables_of(prompt) | request.chat_template_config
+    return tokenizer.apply_chat_template([*opening, *prompt], **variables)
 
 
 def _fields(pieces: Sequence[Piece]) -> dict[str, Any]:

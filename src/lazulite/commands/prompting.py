@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from lazulite.text import Piece, Tokenizer
     from lazulite.text.generation import Options
     from lazulite.text.messages import Message
+
+_USUAL_MAX_TOKENS = 512
 
 
 class Text(click.types.StringParamType):
@@ -62,7 +64,9 @@ def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dic
     return variables
 
 
-def _token_limit(_: click.Context, __: click.Parameter, limit: int) -> int:
+def _token_limit(context: click.Context, _: click.Parameter, limit: int) -> int | None:
+    if context.get_parameter_source("max_tokens") is click.core.ParameterSource.DEFAULT:
+        return None
     if limit < 1 and limit != -1:
         raise click.BadParameter(f"{limit} is neither 1 or more, nor -1 for no limit.")
     return limit
@@ -100,7 +104,7 @@ prompting_options = options(
     click.option(
         "--max-tokens",
         "-m",
-        default=512,
+        default=_USUAL_MAX_TOKENS,
         metavar="N",
         callback=_token_limit,
         help="The most tokens in a reply; -1 for no limit but the context.",
@@ -144,7 +148,7 @@ prompting_options = options(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """The values of `model_option` and `prompting_options`."""
 
@@ -153,7 +157,7 @@ class Request:
     system_prompt: str | None
     chat_template_config: dict[str, Any]
     ignore_chat_template: bool
-    max_tokens: int
+    max_tokens: int | None
     temp: float | None
     top_p: float | None
     top_k: int | None
@@ -169,6 +173,7 @@ class Request:
     adapter_path: str | None
     threads: int | None
     device: str
+    _context_length: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         if self.ignore_chat_template and self.needs_template:
@@ -185,8 +190,7 @@ class Request:
     @property
     def options(self) -> Options:
         """The keywords for `stream_generate`."""
-        return {
-            "max_tokens": self.max_tokens,
+        options: Options = {
             "temp": self.temp,
             "top_p": self.top_p,
             "top_k": self.top_k,
@@ -196,6 +200,9 @@ class Request:
             "stop": self.stop,
             "ignore_eos": self.ignore_eos,
         }
+        if self.max_tokens is not None:
+            options["max_tokens"] = self.max_tokens
+        return options
 
     def opening_messages(self) -> list[Message]:
         """The conversation that `--system-prompt` and `--messages` give."""
@@ -212,7 +219,8 @@ class Request:
             raise click.UsageError(
                 f"{self.messages} has a system message already. Leave out --system-prompt."
             )
-        return [{"role": "system", "content": self.system_prompt}, *messages]
+        messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return messages
 
     def load(self) -> tuple[Llama, Tokenizer]:
         """The model and the tokenizer, on the chosen hardware."""
@@ -231,6 +239,7 @@ class Request:
                 adapter_path=self.adapter_path,
                 progress=progress,
             )
+        self._context_length = model.context_length
         filtered = any(value is not None for value in (self.top_p, self.top_k, self.min_p))
         if filtered and self.temp is None and tokenizer.default_sampling.temp == 0:
             note("--top-p, --top-k and --min-p change nothing at temperature 0. Add --temp.")
@@ -240,11 +249,13 @@ class Request:
         """Say so if the reply was cut off."""
         if last.finish_reason != "length":
             return
-        if last.generation_tokens == self.max_tokens:
-            note(f"Stopped at --max-tokens {self.max_tokens}.")
+        count = last.generation_tokens
+        if count == (self.max_tokens or _USUAL_MAX_TOKENS):
+            note(f"Stopped at --max-tokens {count}.")
+        elif last.prompt_tokens + count == self._context_length:
+            note(f"Stopped at the end of the model's context, {self._context_length} tokens.")
         else:
-            length = last.prompt_tokens + last.generation_tokens
-            note(f"Stopped at the end of the model's context, {length} tokens.")
+            note(f"Stopped at the model's own limit, {count} tokens. --max-tokens overrides it.")
 
 
 def read_stdin() -> str:

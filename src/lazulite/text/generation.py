@@ -6,9 +6,9 @@ from typing import Unpack
 from lazulite import _native
 from lazulite.models import Llama
 from lazulite.text.decoding import CHUNK, Step, read
+from lazulite.text.reply import USUAL_MAX_TOKENS, Prompt, Reply, prompt_tokens
 from lazulite.text.reply import Options as Options
 from lazulite.text.reply import Piece as Piece
-from lazulite.text.reply import Prompt, Reply, prompt_tokens
 from lazulite.text.tokenizer import Tokenizer
 
 # Most replies end long before `max_tokens`, so room for more than this is made when it is needed.
@@ -58,7 +58,7 @@ def stream_generate(
     tokenizer: Tokenizer,
     prompt: Prompt,
     *,
-    max_tokens: int | None = 512,
+    max_tokens: int | None = USUAL_MAX_TOKENS,
     temp: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
@@ -76,6 +76,7 @@ def stream_generate(
         tokenizer: Its tokenizer.
         prompt: Text to continue, token ids, or messages for the chat template.
         max_tokens: The most tokens to generate. None, or -1, goes on until the context is full.
+            Left out, it is lower if the model's generation_config.json says so.
         temp, top_p, top_k, min_p, repetition_penalty: See `Sampling`. Those left out come from
             the model's generation_config.json; without one, the best token is taken.
         seed: Makes sampling repeatable.

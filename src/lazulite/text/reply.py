@@ -8,12 +8,19 @@ from typing import Any, Literal, TypeAlias, TypedDict, cast
 
 import lazulite.core as mx
 from lazulite.models import Llama
-from lazulite.text.messages import Message
+from lazulite.text.messages import Message, variables_of
 from lazulite.text.sampling import Sampler
 from lazulite.text.stopping import StopStrings
 from lazulite.text.tokenizer import Detokenizer, Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | mx.array
+
+
+class _Usual(int):
+    """A number that the caller did not choose, so that the model's own may lower it."""
+
+
+USUAL_MAX_TOKENS = _Usual(512)
 
 
 class Options(TypedDict, total=False):
@@ -66,7 +73,7 @@ class Reply:
         context_length: int,
         index: int = 0,
         *,
-        max_tokens: int | None = 512,
+        max_tokens: int | None = USUAL_MAX_TOKENS,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
@@ -75,6 +82,9 @@ class Reply:
         self.prompt = prompt
         self.ended = False
         self.limit = context_length - len(prompt)
+        rules = tokenizer.default_sampling.rules
+        if isinstance(max_tokens, _Usual):
+            max_tokens = rules.longest_reply(len(prompt), max_tokens)
         if max_tokens is not None and max_tokens != -1:
             if not isinstance(max_tokens, Integral) or max_tokens < 1:
                 raise ValueError(f"max_tokens must be 1 or more, or None, not {max_tokens!r}.")
@@ -83,10 +93,11 @@ class Reply:
         if unknown := sampling.keys() - Options.__optional_keys__:
             raise TypeError(f"There is no generation option named {min(unknown)!r}.")
         chosen = {name: value for name, value in sampling.items() if value is not None}
-        self._sampler = Sampler(replace(tokenizer.default_sampling, **chosen), prompt, seed, index)
+        settings = replace(tokenizer.default_sampling, **chosen)
+        self._sampler = Sampler(settings, prompt, seed, index, tokenizer.eos_token_ids)
         self._detokenizer = Detokenizer(tokenizer, prompt)
 
-        stops = [stop] if isinstance(stop, str) else list(stop)
+        stops = [*([stop] if isinstance(stop, str) else stop), *rules.stop_strings]
         self._stops = StopStrings(stops)
         # Special tokens add no text, so as stop strings they are matched by id.
         self._end_tokens = {tokenizer.special_token_id(text) for text in stops}
@@ -128,13 +139,15 @@ class Reply:
 def prompt_tokens(model: Llama, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """The ids of a prompt in any of its forms, checked against the model."""
     if isinstance(prompt, str):
-        tokens = tokenizer.encode(prompt)
+        tokens = tokenizer.encode_prompt(prompt)
     else:
         items = prompt.tolist() if isinstance(prompt, mx.array) else list(prompt)
         if all(isinstance(item, Integral) for item in items):
             tokens = [int(item) for item in cast(list[int], items)]
         elif all(isinstance(item, Mapping) for item in items):
-            tokens = tokenizer.apply_chat_template(cast(list[Message], items))
+            tokens = tokenizer.apply_chat_template(
+                cast(list[Message], items), **variables_of(prompt)
+            )
         else:
             raise TypeError("The prompt must be a string, a list of token ids, or one of messages.")
 

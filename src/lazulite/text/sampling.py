@@ -2,16 +2,18 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Self
 
 import lazulite.core as mx
 from lazulite.formats import Settings
+from lazulite.text.rules import Referee, Rules
 
 # Below this, dividing the logits could overflow, and only the best token has a chance anyway.
 _COLDEST = 1e-6
+_TRANSFORMERS_TOP_K = 50
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Sampling:
         top_k: Keeps this many of the best tokens.
         top_p: Keeps the fewest of the best tokens whose probabilities add up to this.
         min_p: Keeps the tokens that are at least this fraction as likely as the best.
+        rules: The model's bans, biases and limits, which apply before all of these.
     """
 
     repetition_penalty: float = 1.0
@@ -31,9 +34,11 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    rules: Rules = field(default=Rules(), repr=False)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name in ("repetition_penalty", "temp", "top_k", "top_p", "min_p"):
+            value = getattr(self, name)
             if not isinstance(value, Real) or not math.isfinite(value) or value < 0:
                 raise ValueError(f"{name} must be a number that is 0 or more, not {value!r}.")
             if name in ("top_p", "min_p") and float(value) > 1:
@@ -47,14 +52,16 @@ class Sampling:
     def from_settings(cls, config: Settings) -> Self:
         """What a generation_config.json suggests."""
         sampled = config.flag("do_sample", "temperature" in config)
+        usual_top_k = _TRANSFORMERS_TOP_K if config.flag("do_sample", False) else 0
         # Some files turn top-k off with -1.
-        has_top_k = config.get("top_k", 0) not in (0, -1)
+        has_top_k = config.get("top_k", usual_top_k) not in (0, -1)
         return cls(
             repetition_penalty=config.number("repetition_penalty", 1.0),
             temp=config.number("temperature", 1.0, zero=True) if sampled else 0.0,
-            top_k=config.integer("top_k") if has_top_k else 0,
+            top_k=config.integer("top_k", usual_top_k) if has_top_k else 0,
             top_p=config.number("top_p", 1.0, zero=True, most=1),
             min_p=config.number("min_p", 0.0, zero=True, most=1),
+            rules=Rules.from_settings(config),
         )
 
 
@@ -62,20 +69,29 @@ class Sampler:
     """Chooses the tokens that follow `prompt`, with the random numbers of `seed + index`."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], seed: int | None, index: int = 0
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        seed: int | None,
+        index: int = 0,
+        end_tokens: Collection[int] = (),
     ) -> None:
+        rules = sampling.rules
+        if refusal := rules.sampling_refusal if sampling.temp >= _COLDEST else rules.refusal:
+            raise ValueError(refusal)
         if seed is None:
             seed = int.from_bytes(os.urandom(8))
         elif not isinstance(seed, Integral) or not 0 <= seed < 2**64:
             raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
         self._sampling = sampling
+        self._referee = Referee(rules, prompt, end_tokens)
         self._key = mx.random.key((int(seed) + index) % 2**64)
         self._unmarked = list(prompt)
         self._seen: mx.array | None = None
 
     def __call__(self, logits: mx.array) -> int:
         """The next token, given the logits (vocab_size,) that follow those chosen so far."""
-        logits = self._penalized(logits.astype(mx.float32))
+        logits = self._penalized(self._referee(logits.astype(mx.float32)))
         token = int(mx.argmax(logits))
         best = float(logits[token])
         if not math.isfinite(best):
@@ -86,6 +102,7 @@ class Sampler:
         if self._sampling.temp >= _COLDEST and self._sampling.top_k != 1:
             token = self._draw((logits - best) / self._sampling.temp)
         self._unmarked = [token]
+        self._referee.add(token)
         return token
 
     def _penalized(self, logits: mx.array) -> mx.array:
