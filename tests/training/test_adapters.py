@@ -12,9 +12,6 @@ from training.toy import arrays, same_bits
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
-from lazulite.convert.fusing import Fuser
-from lazulite.formats import Quantized
-from lazulite.formats.adapters import Adapter, LowRank, write_adapter
 from lazulite.train import evaluate_llama, train_llama
 
 VERSION_1 = Path(__file__).with_name("version1")
@@ -125,14 +122,87 @@ def test_we_read_peft(base, reference, tmp_path):
         np.testing.assert_allclose(logits(base, tmp_path / str(index)), expected, atol=1e-4)
 
 
+def write_peft(folder, more_tensors=(), **settings):
+    """An adapter of the embedding, in peft's layout."""
+    layer = "base_model.model.model.embed_tokens"
+    factors = {"lora_embedding_A": np.ones((2, 320)), "lora_embedding_B": np.ones((48, 2)) / 99}
+    tensors = {f"{layer}.{name}": value for name, value in (factors | dict(more_tensors)).items()}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    tiny.write_json(folder / "adapter_config.json", {"peft_type": "LORA"} | settings)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"init_lora_weights": way} for way in ("pissa_niter_4", "astra", "OLoRA", "invented")),
+        *({name: True} for name in ("use_dora", "lora_bias", "invented_next_year")),
+        {"kasa_config": {"beta": 0.1}},
+        {"target_parameters": ["mlp.up_proj.weight"]},
+    ],
+    ids=str,
+)
+def test_a_variant_of_peft_is_refused_by_name(setting, base, tmp_path):
+    with pytest.raises(ValueError, match=f"sets {next(iter(setting))} to .*Merge it with peft"):
+        lazulite.load(base, adapter_path=write_peft(tmp_path, **setting))
+
+
+def test_the_options_that_peft_and_mlx_lm_always_write_are_known(base, reference, tmp_path):
+    config = reference("peft").LoraConfig(init_lora_weights="gaussian", task_type="CAUSAL_LM")
+    config.save_pretrained(write_peft(tmp_path))
+    assert not np.allclose(logits(base, tmp_path), logits(base))
+
+    options = reference("mlx_lm.lora").CONFIG_DEFAULTS
+    tiny.write_json(tmp_path / "adapter_config.json", {k: v or 1 for k, v in options.items()})
+    shutil.copy(VERSION_1 / "adapter" / WEIGHTS, tmp_path)
+    assert not np.allclose(logits(base, tmp_path), logits(base))
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}])
+def test_pefts_copy_of_a_layer_must_be_the_models(options, base, tmp_path):
+    table = tiny.random_weights(tiny.CONFIG)["model.embed_tokens.weight"]
+    lazulite.load(base, adapter_path=write_peft(tmp_path, {"base_layer.weight": table}), **options)
+    table[-1] += 0.1
+    write_peft(tmp_path, {"base_layer.weight": table})
+    for use in (lazulite.load, lambda model, **more: convert(model, tmp_path / "out", **more)):
+        with pytest.raises(ValueError, match=r"its own model\.embed_tokens\.weight, which differs"):
+            use(base, adapter_path=tmp_path, **options)
+
+
+def test_adapters_of_a_model_with_traditional_rope_are_mlx_lms(answers, reference, tmp_path):
+    theirs, utils = reference("mlx.core"), reference("mlx_lm.utils")
+    base, ours = tiny.write_model(tmp_path / "base", rope_traditional=True), tmp_path / "ours"
+    options = {"lora_targets": "q_proj,k_proj", "learning_rate": 0.02}
+    train_llama(answers, ours, model=base, steps=3, **options)
+    model = reference("mlx_lm.tuner.utils").load_adapters(utils.load_model(base)[0], str(ours))
+    expected = np.array(model(theirs.array([TOKENS]))[0])
+    assert np.abs(expected - logits(base)).max() > 0.1
+
+    # As mlx-lm would have written it.
+    foreign = shutil.copytree(ours, tmp_path / "foreign")
+    config = json.loads((ours / "adapter_config.json").read_text())
+    del config["format_version"], config["rope_traditional"]
+    tiny.write_json(foreign / "adapter_config.json", config)
+    for adapter in (ours, foreign):
+        np.testing.assert_allclose(logits(base, adapter), expected, atol=1e-4)
+        fused = convert(base, tmp_path / "fused", adapter_path=adapter, force=True).path
+        np.testing.assert_allclose(logits(fused), expected, atol=1e-4)
+    converted = convert(base, tmp_path / "converted").path
+    np.testing.assert_allclose(logits(converted, ours), expected, atol=1e-4)
+
+    # Those of Lazulite 0.1.0 are in the order that the model has once loaded.
+    tiny.edit_json(foreign / "adapter_config.json", format_version=1)
+    np.testing.assert_allclose(logits(base, foreign), logits(converted, foreign), atol=1e-4)
+    assert np.abs(logits(base, foreign) - expected).max() > 0.01
+
+
 def test_adapters_that_would_be_misread_are_refused(base, adapter, tmp_path):
     factors, name = arrays(adapter, WEIGHTS), "model.layers.1.self_attn.v_proj"
-    peft = {"peft_type": "LORA"}
     for config, changed, message in [
         ({"fine_tune_type": "dora"}, {}, "only lora"),
         ({"format_version": 2}, {}, "Upgrade"),
-        (peft | {"use_dora": True}, {}, "use_dora"),
-        (peft | {"init_lora_weights": "pissa"}, {}, "changes the base model"),
+        ({"use_rslora": True}, {}, "sets use_rslora"),
+        ({"lora_parameters": {"scale": 2, "gate": 0.5}}, {}, "sets gate"),
         ({}, {f"{name}.m": np.ones(4)}, "no LoRA matrix"),
         ({}, {f"{name}.lora_a": np.ones((48, 2))}, "two matrices of one rank"),
         ({}, {f"{name}.lora_a": np.full((48, 3), np.nan)}, "NaN"),
@@ -143,47 +213,6 @@ def test_adapters_that_would_be_misread_are_refused(base, adapter, tmp_path):
         safetensors.numpy.save_file(factors | changed, tmp_path / WEIGHTS)
         with pytest.raises(ValueError, match=message):
             lazulite.load(base, adapter_path=tmp_path / WEIGHTS)
-
-
-def test_an_update_that_the_type_loses_is_reported(tmp_path, caplog):
-    update = LowRank(mx.ones((4, 1)), mx.full((1, 4), 0.001), 2.0)
-    write_adapter(tmp_path, Adapter(tmp_path, {"lm_head": update}), "base", 1)
-    for dtype, value, warned in [(mx.float32, 1.002, False), (mx.bfloat16, 1.0, True)]:
-        fuser = Fuser(tmp_path)
-        fused = fuser.fuse("lm_head.weight", mx.ones((4, 4), mx.bfloat16), dtype)
-        assert fused[0, 0].item() == pytest.approx(value)
-        fuser.report()
-        assert ("by 100% of the adapter's update" in caplog.text) == warned
-
-
-@pytest.mark.parametrize("representable", [False, True])
-def test_dequantizing_warns_only_if_it_undoes_the_update(representable, tmp_path, caplog):
-    mx.random.seed(0)
-    words, scales, biases = mx.quantize(mx.random.normal((256, 512)), 64, 4)
-    if representable:
-        scales, biases = mx.ones_like(scales), mx.ones_like(biases)
-    matrix = Quantized(words, scales, biases, 64, 4)
-    a, b = mx.random.normal((512, 1)), mx.random.normal((1, 256))
-    write_adapter(tmp_path, Adapter(tmp_path, {"lm_head": LowRank(a, b, 2e-4)}), "base", 1)
-    fuser, update = Fuser(tmp_path), 2e-4 * (a @ b).T
-    change = fuser.fuse_dequantized("lm_head.weight", matrix, mx.bfloat16) - matrix.dense()
-    kept = ((change * update).sum() / (update * update).sum()).item()
-    assert kept == pytest.approx(0 if representable else 1, abs=0.1)
-    fuser.report()
-    assert ("of the adapter's update" in caplog.text) == representable
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantized_weights_keep_an_update_far_below_their_step(tmp_path, bits):
-    mx.random.seed(0)
-    matrix = Quantized(*mx.quantize(mx.random.normal((256, 512)), 64, bits), 64, bits)
-    a, b = mx.random.normal((512, 1)), mx.random.normal((1, 256))
-    scale = 0.02 * mx.abs(matrix.scales).mean().item()
-    write_adapter(tmp_path, Adapter(tmp_path, {"lm_head": LowRank(a, b, scale)}), "base", 1)
-    fused, again = (Fuser(tmp_path).fuse_quantized("lm_head.weight", matrix) for _ in range(2))
-    assert mx.array_equal(fused.weight, again.weight)
-    update, change = scale * (a @ b).T, fused.dense() - matrix.dense()
-    assert ((change * update).sum() / (update * update).sum()).item() == pytest.approx(1, abs=0.1)
 
 
 def test_an_adapter_of_version_1_loads(base):

@@ -11,12 +11,20 @@ from lazulite.convert.fusing import Fuser
 from lazulite.convert.gguf_export import export_gguf
 from lazulite.convert.recipe import Progress, Recipe
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
+from lazulite.formats.adapters import read_adapter
 from lazulite.formats.folder import preferred_weights, weight_files
-from lazulite.formats.sources import Source, read_checkpoint
+from lazulite.formats.sources import Source
 from lazulite.formats.staging import claimed, is_draft
 from lazulite.formats.textfile import read_text
 from lazulite.models import Llama, LlamaConfig, Rope
-from lazulite.models.loading import float_dtype, model_tensors, normalized, prevailing_dtype
+from lazulite.models.loading import (
+    float_dtype,
+    model_tensors,
+    normalized,
+    prevailing_dtype,
+    read_model,
+)
+from lazulite.models.lora import fitted
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
@@ -58,7 +66,8 @@ def convert(
         q_bits, q_group_size: Override the preset, which is then "q4" by default.
         calibrate: A text file on which to lessen the error of quantizing.
         dequantize: Expand quantized matrices.
-        adapter_path: A LoRA adapter to fuse into the weights.
+        adapter_path: A LoRA adapter to fuse into the weights. By default they are widened as far
+            as its update needs. A `dtype` or a quantization that would lose it is refused.
         tokenizer: Where to take the tokenizer from, if not from the model.
         force: Replace a model at `dest`.
         progress: Called with the number of values done, and their total.
@@ -70,14 +79,11 @@ def convert(
     path, dtype = _destination(dest, force), float_dtype(dtype)
     suffix = path.suffix.lower()
     text = None if calibrate is None else read_text(Path(calibrate).expanduser())
-    fuser = None if adapter_path is None else Fuser(adapter_path)
+    adapter = None if adapter_path is None else read_adapter(adapter_path)
 
-    checkpoint, config = normalized(read_checkpoint(model, tokenizer))
+    checkpoint, config = normalized(read_model(model, tokenizer))
     needs_tokenizer = suffix == ".gguf" or text is not None
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer or needs_tokenizer else None
-    if fuser is not None:
-        shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-        fuser.adapter.check(shapes, config.tie_word_embeddings)
     recipe = Recipe(
         layout="gguf" if suffix == ".gguf" else "mlx",
         dtype=dtype,
@@ -85,10 +91,11 @@ def convert(
         bits=q_bits,
         group_size=q_group_size,
         dequantize=dequantize,
-        fuser=fuser,
+        fuser=None if adapter is None else Fuser(fitted(adapter, checkpoint.tensors, config)),
         calibration=opened.encode(text) if opened and text is not None else None,
-    )
-    about = _described(checkpoint, config, opened, dtype or prevailing_dtype(checkpoint.tensors))
+    ).wide_enough_for(checkpoint)
+    dtype = recipe.dtype or prevailing_dtype(checkpoint.tensors)
+    about = _described(checkpoint, config, opened, dtype)
     count = sum(tensor.size for tensor in checkpoint.tensors.values())
 
     def tensors() -> Iterator[tuple[str, Tensor]]:

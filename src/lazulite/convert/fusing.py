@@ -1,100 +1,125 @@
 """Adding an adapter's updates into a model's weights, one matrix at a time."""
 
-import logging
-import math
-import os
 import zlib
 from dataclasses import replace
 
 import lazulite.core as mx
 from lazulite import _native
-from lazulite.formats import Quantized
-from lazulite.formats.adapters import is_embedding, read_adapter
+from lazulite.formats import Quantized, Tensor
+from lazulite.formats.adapters import Adapter, is_embedding
 
-_TOLERATED_DRIFT = 0.1
+# The share of an update that storing may change.
+_TOLERATED = 0.1
 
 
 class Fuser:
-    """Fuses in float32, and keeps count of how much storing the result changes it."""
+    """Fuses in float32, and measures how much of the update the stored result keeps."""
 
-    def __init__(self, adapter_path: str | os.PathLike[str]) -> None:
-        self.adapter = read_adapter(adapter_path)
-        self._update_squares: dict[str, float] = {}
-        self._error_squares: dict[str, float] = {}
-        self._rounded_at_random = False
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        # Sums of squares, over the matrices stored so far.
+        self._updates = self._undone = self._second_errors = 0.0
 
     def __contains__(self, name: str) -> bool:
         """Whether the adapter changes the tensor of this name."""
-        return name.endswith(".weight") and name.removesuffix(".weight") in self.adapter.updates
+        if not name.endswith(".weight") or _layer(name) not in self._adapter.updates:
+            return False
+        return all(factor.any() for factor in self._factors(name))
 
-    def fuse(self, name: str, weight: mx.array, dtype: mx.Dtype) -> mx.array:
-        """The dense tensor `name` with its update, if it has one, as `dtype`."""
-        if name not in self:
-            return weight.astype(dtype)
-        exact = weight.astype(mx.float32) + self._update(name)
-        stored = exact.astype(dtype)
-        self.note_stored(name, exact, stored)
-        return stored
+    def exact(self, name: str, weight: Tensor) -> mx.array:
+        """The tensor `name` with its update, in float32."""
+        return _values(weight) + self._update(name)
 
-    def fuse_dequantized(self, name: str, matrix: Quantized, dtype: mx.Dtype) -> mx.array:
-        """The quantized tensor `name` with its update, as a dense one of `dtype`.
+    def is_held(self, name: str, exact: mx.array, stored: Tensor) -> bool:
+        """Whether `stored` differs from `exact` by only a small share of the update."""
+        return _squares(_values(stored) - exact) <= _TOLERATED**2 * _squares(self._update(name))
 
-        Dequantizing rounds the weights with or without an update, by far less than quantizing did.
-        So only that part of the error counts which lies along the update, and undoes it.
+    def is_below_step(self, name: str, matrix: Quantized) -> bool:
+        """Whether the nearest codes would mostly be the old ones."""
+        half_steps = matrix.scales.astype(mx.float32) / 2
+        return bool(mx.square(self._update(name)).mean() < mx.square(half_steps).mean())
+
+    def rounded(self, name: str, exact: mx.array, dtype: mx.Dtype) -> mx.array:
+        """`exact` as `dtype`, rounded at random if the nearest values do not hold the update.
+
+        The nearest value is mostly the old weight. Instead each moves with the probability that
+        makes it right on average, which a product over a whole row brings out.
         """
-        update = self._update(name)
-        exact = matrix.dense(mx.float32) + update
-        stored = exact.astype(dtype)
-        along = float(((stored.astype(mx.float32) - exact) * update).sum())
-        self._error_squares[name] = along**2 / (self._update_squares[name] or 1)
-        return stored
+        nearest = exact.astype(dtype)
+        if self.is_held(name, exact, nearest):
+            return nearest
+        # The bits of a float count its steps from zero.
+        bits, near = mx.view(nearest, mx.uint16), nearest.astype(mx.float32)
+        other = mx.view(mx.where(mx.abs(exact) > mx.abs(near), bits + 1, bits - 1), dtype)
+        share = (exact - near) / (other.astype(mx.float32) - near)
+        return mx.where(_draws(name, exact.shape) < share, other, nearest)
 
-    def fuse_quantized(self, name: str, matrix: Quantized) -> Quantized:
-        """The quantized tensor `name` with its update, under the same scales.
-
-        An update is mostly far below one step of the codes, so the nearest codes are the old ones.
-        Instead each moves with the probability that makes it right on average, which a product
-        over a whole row brings out. The draws depend on `name` alone.
-        """
+    def under_same_scales(self, name: str, matrix: Quantized) -> Quantized:
+        """The quantized tensor `name` with its update, its codes rounded at random likewise."""
         update, steps = self._update(name), matrix.scales.astype(mx.float32)[..., None]
         moves = mx.where(steps == 0, 0, update.reshape(*steps.shape[:-1], -1) / steps)
-        draws = mx.random.uniform(shape=moves.shape, key=mx.random.key(zlib.crc32(name.encode())))
         codes = _native.unpack_bits(matrix.weight, matrix.bits)
-        moved = codes + mx.floor(moves + draws).reshape(codes.shape)
+        moved = codes + mx.floor(moves + _draws(name, moves.shape)).reshape(codes.shape)
         # llama.cpp mishandles the lowest code of 8 bits.
         lowest = mx.minimum(codes, 1) if matrix.bits == 8 else 0
         moved = mx.clip(moved, lowest, 2**matrix.bits - 1).astype(codes.dtype)
-        stored = replace(matrix, weight=_native.pack_bits(moved, matrix.bits))
-        self._rounded_at_random = True
-        self.note_stored(name, matrix.dense() + update, stored.dense())
-        return stored
+        return replace(matrix, weight=_native.pack_bits(moved, matrix.bits))
 
-    def note_stored(self, name: str, exact: mx.array, stored: mx.array) -> None:
-        """Say that a float32 result of `fuse` reads back as `stored`, as after quantization."""
-        if name in self:
-            self._error_squares[name] = float(mx.square(stored.astype(mx.float32) - exact).sum())
+    def note_stored(self, name: str, weight: Tensor, stored: Tensor) -> None:
+        """Count what the tensor `name`, once fused and `stored`, has lost."""
+        update = self._update(name)
+        errors, size = _values(stored) - (_values(weight) + update), _squares(update)
+        self._updates += size
+        # Errors across the update are the usual price of the type. Those along it undo it.
+        self._undone += float((errors * update).sum()) ** 2 / (size or 1)
+        if _is_requantized(weight, stored):
+            self._second_errors += _squares(errors)
 
-    @property
-    def drift(self) -> float:
-        """The norm of the error that storing has made, over the norm of the updates."""
-        updates = sum(self._update_squares.values())
-        return math.sqrt(sum(self._error_squares.values()) / updates) if updates else 0.0
+    def require_kept(self, storage: str) -> None:
+        """Raise if the tensors that were noted, stored as `storage`, have lost the adapter."""
+        remedy = "For a small model, keep the adapter apart, and give --adapter-path as you run it."
+        # An adapter has learned to fit one set of rounding errors, and not a second.
+        if self._second_errors > self._updates:
+            raise ValueError(
+                "Quantizing the model a second time would change its weights by more than the "
+                f"update in {self._adapter.path} does. Leave out the flags that quantize. {remedy}"
+            )
+        if not self._undone <= _TOLERATED**2 * self._updates:
+            raise ValueError(
+                f"The update in {self._adapter.path} is too small to survive {storage}. Leave out "
+                f"--dtype and the flags that quantize. {remedy}"
+            )
 
-    def report(self) -> None:
-        """Warn if the stored weights have lost much of the adapter."""
-        if self.drift <= _TOLERATED_DRIFT:
-            return
-        cause = "their type is too coarse to hold it. If the model has lost what it learned"
-        if self._rounded_at_random:
-            cause = "their codes hold it only on average. If the model answers worse"
-        logging.getLogger(__name__).warning(
-            f"The fused weights drift from the exact ones by {self.drift:.0%} of the adapter's "
-            f"update: {cause}, fuse into --dtype float32, unquantized, or keep the adapter apart."
-        )
+    def _factors(self, name: str) -> tuple[mx.array, mx.array]:
+        """Two matrices whose product is the update, as the weight is laid out."""
+        low = self._adapter.updates[_layer(name)]
+        left, right = (low.a, low.b) if is_embedding(_layer(name)) else (low.b.T, low.a.T)
+        return low.scale * left, right
 
     def _update(self, name: str) -> mx.array:
-        layer = name.removesuffix(".weight")
-        low = self.adapter.updates[layer]
-        update = low.scale * (low.a @ low.b if is_embedding(layer) else low.b.T @ low.a.T)
-        self._update_squares[name] = float(mx.square(update).sum())
-        return update
+        left, right = self._factors(name)
+        return left @ right
+
+
+def _layer(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def _is_requantized(weight: Tensor, stored: Tensor) -> bool:
+    """Whether a quantized matrix has moved to another coarse grid."""
+    if not isinstance(weight, Quantized) or not isinstance(stored, Quantized) or stored.bits == 8:
+        return False
+    return not mx.array_equal(weight.scales.astype(stored.scales.dtype), stored.scales)
+
+
+def _values(tensor: Tensor) -> mx.array:
+    return tensor.dense() if isinstance(tensor, Quantized) else tensor.astype(mx.float32)
+
+
+def _squares(x: mx.array) -> float:
+    return float(mx.square(x).sum())
+
+
+def _draws(name: str, shape: tuple[int, ...]) -> mx.array:
+    """Uniform numbers that depend on `name` alone, so that a conversion can be repeated."""
+    return mx.random.uniform(shape=shape, key=mx.random.key(zlib.crc32(name.encode())))

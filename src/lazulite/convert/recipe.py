@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import lazulite.core as mx
 from lazulite.convert.fusing import Fuser
@@ -36,6 +36,28 @@ class Recipe:
     fuser: Fuser | None = None
     calibration: Sequence[int] | None = None
 
+    def wide_enough_for(self, checkpoint: Checkpoint) -> Self:
+        """This recipe, in float32 if no type was chosen and the model's would lose the adapter.
+
+        All tensors are widened, since every program computes a model in one type.
+        """
+        if self.fuser is None or self.dtype is not None or self.preset is not None:
+            return self
+        dtype = prevailing_dtype(checkpoint.tensors)
+        if dtype.size >= mx.float32.size:
+            return replace(self, dtype=dtype)
+        for name, tensor in checkpoint.tensors.items():
+            if name in self.fuser:
+                exact = self.fuser.exact(name, tensor)
+                if self._narrowest(self.fuser, name, tensor, exact, dtype) is None:
+                    _log.info(
+                        "Writing float32, since %s would round the adapter's update away.",
+                        dtype.name,
+                    )
+                    return replace(self, dtype=mx.float32)
+                checkpoint.release()
+        return self
+
     def apply(
         self, checkpoint: Checkpoint, progress: Progress | None = None
     ) -> Iterator[tuple[str, Tensor]]:
@@ -52,7 +74,8 @@ class Recipe:
             if progress:
                 progress(done, total)
         if self.fuser is not None:
-            self.fuser.report()
+            dense = self.dtype.name if self.dtype else "rounding"
+            self.fuser.require_kept("this quantization" if self.preset else dense)
 
     def _schemes(self, checkpoint: Checkpoint) -> dict[str, Scheme]:
         if self.preset is None:
@@ -86,16 +109,15 @@ class Recipe:
         moved = 0
         for name in list(tensors):
             tensor, scheme = tensors.pop(name), schemes.get(name)
-            if scheme is None and isinstance(tensor, Quantized) and not self.dequantize:
-                scheme = self._nearest_storable(tensor)
-                moved += scheme is not None
             if self.fuser is not None and name in self.fuser:
                 yield name, self._fused(self.fuser, name, tensor, scheme, dtype)
-            else:
-                yield name, self._converted_tensor(name, tensor, scheme, dtype)
+                continue
+            if scheme is None and not self.dequantize and not self._can_store(tensor):
+                scheme, moved = self._eight_bits(), moved + 1
+            yield name, self._converted_tensor(name, tensor, scheme, dtype)
         if moved:
             _log.warning(
-                "%d matrices were quantized again, with a small loss, because %s.",
+                "%d matrices were quantized again, to 8 bits, because %s.",
                 moved,
                 "no GGUF type holds them exactly"
                 if self.layout == "gguf"
@@ -115,37 +137,51 @@ class Recipe:
         dense: dict[str, Tensor] = {}
         for name, tensor in checkpoint.tensors.items():
             if self.fuser is not None and name in self.fuser:
-                dense[name] = self.fuser.fuse(name, _dense(tensor, mx.float32), dtype)
+                dense[name] = self.fuser.rounded(name, self.fuser.exact(name, tensor), dtype)
             else:
                 dense[name] = _dense(tensor, dtype)
         model = build_model(replace(checkpoint, tensors=dense), dtype)
         dense.clear()
         for name, parts in calibrate(model, tokens, schemes):
-            del checkpoint.tensors[name]
-            yield name, Quantized(*parts, schemes[name].group_size, schemes[name].bits)
+            tensor = checkpoint.tensors.pop(name)
+            stored = Quantized(*parts, schemes[name].group_size, schemes[name].bits)
+            if self.fuser is not None and name in self.fuser:
+                self.fuser.note_stored(name, tensor, stored)
+            yield name, stored
 
     def _fused(
         self, fuser: Fuser, name: str, tensor: Tensor, scheme: Scheme | None, dtype: mx.Dtype
     ) -> Tensor:
-        if scheme is None and isinstance(tensor, mx.array):
-            return fuser.fuse(name, tensor, dtype)
-        if scheme is None and isinstance(tensor, Quantized) and self.dequantize:
-            return fuser.fuse_dequantized(name, tensor, dtype)
-        dense = _dense(tensor, mx.float32)
-        fused = fuser.fuse(name, dense, mx.float32)
-        if isinstance(tensor, Quantized) and (scheme is None or _has(tensor, scheme)):
-            # An update below half a step would be rounded away; a larger one needs new scales.
-            steps = tensor.scales.astype(mx.float32)
-            if mx.square(fused - dense).mean() < mx.square(steps / 2).mean():
-                return self._converted_tensor(
-                    name, fuser.fuse_quantized(name, tensor), scheme, dtype
-                )
-            symmetric = self.layout == "gguf"
-            scheme = Scheme(tensor.bits, 32 if symmetric else tensor.group_size, symmetric)
-        assert scheme is not None
-        stored = _quantized(fused, scheme, dtype)
-        fuser.note_stored(name, fused, stored.dense())
+        exact = fuser.exact(name, tensor)
+        stored: Tensor | None
+        if scheme is None:
+            stored = self._narrowest(fuser, name, tensor, exact, dtype)
+            if stored is None:
+                stored = fuser.rounded(name, exact, dtype)
+        elif (
+            isinstance(tensor, Quantized)
+            and _has(tensor, scheme)
+            and fuser.is_below_step(name, tensor)
+        ):
+            moved = fuser.under_same_scales(name, tensor)
+            stored = self._converted_tensor(name, moved, scheme, dtype)
+        else:
+            # Rounded to the nearest half-precision values first, it would be the old matrix.
+            rounded = exact if scheme.symmetric else fuser.rounded(name, exact, dtype)
+            stored = _quantized(rounded, scheme, dtype)
+        fuser.note_stored(name, tensor, stored)
         return stored
+
+    def _narrowest(
+        self, fuser: Fuser, name: str, tensor: Tensor, exact: mx.array, dtype: mx.Dtype
+    ) -> Tensor | None:
+        """The fused matrix in the fewest bits that hold its update, unless `dtype` has too few."""
+        if isinstance(tensor, Quantized) and not self.dequantize:
+            quantized = _quantized(exact, self._eight_bits(), dtype)
+            if fuser.is_held(name, exact, quantized):
+                return quantized
+        dense = _cast(name, exact, dtype)
+        return dense if fuser.is_held(name, exact, dense) else None
 
     def _converted_tensor(
         self, name: str, tensor: Tensor, scheme: Scheme | None, dtype: mx.Dtype
@@ -162,11 +198,16 @@ class Recipe:
             tensor, scales=tensor.scales.astype(dtype), biases=tensor.biases.astype(dtype)
         )
 
-    def _nearest_storable(self, matrix: Quantized) -> Scheme | None:
-        """A scheme with bits to spare for a matrix that the layout cannot hold as it is."""
+    def _can_store(self, tensor: Tensor) -> bool:
+        """Whether the layout holds a tensor as it is."""
+        if not isinstance(tensor, Quantized):
+            return True
         if self.layout == "gguf":
-            return None if blocks.exact_type(matrix) else Scheme(8, 32, symmetric=True)
-        return None if matrix.group_size in GROUP_SIZES else Scheme(matrix.bits + 2, 32)
+            return blocks.exact_type(tensor) is not None
+        return tensor.group_size in GROUP_SIZES
+
+    def _eight_bits(self) -> Scheme:
+        return Scheme(8, 32, symmetric=self.layout == "gguf")
 
 
 def _has(matrix: Quantized, scheme: Scheme) -> bool:

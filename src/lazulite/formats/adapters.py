@@ -12,6 +12,7 @@ from pathlib import Path
 import lazulite.core as mx
 from lazulite.core._files.atomic import atomic_write
 from lazulite.formats import runs
+from lazulite.formats.adapter_settings import check_mlx_settings, check_peft_settings
 from lazulite.formats.settings import Settings, read_settings
 from lazulite.formats.textfile import regular
 
@@ -24,11 +25,7 @@ _LONGEST_NAME = 200
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _MLX_NAME = re.compile(r"(.+)\.lora_([ab])")
 _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
-# Each of these makes peft compute something other than a plain low-rank update.
-_PEFT_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
-    *("modules_to_save", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
-)
+_PEFT_COPY = re.compile(r"(?:base_model\.model\.)?(.+)\.base_layer\.weight")
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,11 @@ class Adapter:
     dropout: float = 0.0
     # Whether an embedding's update also holds where a tied model uses that table for its output.
     follows_ties: bool = True
+    # Whether the outputs of q_proj and k_proj are in the order of MLX's `rope_traditional`. None
+    # stands for that of the model's file, since mlx-lm does not say.
+    rope_traditional: bool | None = False
+    # The weights that peft saved of the layers that it adapted, which it uses in their place.
+    base_weights: dict[str, mx.array] = field(default_factory=dict, repr=False)
 
     def check(self, shapes: Mapping[str, tuple[int, ...]], tied: bool) -> None:
         """Refuse a model that this does not fit. `shapes` are those of its dense tensors."""
@@ -129,6 +131,8 @@ def write_adapter(folder: Path, adapter: Adapter, base_model: str, model_layers:
             "keys": sorted(keys),
         },
     }
+    if adapter.rope_traditional:
+        config["rope_traditional"] = True
     mx.save_safetensors(folder / WEIGHTS, tensors, {"format": "mlx"})
     with atomic_write(folder / CONFIG) as file:
         file.write(json.dumps(config, indent=2).encode() + b"\n")
@@ -137,33 +141,33 @@ def write_adapter(folder: Path, adapter: Adapter, base_model: str, model_layers:
 def _read_mlx(path: Path, file: Path, config: Settings) -> Adapter:
     if config.integer("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise config.error("format_version", f"this Lazulite reads up to {FORMAT_VERSION}. Upgrade")
-    if config.text("fine_tune_type", "lora") != "lora":
-        raise config.error("fine_tune_type", "only lora is supported")
+    check_mlx_settings(config)
     parameters = config.section("lora_parameters")
     scale = parameters.number("scale")
-    updates = {
-        name: LowRank(a, b, scale) for name, (a, b) in _pairs(file, _MLX_NAME, False).items()
-    }
-    return Adapter(path, updates, _dropout(parameters, "dropout"))
+    pairs = _pairs(file, mx.load(file, format="safetensors"), _MLX_NAME, transposed=False)
+    updates = {name: LowRank(a, b, scale) for name, (a, b) in pairs.items()}
+    order = config.flag("rope_traditional", False) if "format_version" in config else None
+    return Adapter(path, updates, _dropout(parameters, "dropout"), rope_traditional=order)
 
 
 def _read_peft(path: Path, file: Path, config: Settings) -> Adapter:
-    if config.text("peft_type").upper() != "LORA":
-        raise config.error("peft_type", "only LORA is supported")
-    for name in _PEFT_VARIANTS:
-        if config.get(name):
-            raise config.error(name, "only plain LoRA is supported. Merge it with peft")
-    if re.match("pissa|olora|corda|loftq|lora_ga", str(config.get("init_lora_weights")).lower()):
-        raise config.error("init_lora_weights", "that changes the base model. Merge it with peft")
+    check_peft_settings(config)
+    tensors = mx.load(file, format="safetensors")
+    copies = {
+        f"{copy[1]}.weight": tensors.pop(name)
+        for name in list(tensors)
+        if len(name) <= _LONGEST_NAME and (copy := _PEFT_COPY.fullmatch(name))
+    }
     alphas, updates = config.section("alpha_pattern"), {}
     patterns = {key: _layer_pattern(key, config) for key in alphas.values}
-    for name, (a, b) in _pairs(file, _PEFT_NAME, True).items():
+    for name, (a, b) in _pairs(file, tensors, _PEFT_NAME, transposed=True).items():
         own = [key for key, pattern in patterns.items() if pattern.fullmatch(name)]
         alpha = alphas.number(own[0]) if own else config.number("lora_alpha", 8)
         rank = a.shape[1]
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
         updates[name] = LowRank(a, b, alpha / divisor)
-    return Adapter(path, updates, _dropout(config, "lora_dropout"), follows_ties=False)
+    dropout = _dropout(config, "lora_dropout")
+    return Adapter(path, updates, dropout, follows_ties=False, base_weights=copies)
 
 
 def _layer_pattern(key: str, config: Settings) -> re.Pattern[str]:
@@ -194,21 +198,20 @@ def _dropout(config: Settings, name: str) -> float:
 
 
 def _pairs(
-    file: Path, naming: re.Pattern[str], transposed: bool
+    file: Path, tensors: Mapping[str, mx.array], naming: re.Pattern[str], *, transposed: bool
 ) -> dict[str, tuple[mx.array, mx.array]]:
     """The two factors for each layer, in float32."""
     factors: dict[str, dict[str, mx.array]] = {}
-    for name, tensor in sorted(mx.load(file, format="safetensors").items()):
-        # peft saves a copy of an embedding that it adapts.
-        if name.endswith(".base_layer.weight"):
-            continue
+    for name, tensor in sorted(tensors.items()):
         parts = naming.fullmatch(name) if len(name) <= _LONGEST_NAME else None
         if not parts or tensor.ndim != 2 or not tensor.size:
             raise ValueError(f"{file} holds {name}, which is no LoRA matrix. Give a plain adapter.")
         if not mx.isfinite(tensor).all():
             raise ValueError(f"{file} holds NaN or infinity in {name}. Train the adapter again.")
-        factor = (tensor.T if transposed else tensor).astype(mx.float32)
-        factors.setdefault(parts[1], {})[parts[2].lower()] = factor
+        pair, which = factors.setdefault(parts[1], {}), parts[2].lower()
+        if which in pair:
+            raise ValueError(f"{file} holds {name} under two names. Give a single adapter.")
+        pair[which] = (tensor.T if transposed else tensor).astype(mx.float32)
     if not factors:
         raise ValueError(f"{file} holds no LoRA matrices.")
     for name, pair in factors.items():

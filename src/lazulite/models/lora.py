@@ -2,12 +2,17 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import lazulite.core as mx
 from lazulite import nn
+from lazulite.formats import Quantized, Tensor
 from lazulite.formats.adapters import Adapter, LowRank, is_embedding, read_adapter
-from lazulite.models.llama import Llama
+from lazulite.formats.rotary import to_halves, to_neighbours
+from lazulite.models.llama import Llama, LlamaConfig
+from lazulite.models.loading import model_tensors
 from lazulite.utils import tree_unflatten
 
 
@@ -22,14 +27,19 @@ class _Adapted(nn.Module):
         return f"rank={self.lora_a.shape[1]}, scale={self.scale}"
 
     def _added(self, y: mx.array, narrow: mx.array, widening: mx.array) -> mx.array:
-        return (y + (self.scale * narrow) @ widening).astype(y.dtype)
+        return y + (self.scale * narrow) @ widening
 
 
 class LoRALinear(_Adapted):
     """A linear layer, dense or quantized, plus `scale * dropout(x) @ lora_a @ lora_b`."""
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self._added(self.base(x), self.dropout(x) @ self.lora_a, self.lora_b)
+        # Added to a product that is rounded already, a small update would be rounded away.
+        # Training takes the quicker product: its gradient passes through that rounding.
+        is_widened = x.dtype.size < mx.float32.size and not self.training
+        y = self.base(x.astype(mx.float32) if is_widened else x)
+        total = self._added(y, self.dropout(x) @ self.lora_a, self.lora_b)
+        return total.astype(x.dtype if is_widened else y.dtype)
 
 
 class LoRAEmbedding(_Adapted):
@@ -61,7 +71,12 @@ def add_lora(
     if layers is not None and layers > count:
         raise ValueError(f"LoRA cannot go on {layers} layers of a model that has {count}.")
     skipped = tuple(f"model.layers.{index}." for index in range(count - (layers or count)))
-    shapes = {name: s for name, s in _shapes(model).items() if not name.startswith(skipped)}
+    _require_unadapted(model)
+    shapes = {
+        name.removesuffix(".weight"): tensor.shape
+        for name, tensor in model_tensors(model).items()
+        if len(tensor.shape) == 2 and not name.startswith(skipped)
+    }
     chosen = {name for name in shapes if targets is None and name.startswith("model.layers.")}
     for target in targets or ():
         matching = {name for name in shapes if f".{name}".endswith(f".{target}")}
@@ -86,9 +101,34 @@ def add_lora(
 def apply_adapter(model: Llama, adapter: Adapter | str | os.PathLike[str]) -> None:
     """Freeze `model`, and put a saved adapter's updates beside its layers."""
     adapter = adapter if isinstance(adapter, Adapter) else read_adapter(adapter)
-    shapes = {f"{name}.weight": shape for name, shape in _shapes(model).items()}
-    adapter.check(shapes, model.config.tie_word_embeddings)
+    _require_unadapted(model)
+    adapter = fitted(adapter, model_tensors(model), model.config)
     _attach(model, adapter.updates, adapter.dropout)
+
+
+def fitted(adapter: Adapter, tensors: Mapping[str, Tensor], config: LlamaConfig) -> Adapter:
+    """The adapter with its outputs in the model's order, or an error if it is another model's."""
+    adapter.check({name: t.shape for name, t in tensors.items()}, config.tie_word_embeddings)
+    for name, copy in adapter.base_weights.items():
+        if name not in tensors or not _is_rounding_of(copy, tensors[name]):
+            raise ValueError(
+                f"{adapter.path} holds its own {name}, which differs from the model's. "
+                "Use the model that the adapter was trained on, or merge it with peft."
+            )
+    order = adapter.rope_traditional
+    if config.stored_traditional if order is None else order:
+        return replace(
+            adapter, updates=_reordered(adapter.updates, to_halves, config), rope_traditional=False
+        )
+    return adapter
+
+
+def adapter_of(model: Llama, path: Path, dropout: float) -> Adapter:
+    """The updates that `model` holds now, in the order of its file, as mlx-lm needs them."""
+    updates, config = lora_updates(model), model.config
+    if config.stored_traditional:
+        updates = _reordered(updates, to_neighbours, config)
+    return Adapter(path, updates, dropout, rope_traditional=config.stored_traditional)
 
 
 def lora_updates(model: Llama) -> dict[str, LowRank]:
@@ -100,15 +140,33 @@ def lora_updates(model: Llama) -> dict[str, LowRank]:
     }
 
 
-def _shapes(model: Llama) -> dict[str, tuple[int, ...]]:
-    """The dense shape of each layer's matrix."""
+def _reordered(
+    updates: Mapping[str, LowRank], order: Callable[[str, Tensor, int], Tensor], config: LlamaConfig
+) -> dict[str, LowRank]:
+    reordered = {}
+    for name, update in updates.items():
+        rows = order(f"{name}.weight", update.b.T, config.head_dim)
+        assert isinstance(rows, mx.array)
+        reordered[name] = replace(update, b=rows.T)
+    return reordered
+
+
+def _is_rounding_of(copy: mx.array, weight: Tensor) -> bool:
+    """Whether the two are one matrix, but for the type or the quantization of either."""
+    if copy.shape != weight.shape:
+        return False
+    if isinstance(weight, Quantized):
+        errors, steps = copy - weight.dense(), weight.scales.astype(mx.float32)
+        return bool((mx.square(errors).mean(-1) <= mx.square(steps).mean(-1)).all())
+    return any(
+        mx.array_equal(copy.astype(dtype), weight.astype(dtype))
+        for dtype in (copy.dtype, weight.dtype)
+    )
+
+
+def _require_unadapted(model: Llama) -> None:
     if lora_updates(model):
         raise ValueError("The model has an adapter already. Load it again to use another.")
-    return {
-        name: (len(m.weight), m.weight.shape[1] * 32 // m.bits) if "scales" in m else m.weight.shape
-        for name, m in model.named_modules()
-        if "weight" in m and m.weight.ndim == 2
-    }
 
 
 def _attach(model: Llama, updates: Mapping[str, LowRank], dropout: float) -> None:
