@@ -291,7 +291,7 @@ def test_what_llama_cpp_quantized_stays_quantized(mixture, tmp_path, reference, 
     assert not caplog.text
 
     convert(path, tmp_path / "mlx")
-    assert "quantized again, with a small loss, because MLX has no groups of 16" in caplog.text
+    assert "quantized again, to 8 bits, because MLX has no groups of 16" in caplog.text
     assert not any(tensor.type.endswith("/16") for tensor in inspect(tmp_path / "mlx").tensors)
     for name, found in read_checkpoint(tmp_path / "mlx").tensors.items():
         if len(found.shape) == 2:
@@ -307,7 +307,7 @@ def test_what_llama_cpp_quantized_stays_quantized(mixture, tmp_path, reference, 
         (lambda w: w.add_string("llama.rope.scaling.type", "longrope"), '"longrope"'),
         (lambda w: w.add_tensor("rope_freqs.weight", np.float32([2, 1] * 4)), "not LLaMA 3's"),
         (lambda w: w.add_token_scores([0.0]), "an entry for each of the 384 tokens"),
-        (lambda w: w.add_tokenizer_model("t5"), "no tokenizer that can be read"),
+        (lambda w: w.add_tokenizer_model("t5"), r'model to "t5".*--tokenizer'),
     ],
 )
 def test_a_gguf_that_cannot_run_is_refused_but_can_be_inspected(edit, message, tmp_path):

@@ -105,7 +105,7 @@ def test_mlxs_traditional_rope_is_undone(folder, expected, tmp_path):
 
 
 @pytest.mark.parametrize("name", RELATIVES)
-def test_relatives_agree_with_transformers_and_llama_cpp(name, tmp_path, reference, caplog):
+def test_relatives_agree_with_transformers_and_llama_cpp(name, tmp_path, reference):
     family, settings = RELATIVES[name]
     expected = samples.write_relative(reference, tmp_path / "model", family, **settings)
     model, _ = lazulite.load(tmp_path / "model")
@@ -113,15 +113,18 @@ def test_relatives_agree_with_transformers_and_llama_cpp(name, tmp_path, referen
     steps = [model(mx.array([part]), cache)[0] for part in (TOKENS[:7], TOKENS[7:8], TOKENS[8:])]
     assert relative_error(np.concatenate(steps), expected) < 1e-5
 
+    tokens = TOKENS
+    if name.startswith("sliding"):
+        with pytest.raises(ValueError, match=r"sliding window.*max_position_embeddings to 4 "):
+            convert(tmp_path / "model", tmp_path / "a.gguf")
+        tiny.edit_json(tmp_path / "model/config.json", max_position_embeddings=4)
+        tokens = TOKENS[:4]
+    within = slice(len(tokens))
     path = convert(tmp_path / "model", tmp_path / "a.gguf").path
-    assert relative_error(logits(path), expected) < 1e-5
-    convert(path, tmp_path / "back")
-    assert relative_error(transformers_logits(reference, tmp_path / "back"), expected) < 1e-5
-
-    slides = name.startswith("sliding")
-    assert ("llama.cpp ignores this model's sliding window" in caplog.text) == slides
+    assert relative_error(logits(path, tokens), expected[within]) < 1e-5
+    back = transformers_logits(reference, convert(path, tmp_path / "back").path)
+    assert relative_error(back[within], expected[within]) < 1e-5
     with samples.llama_cpp_model(reference, path) as peer:
-        within = slice(4 if slides else None)
         # Its cache is float16.
         assert relative_error(samples.llama_cpp_logits(peer)[within], expected[within]) < 3e-3
 
@@ -159,7 +162,7 @@ def test_llama_cpp_runs_each_type(options, kind, tolerance, folder, tmp_path, re
 @pytest.mark.parametrize(
     "kind", ["gpt-2", "smollm", "llama-bpe", "qwen2", "sentencepiece", "from sentencepiece"]
 )
-def test_other_tools_tokenize_as_we_do(kind, tmp_path, reference, caplog):
+def test_other_tools_tokenize_as_we_do(kind, tmp_path, reference):
     load_theirs = reference("transformers").AutoTokenizer.from_pretrained
     source = samples.write_model(tmp_path / "model", kind.removeprefix("from "))
     tiny.write_json(source / "generation_config.json", {"eos_token_id": [0, 2]})
@@ -167,14 +170,13 @@ def test_other_tools_tokenize_as_we_do(kind, tmp_path, reference, caplog):
         tiny.edit_json(
             source / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=True
         )
-        load_theirs(source).save_pretrained(source)
+        load_theirs(source).backend_tokenizer.save(str(source / "tokenizer.json"))
         assert read_checkpoint(source).tokenizer.kind == "tokenizers"
     tokenizer = lazulite.load(source)[1]
     texts = [TEXTS[0], TEXTS[1].lstrip(), TEXTS[2]]
     expected = [tokenizer.encode(text, False) for text in texts]
 
     path = convert(source, tmp_path / "a.gguf").path
-    assert "splits some text otherwise" not in caplog.text
     assert [lazulite.load(path)[1].encode(text, False) for text in texts] == expected
     with samples.llama_cpp_model(reference, path) as peer:
         assert [samples.llama_cpp_tokens(peer, text, False) for text in texts] == expected
@@ -192,16 +194,10 @@ def test_other_tools_tokenize_as_we_do(kind, tmp_path, reference, caplog):
     assert rendered == tokenizer.render_chat(MESSAGES)
 
 
-def test_what_gguf_cannot_describe_is_refused_or_reported(folder, tmp_path, caplog):
+def test_what_gguf_cannot_describe_is_refused(folder, tmp_path):
     def export():
         convert(folder, tmp_path / "a.gguf", force=True)
 
-    tiny.edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
-    export()
-    assert "splits some text otherwise" in caplog.text
-    tiny.edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
-    with pytest.raises(ValueError, match=r"llama\.cpp has no name for"):
-        export()
     tiny.edit_json(folder / "config.json", rope_scaling=YARN | {"beta_fast": 4})
     with pytest.raises(ValueError, match="GGUF cannot describe the yarn RoPE"):
         export()

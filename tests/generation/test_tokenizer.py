@@ -40,7 +40,8 @@ def write_converted_sentencepiece(folder):
         ]
     )
     library.add_special_tokens(tiny.SPECIALS)
-    tiny.write_tokenizer(folder, add_bos_token=True)
+    library.post_processor = tiny.byte_level_tokenizer().post_processor
+    tiny.write_tokenizer(folder)
     library.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -16,6 +16,8 @@ from lazulite.formats.rotary import to_neighbours
 from lazulite.models import LlamaConfig, Rope
 from lazulite.text import Sampling, Tokenizer
 
+# In llama.cpp the length of a reply is the caller's to choose.
+_RULES_NOT_LOST = ("suppress_tokens", "max_length", "max_new_tokens", "sampling_refusal")
 _BIASES_OF_QWEN = ("q_proj.bias", "k_proj.bias", "v_proj.bias")
 
 
@@ -32,11 +34,12 @@ def export_gguf(
     architecture = model_type if model_type in gguf.ARCHITECTURES else "llama"
     _check_layers(checkpoint, config, architecture)
     settings, factors = _model_settings(checkpoint, config, architecture)
+    sampling = _sampling(tokenizer.default_sampling, checkpoint.generation_config)
     metadata = {
         "general.architecture": architecture,
         "general.type": "model",
         "general.quantization_version": 2,
-        **sampling_metadata(_sampling(tokenizer.default_sampling), config.rope.context_length),
+        **sampling_metadata(sampling, config.rope.context_length),
         **settings,
         **vocabulary_metadata(checkpoint.tokenizer, tokenizer, config.vocab_size, path.stem),
     }
@@ -58,15 +61,26 @@ def export_gguf(
     return saving.write_gguf(path, metadata, shapes, stored())
 
 
-def _sampling(sampling: Sampling) -> dict[str, Any]:
-    values = {
+def _sampling(sampling: Sampling, config: Settings) -> dict[str, Any]:
+    """The `sampling` that `config` asks for, under generation_config.json's names."""
+    rules = sampling.rules
+    if refusal := rules.sampling_refusal if sampling.temp else rules.refusal:
+        raise ValueError(refusal)
+    for name, value in vars(rules).items():
+        if value and name not in _RULES_NOT_LOST:
+            raise config.error(name, "GGUF has no key for it. Remove it, or convert to a folder")
+    values: dict[str, Any] = {
         "temperature": float(sampling.temp),
         "top_k": int(sampling.top_k),
         "top_p": float(sampling.top_p),
         "min_p": float(sampling.min_p),
         "repetition_penalty": float(sampling.repetition_penalty),
     }
-    return {} if sampling == Sampling() else values
+    if sampling == Sampling(rules=rules):
+        values = {}
+    return values | (
+        {"suppress_tokens": list(rules.suppress_tokens)} if rules.suppress_tokens else {}
+    )
 
 
 def _check_layers(checkpoint: Checkpoint, config: LlamaConfig, architecture: str) -> None:

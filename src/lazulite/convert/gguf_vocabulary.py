@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazulite.formats import Settings, TokenizerData, byte_pairs
 from lazulite.formats import gguf_special_tokens as special
@@ -22,6 +22,14 @@ _SAMPLES = (
 _CHAT = [{"role": role, "content": "Hi there"} for role in ("user", "assistant", "user")]
 _NEVER_MERGED = -1e9
 _TOKENS_A_LINE = 50
+
+
+class _Form(NamedTuple):
+    """How a vocabulary is written. With `is_copy`, llama.cpp merges by the very same rules."""
+
+    settings: dict[str, Any]
+    unknown: int | None = None
+    is_copy: bool = False
 
 
 def vocabulary_metadata(
@@ -48,12 +56,12 @@ def vocabulary_metadata(
         raise _refusal(data, "GGUF can only put one of the model's tokens before a text")
 
     describe = _from_pieces if data.kind == "sentencepiece" else _from_json
-    settings, unknown = describe(data, vocabulary, names, kinds)
+    settings, unknown, is_copy = describe(data, vocabulary, names, kinds)
     for token, entry in vocabulary.added.items():
         if token < size:
             is_special = entry.special or token in ids.values()
             kinds[token] = Kind.CONTROL if is_special else Kind.USER_DEFINED
-    if unknown is not None:
+    if unknown is not None and unknown < size:
         kinds[unknown], ids["unk_token"] = Kind.UNKNOWN, unknown
     settings |= {
         "tokens": [name or f"[PAD{token}]" for token, name in enumerate(names)],
@@ -66,11 +74,8 @@ def vocabulary_metadata(
     metadata |= {TOKEN_KEYS[key]: token for key, token in ids.items()}
     metadata |= _end_keys(data, tokenizer, names)
     metadata |= _templates(tokenizer, vocabulary)
-    if not special.strips_spaces_after(name, "") or any(
-        e.rstrip for e in vocabulary.added.values()
-    ):
-        metadata["general.name"] = name
-    _compare(data, tokenizer, vocabulary, metadata)
+    metadata |= _name(name, vocabulary)
+    _compare(data, tokenizer, vocabulary, metadata, every_word=not is_copy)
     return metadata
 
 
@@ -80,10 +85,8 @@ def _refusal(data: TokenizerData, reason: str) -> ValueError:
     )
 
 
-def _from_pieces(
-    data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]
-) -> tuple[dict[str, Any], int | None]:
-    """The settings of a sentencepiece model, and its unknown token. It fills in `kinds`."""
+def _from_pieces(data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]) -> _Form:
+    """The form of a sentencepiece model. It fills in `kinds`."""
     trainer, normalizer = vocabulary.model.trainer_spec, vocabulary.model.normalizer_spec
     if trainer.model_type != trainer.BPE or trainer.treat_whitespace_as_suffix:
         raise _refusal(data, "it is not a BPE model that marks the starts of words")
@@ -95,12 +98,10 @@ def _from_pieces(
     ranked = sorted(range(len(pieces)), key=lambda token: -scores[token])
     words = [names[t] for t in ranked if kinds[t] == Kind.NORMAL and t not in vocabulary.added]
     settings = _marked_spaces(data, vocabulary, kinds, scores, byte_pairs.possible_merges(words))
-    return settings, kinds.index(Kind.UNKNOWN)
+    return _Form(settings, kinds.index(Kind.UNKNOWN))
 
 
-def _from_json(
-    data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]
-) -> tuple[dict[str, Any], int | None]:
+def _from_json(data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]) -> _Form:
     """The same for a tokenizer.json."""
     parsed = vocabulary.description()
     model, normalizers = parsed["model"], byte_pairs.steps(parsed, "normalizer")
@@ -111,27 +112,20 @@ def _from_json(
         name = byte_pairs.splitting_name(parsed)
         if name is None:
             raise _refusal(data, "it splits text in a way that llama.cpp has no name for")
-        settings = {"model": "gpt2", "pre": name, "merges": list(map(" ".join, model["merges"]))}
+        merges = list(map(" ".join, model["merges"]))
+        settings: dict[str, Any] = {"model": "gpt2", "pre": name, "merges": merges}
         # llama.cpp runs Qwen without its NFC, which only changes how an accent is encoded.
         if byte_pairs.SPLITTINGS[name].normalizes:
             settings["normalizer.nfc"] = {"type": "NFC"} in normalizers
             normalizers = [step for step in normalizers if step["type"] != "NFC"]
         if normalizers:
             raise _refusal(data, f"llama.cpp lacks its {normalizers[0]['type']} normalizer")
-        return settings, None
+        whole_words = byte_pairs.SPLITTINGS[name].whole_words
+        return _Form(settings, is_copy=model["ignore_merges"] == whole_words)
 
     for step in normalizers + byte_pairs.steps(parsed, "pre_tokenizer"):
-        match step:
-            case (
-                {"type": "Prepend", "prepend": "▁"}
-                | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-                | {"type": "Replace", "pattern": {"Regex": "\\A▁"}, "content": "▁▁"}
-                | {"type": "Metaspace", "replacement": "▁"}
-                | {"type": "Split", "pattern": {"Regex": byte_pairs.LINES}}
-            ):
-                pass
-            case _:
-                raise _refusal(data, f"llama.cpp has no name for its {step['type']} step")
+        if not byte_pairs.only_marks_spaces(step):
+            raise _refusal(data, f"llama.cpp has no name for its {step['type']} step")
     for token, name in enumerate(names):
         if model["byte_fallback"] and re.fullmatch("<0x[0-9A-F]{2}>", name):
             kinds[token] = Kind.BYTE
@@ -139,7 +133,7 @@ def _from_json(
     ranks = {"".join(pair): -float(n) for n, pair in reversed(list(enumerate(model["merges"])))}
     scores = [ranks.get(name, _NEVER_MERGED) for name in names]
     settings = _marked_spaces(data, vocabulary, kinds, scores, model["merges"])
-    return settings, vocabulary.find(model["unk_token"] or "<unk>")
+    return _Form(settings, vocabulary.find(model["unk_token"] or "<unk>"))
 
 
 def _marked_spaces(
@@ -186,6 +180,15 @@ def _end_keys(data: TokenizerData, tokenizer: Tokenizer, names: list[str]) -> di
     return keyed
 
 
+def _name(name: str, vocabulary: Vocabulary) -> dict[str, str]:
+    """general.name, which tells llama.cpp whether to drop the spaces after special tokens."""
+    is_phi_3 = all(vocabulary.find(text) is not None for text in special.PHI_3_TOKENS)
+    strips = is_phi_3 and any(entry.rstrip for entry in vocabulary.added.values())
+    if strips == special.strips_spaces_after(name, "</s>"):
+        return {"general.name": name}
+    return {"general.name": f"{name} (Phi-3 tokenizer)"} if strips else {}
+
+
 def _templates(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for name, source in tokenizer.chat_templates.items():
@@ -202,7 +205,12 @@ def _templates(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 def _compare(
-    data: TokenizerData, tokenizer: Tokenizer, ours: Vocabulary, metadata: dict[str, Any]
+    data: TokenizerData,
+    tokenizer: Tokenizer,
+    ours: Vocabulary,
+    metadata: dict[str, Any],
+    *,
+    every_word: bool,
 ) -> None:
     """Reads `metadata` back as llama.cpp would, and tries both tokenizers on the same texts."""
     exported = read_gguf_tokenizer(data.path, Settings(str(data.path), metadata))
@@ -216,7 +224,7 @@ def _compare(
             continue
         if spelling != theirs.spell(token, False):
             raise _refusal(data, f"llama.cpp would print the token {ours.name(token)!r} otherwise")
-        if token not in ours.added:
+        if every_word and token not in ours.added:
             words.append(spelling.decode(errors="ignore"))
     taken = [entry.content for token, entry in theirs.added.items() if token not in ours.added]
 

@@ -47,7 +47,7 @@ class Splitting:
 
 _DIGITS_APART = Splitting((r"\p{N}", _GPT2))
 _QWEN = Splitting((_LLAMA3.replace("{1,3}", ""),), normalizes=True)
-LINES = r"[^\n]+|[\n]+"
+_LINES = r"[^\n]+|[\n]+"
 PIECES_BY_LINE = "domyn-small"
 # Under llama.cpp's names. An export takes the first that fits.
 SPLITTINGS = {
@@ -58,7 +58,7 @@ SPLITTINGS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
     "tekken": Splitting((TEKKEN,), whole_words=True),
     "default": Splitting((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
-    PIECES_BY_LINE: Splitting((LINES,), byte_level=False),
+    PIECES_BY_LINE: Splitting((_LINES,), byte_level=False),
 }
 
 
@@ -91,6 +91,19 @@ def splitting_name(tokenizer: Mapping[str, Any]) -> str | None:
     ]
     whole_words = bool(tokenizer["model"].get("ignore_merges"))
     return min(fitting, key=lambda name: SPLITTINGS[name].whole_words != whole_words, default=None)
+
+
+def only_marks_spaces(step: dict[str, Any]) -> bool:
+    """Whether a normalizer's or a pre-tokenizer's step is one of a vocabulary like LLaMA's."""
+    match step:
+        case (
+            {"type": "Prepend", "prepend": "▁"}
+            | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+            | {"type": "Replace", "pattern": {"Regex": "\\A▁"}, "content": "▁▁"}
+            | {"type": "Metaspace", "replacement": "▁"}
+        ):
+            return True
+    return step.get("pattern") == {"Regex": _LINES} and step["type"] == "Split"
 
 
 def possible_merges(tokens: Sequence[str]) -> list[tuple[str, str]]:
@@ -206,14 +219,13 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
     serialized = byte_pair_json(
         tokens + specials, merges, added, SPLITTINGS["llama-bpe"], leading_token=len(tokens)
     )
+    stated = {key: value for key, value in config.values.items() if value is not None}
     ends = [specials.index(name) for name in _LLAMA3_ENDS if name in specials]
     return TokenizerData(
         path,
         "tokenizers",
         serialized,
-        Settings(
-            config.origin, {"bos_token": specials[0], "eos_token": specials[1], **config.values}
-        ),
+        Settings(config.origin, {"bos_token": specials[0], "eos_token": specials[1], **stated}),
         end_tokens=tuple(len(tokens) + index for index in ends),
     )
 

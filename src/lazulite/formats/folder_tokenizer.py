@@ -37,7 +37,7 @@ def read_folder_tokenizer(path: Path) -> TokenizerData | None:
             return None
         path = present[0]
     model_type = str(read_settings(folder / "config.json").get("model_type", ""))
-    config = _read_config(folder, model_type)
+    config = _read_config(folder, model_type, is_json=path.suffix.lower() == ".json")
     return replace(_read_vocabulary(path, folder, config), model_type=model_type)
 
 
@@ -50,7 +50,7 @@ def tokenizer_documents(data: TokenizerData) -> dict[str, bytes]:
     config |= {
         key: value
         for key, value in data.config.values.items()
-        if value not in (None, {}) or key in tokenizer_config.default_tokens(name)
+        if value not in (None, {}) or key in tokenizer_config.default_tokens(name, is_json=is_json)
     }
     # The next model beside this tokenizer may be of a family that does not overrule the class.
     if config.get("tokenizer_class", name).removesuffix("Fast") != name.removesuffix("Fast"):
@@ -86,11 +86,13 @@ def _read_vocabulary(path: Path, folder: Path, config: Settings) -> TokenizerDat
     return TokenizerData(path, "sentencepiece", data, config)
 
 
-def _read_config(folder: Path, model_type: str) -> Settings:
+def _read_config(folder: Path, model_type: str, *, is_json: bool) -> Settings:
     """tokenizer_config.json, joined by what older and newer folders keep in files of their own."""
     config = read_settings(folder / "tokenizer_config.json")
     older = read_settings(folder / "special_tokens_map.json").values
-    defaults = tokenizer_config.default_tokens(tokenizer_config.class_name(config, model_type))
+    # A null says nothing, unless it turns off a default.
+    name = tokenizer_config.class_name(config, model_type, is_json=is_json)
+    defaults = tokenizer_config.default_tokens(name, is_json=is_json)
     stated = {k: v for k, v in config.values.items() if v is not None or k in defaults}
     values = {**older, **stated}
     # As in transformers, this table marks a config that no longer needs the older files.

@@ -16,6 +16,8 @@ END_KEYS: dict[str, tuple[str, ...]] = {
     ),
     "tokenizer.ggml.fim_sep_token_id": ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
+# llama.cpp fails to load a model that is named as Phi-3 and lacks one of these.
+PHI_3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 _ENDS = {
     *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|im_end|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]", "<end_of_turn>"),
@@ -65,4 +67,4 @@ def corrected_kinds(ids: Mapping[str, int], keyed: Mapping[str, int]) -> dict[in
 def strips_spaces_after(model_name: str, token: str) -> bool:
     """GGUF has no key for this, so llama.cpp does it for Phi-3, which it knows by its name."""
     is_phi_3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
-    return is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+    return is_phi_3 and (token == "</s>" or token not in PHI_3_TOKENS)

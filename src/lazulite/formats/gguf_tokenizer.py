@@ -72,7 +72,8 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
     config: dict[str, Any] = {
         name: tokens[token]
         for name, token in ids.items()
-        if token is not None and (name in USUAL_TOKENS or name in "".join(templates.values()))
+        if token is not None
+        and (name in USUAL_TOKENS or (token in added and name in "".join(templates.values())))
     }
     by_default = splitting is None or splitting.whole_words
     config["add_bos_token"] = metadata.flag("tokenizer.ggml.add_bos_token", by_default)

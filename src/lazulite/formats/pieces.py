@@ -26,9 +26,11 @@ class Piece(NamedTuple):
 
 def parse_model(serialized: bytes) -> Any:
     """The `ModelProto` of a valid model."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece import sentencepiece_model_pb2
 
-    return ModelProto.FromString(serialized)
+    # protobuf makes the module's classes as it is imported.
+    schema: Any = sentencepiece_model_pb2
+    return schema.ModelProto.FromString(serialized)
 
 
 def byte_pair_model(pieces: Sequence[Piece], *, space_prefix: bool) -> bytes:

@@ -89,9 +89,9 @@ def llama_space_rule(config: Settings, name: str, adds_space: bool = True) -> Sp
     return "always" if name == "LlamaTokenizer" and config.flag("legacy", False) else "first"
 
 
-def default_tokens(name: str) -> dict[str, str]:
+def default_tokens(name: str, *, is_json: bool = True) -> dict[str, str]:
     """The named tokens that a class has unless the settings give others, or null."""
-    return _TOKENS_OF_CLASS.get(name, {})
+    return _TOKENS_OF_CLASS.get(name, {}) if is_json else _LLAMA_TOKENS
 
 
 def named_tokens(config: Settings) -> dict[str, AddedToken]:

@@ -1,5 +1,6 @@
 """A tokenizer.json, run by the tokenizers library under the settings that lie beside it."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -22,7 +23,12 @@ class JsonVocabulary:
     def __init__(self, data: TokenizerData) -> None:
         name = tokenizer_config.class_name(data.config, data.model_type)
         with hiding_panics():
-            self._library = library = _load(data, name)
+            library = _load(data)
+            is_byte_level = "ByteLevel" in repr(library.pre_tokenizer) + repr(library.decoder)
+            # Such files are mislabelled, and transformers too leaves them as they are.
+            if name in tokenizer_config.LLAMA_CLASSES and is_byte_level:
+                name = tokenizer_config.GENERIC_CLASS
+            self._library = library = _configured(library, data, name)
             self.named = self._add_tokens(data, name)
             self.leading, self.trailing = self._surrounding()
         library.encode_special_tokens = data.config.flag("split_special_tokens", False)
@@ -39,9 +45,11 @@ class JsonVocabulary:
         self.size: int = max(library.get_vocab_size(False), max(self.added, default=-1) + 1)
         self._byte_level = "ByteLevel" in repr(library.decoder)
         self._byte_fallback = "ByteFallback" in repr(library.decoder)
+        self._guard = contextlib.nullcontext if _is_usual(library) else hiding_panics
 
     def encode(self, text: str) -> list[int]:
-        return list(self._library.encode(text, add_special_tokens=False).ids)
+        with self._guard():
+            return list(self._library.encode(text, add_special_tokens=False).ids)
 
     def find(self, name: str) -> int | None:
         token: int | None = self._library.token_to_id(name)
@@ -60,10 +68,11 @@ class JsonVocabulary:
             return name.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
-        text: str = self._library.decode([token])
-        if not first:
-            # Decoders treat the start of a text apart, so see what the token adds after another.
-            text = self._library.decode([token, token])[len(text) :]
+        with self._guard():
+            text: str = self._library.decode([token])
+            if not first:
+                # Decoders treat the start of a text apart, so see what it adds after another token.
+                text = self._library.decode([token, token])[len(text) :]
         return text.encode()
 
     def description(self) -> dict[str, Any]:
@@ -105,20 +114,34 @@ class JsonVocabulary:
         return whole.ids[:at], whole.ids[at + 1 :]
 
 
-def _load(data: TokenizerData, name: str) -> tokenizers.Tokenizer:
-    """The library's tokenizer, with the steps that the settings or their class `name` change."""
+def _load(data: TokenizerData) -> tokenizers.Tokenizer:
     try:
-        library = tokenizers.Tokenizer.from_buffer(data.serialized)
+        _check_prefix(data.serialized)
+        return tokenizers.Tokenizer.from_buffer(data.serialized)
     except ValueError as error:
         cause = str(error).removeprefix("Cannot instantiate Tokenizer from buffer: ")
         raise ValueError(
             f"{data.path} is not a valid tokenizer: {cause}. Download it again."
         ) from None
-    config, model = data.config, library.model
-    is_bpe = isinstance(model, tokenizers.models.BPE)
-    is_byte_level = "ByteLevel" in repr(library.pre_tokenizer) + repr(library.decoder)
 
-    if name in tokenizer_config.LLAMA_CLASSES and is_bpe and not is_byte_level:
+
+def _check_prefix(serialized: bytes) -> None:
+    """The library aborts the process if it cuts a character in two as it takes off this prefix."""
+    if not re.search(rb'"continuing_subword_prefix"\s*:\s*"[^"]', serialized):
+        return
+    model = json.loads(serialized)["model"]
+    for merge in model.get("merges", []):
+        right = (merge.split(" ") if isinstance(merge, str) else merge)[-1]
+        if not right.startswith(model["continuing_subword_prefix"]):
+            raise ValueError(f"the merge {merge!r:.60} lacks the continuing_subword_prefix")
+
+
+def _configured(
+    library: tokenizers.Tokenizer, data: TokenizerData, name: str
+) -> tokenizers.Tokenizer:
+    """The tokenizer with the steps that the settings or their class `name` change."""
+    config, is_bpe = data.config, isinstance(library.model, tokenizers.models.BPE)
+    if name in tokenizer_config.LLAMA_CLASSES and is_bpe:
         # Added tokens are normalized as a file loads, so it must be loaded again.
         parsed = json.loads(library.to_str())
         rule = tokenizer_config.llama_space_rule(config, name)
@@ -147,6 +170,25 @@ def _load(data: TokenizerData, name: str) -> tokenizers.Tokenizer:
     return library
 
 
+def _is_usual(library: tokenizers.Tokenizer) -> bool:
+    """Whether it has only the steps of well-known models. Others can panic on some texts."""
+    if any(entry.lstrip for entry in library.get_added_tokens_decoder().values()):
+        return False
+    stages = {name: getattr(library, name) for name in ("normalizer", "pre_tokenizer", "decoder")}
+    parsed = {
+        name: json.loads("null" if stage is None else stage.__getstate__())
+        for name, stage in stages.items()
+    }
+    normalizers, splits, decoders = (byte_pairs.steps(parsed, name) for name in stages)
+    if [step["type"] for step in decoders] == ["ByteLevel"]:
+        has_name = byte_pairs.splitting_name(parsed | {"model": {}}) is not None
+        return has_name and normalizers in ([], [{"type": "NFC"}])
+    usual = byte_pairs.marked_spaces("first")[1]["decoders"]
+    return decoders in (usual, usual[:-1]) and all(
+        map(byte_pairs.only_marks_spaces, normalizers + splits)
+    )
+
+
 def _pre_tokenizers(library: tokenizers.Tokenizer) -> list[Any]:
-    outer = library.pre_tokenizer
-    return list(outer) if isinstance(outer, tokenizers.pre_tokenizers.Sequence) else [outer]
+    outer: Any = library.pre_tokenizer
+    return list(outer) if type(outer).__name__ == "Sequence" else [outer]

@@ -29,7 +29,7 @@ def blaming(path: Path) -> Iterator[None]:
 def hiding_panics() -> Iterator[None]:
     """Rust prints a panic straight to stderr before raising it, and has no switch for that.
 
-    What other threads write there meanwhile is lost too, so this suits only short calls.
+    What other threads write there meanwhile is lost too, so this is not for every call.
     """
     with _redirecting, open(os.devnull, "wb") as nowhere:
         saved = os.dup(_STDERR)
