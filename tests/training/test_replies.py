@@ -93,6 +93,7 @@ def runs(tokenizer, row, **options):
         ("shuts reasoning", reply("6"), "6</s>"),
         ("has a field", reply("6"), "</ponder>6</s>"),
         ("has a field", reply("6", thinking="3+3"), "3+3</ponder>6</s>"),
+        ("has a field", reply("6", reasoning_content="", reasoning="3+3"), "3+3</ponder>6</s>"),
         ("has a field", reply("<think>3+3</think>6"), "3+3</ponder>6</s>"),
         ("has channels", reply("6", reasoning_content="6"), "<why>6</s><bot><say>6</s>"),
         ("always adds a reminder", reply("it"), "it</s>"),

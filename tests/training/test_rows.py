@@ -107,10 +107,13 @@ def test_an_ambiguous_row_is_refused_with_its_place(row, cause, base, tmp_path):
 
 def test_text_that_is_not_read_is_reported(base, tmp_path, caplog):
     rows = PAIR | {"id": "a7", "score": 3}, PAIR | {"context": "A page.", "tools": TOOLS}
+    rows += ({"messages": [REPLY, USER, REPLY | {"name": "bot", "plan": "Count."}]},)
     evaluate_llama(base, write_rows(tmp_path / "rows.jsonl", *rows))
     assert [record.getMessage().partition(": ")[2] for record in caplog.records] == [
         '1 row (line 2) given "tools", which the chat template does not show to the model.',
         '1 row (line 2) with "context", which is not read.',
+        "1 row (line 3) opened by a reply, which has no prompt and so is only read.",
+        '1 row (line 3) with "plan" in a reply, which is not read.',
     ]
 
 

@@ -186,6 +186,9 @@ def _checked(entry: object, where: str) -> Message:
     reasonings = {text_field(message, name, where).strip() for name in REASONING_FIELDS} - {""}
     if len(reasonings) > 1:
         raise ValueError(f"{where} has two fields of reasoning that differ. Keep one.")
+    for name in REASONING_FIELDS:
+        if reasonings and not message.get(name, "").strip():
+            message.pop(name, None)
 
     content = message.get("content")
     may_be_null = role not in ("system", "developer", "user") and (

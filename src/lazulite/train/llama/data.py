@@ -94,6 +94,7 @@ class _Summary:
     troubles: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def note(self, trouble: str, place: str) -> None:
+        # Rows may each have fields of their own.
         if trouble not in self.troubles and trouble.startswith("with") and len(self.troubles) > 9:
             trouble = "with yet other fields, which are not read"
         count, first = self.troubles.get(trouble, (0, place))

@@ -1,5 +1,6 @@
 """From text and rows to tokens, and to which of them the model is to predict."""
 
+import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 from lazulite.text import Tokenizer
 from lazulite.text.messages import REASONING_FIELDS, Message
 from lazulite.train.llama.replies import Turn
-from lazulite.train.llama.rows import Row
+from lazulite.train.llama.rows import Row, is_label
 
 _LOOKBACK = 256
 # OpenAI's name for whether a reply is trained, and those of other trainers.
@@ -120,6 +121,7 @@ def _conversation(
             raise ValueError(f"Message {index + 1} cannot be trained. {error}") from None
         example.add(_ended(tokenizer, _following(tokenizer, turn.prompt, reply)), True)
         example.needed = len(example.tokens)
+        example.notes.update(_unread(messages[index], reply))
         if index == trained[-1]:
             example.add(_following(tokenizer, turn.prompt + reply, after), not mask_prompt)
             unused = [name for name in ("tools", "documents") if name in variables]
@@ -144,6 +146,13 @@ def _is_trained(reply: Message, index: int) -> bool:
     if "content" not in reply and not any(map(reply.get, ("tool_calls", *REASONING_FIELDS))):
         raise ValueError(f'Message {index + 1} has null as its "content", and no tool call.')
     return True
+
+
+def _unread(message: Message, written: str) -> Iterator[str]:
+    for name, text in message.items():
+        is_known = name in ("role", "content", *REASONING_FIELDS) or is_label(name)
+        if not is_known and isinstance(text, str) and text.strip() not in written:
+            yield f"with {json.dumps(name):.40} in a reply, which is not read"
 
 
 def _token_span(tokenizer: Tokenizer, turn: Turn, index: int, prompt: list[int]) -> list[int]:

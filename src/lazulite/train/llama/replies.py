@@ -108,7 +108,7 @@ class Turn:
         bare = {name: value for name, value in reply.items() if name not in REASONING_FIELDS}
         block = _ONE_BLOCK.fullmatch(thought)
         if block or not thought:
-            marked = bare | {"content": answer, "reasoning_content": _REASONING}
+            marked = bare | {"content": answer} | dict.fromkeys(REASONING_FIELDS, _REASONING)
             with contextlib.suppress(ValueError):
                 prefill, text = self._continuation(marked)
                 if _REASONING in text and not _ends_reasoning(prefill, text):
@@ -170,7 +170,8 @@ class Turn:
             at = thought.index(_OPEN) + len(_OPEN) if thought.lstrip().startswith(_OPEN) else 0
             thought, marks[_THOUGHT] = thought[:at] + _THOUGHT + thought[at:], "reasoning"
         if reasoning:
-            marked["reasoning_content"], marks[_REASONING] = _REASONING, "reasoning"
+            marked |= {name: _REASONING for name in REASONING_FIELDS if name in reply}
+            marks[_REASONING] = "reasoning"
         if calls := reply.get("tool_calls"):
             names = [f"{_CALL}{index}0{_CALL}" for index in range(len(calls))]
             marked["tool_calls"] = list(map(_marked_call, calls, names))
@@ -248,9 +249,9 @@ def _stand_in(reply: Message) -> Message:
 
 
 def _marked_call(call: Mapping[str, Any], mark: str) -> dict[str, Any]:
-    if "function" in call:
-        return {**call, "function": _marked_call(call["function"], mark)}
-    return {**call, "name": mark, "arguments": {**call.get("arguments", {}), "mark": mark}}
+    function = call.get("function", call)
+    marked = {**function, "name": mark, "arguments": function.get("arguments", {}) | {"mark": mark}}
+    return {**call, "function": marked} if "function" in call else marked
 
 
 def _aligned(prompt: str, header: str) -> tuple[int, int]:

@@ -36,7 +36,18 @@ _FORMS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("text",): (),
 }
 _TRAINING_FIELDS = {name for needed, others in _FORMS.items() for name in (*needed, *others)}
-_LABELS = {"id", "uuid", "source", "dataset", "split", "category", "language", "lang", "url"}
+_LABELS = {
+    "id",
+    "uuid",
+    "name",
+    "source",
+    "dataset",
+    "split",
+    "category",
+    "language",
+    "lang",
+    "url",
+}
 
 
 def checked_row(value: object, where: str) -> Row:
@@ -61,7 +72,7 @@ def checked_row(value: object, where: str) -> Row:
 
     read = {name: field for name, field in fields.items() if name in (*form, *_FORMS[form])}
     others, own = fields.keys() - read.keys(), list(_texts(read))
-    unread = sorted(n for n in others if not _is_label(n) and _adds_text(fields[n], own))
+    unread = sorted(n for n in others if not is_label(n) and _adds_text(fields[n], own))
     if rivals := [name for name in unread if name in _TRAINING_FIELDS]:
         raise ValueError(
             f'The row at {where} has "{rivals[0]}" beside "{form[0]}", with other text, and only '
@@ -104,7 +115,8 @@ def _turns(fields: Mapping[str, Any], name: str, role: str, where: str) -> list[
     return [{"role": role, "content": text_field(fields, name, where)}]
 
 
-def _is_label(name: str) -> bool:
+def is_label(name: str) -> bool:
+    """Whether a field of this name describes a row or a message, and is no part of its text."""
     return name in _LABELS or name.endswith("_id")
 
 
