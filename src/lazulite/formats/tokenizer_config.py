@@ -28,7 +28,7 @@ _HONOURED = {
     *_TOKEN_GROUPS,
     *("tokenizer_class", "added_tokens_decoder", "chat_template", "add_bos_token"),
     *("add_eos_token", "add_prefix_space", "legacy", "split_special_tokens", "fix_mistral_regex"),
-    *("clean_up_tokenization_spaces", "auto_map"),
+    "clean_up_tokenization_spaces",
 }
 _HARMLESS = {
     # Padding, truncation and the form of a batch, which are the caller's to choose.
@@ -41,6 +41,9 @@ _HARMLESS = {
     *("backend", "is_local", "local_files_only", "from_slow", "use_fast", "trust_remote_code"),
     *("revision", "cache_dir", "device_map", "dtype", "torch_dtype", "verbose", "files_loaded"),
     *("processor_class", "transformers_version", "model_type", "vocab_size", "unsloth_fixed"),
+    *("use_auth_token", "tokenizer_padding", "tokenizer_truncation"),
+    # Code that comes with a model never runs, and its tokenizer.json says what the code does.
+    "auto_map",
     # Read only by the tokenizers of transformers 4 that were written in Python.
     *("errors", "spaces_between_special_tokens", "use_default_system_prompt", "suffix_first"),
     # For parsing a reply, or for options that a caller turns on.
