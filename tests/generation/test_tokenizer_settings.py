@@ -110,6 +110,17 @@ def test_a_byte_level_class_takes_add_prefix_space(tmp_path, reference):
     assert_alike(reference, tmp_path, ["a", " a", "a</s>b"])
 
 
+def test_fix_mistral_regex_splits_words_at_capitals(tmp_path, reference):
+    write(tmp_path, "byte-level", "mistral", fix_mistral_regex=True)
+    parsed = json.loads(samples.trained_tokenizer("llama-bpe").to_str())
+    # transformers mends only vocabularies of Tekken's size.
+    names = ["aB", *(f"[{number}]" for number in range(100_000))]
+    parsed["model"]["vocab"] |= {name: token for token, name in enumerate(names, 370)}
+    tiny.write_json(tmp_path / "tokenizer.json", parsed)
+    assert len(opened(tmp_path).encode("aB")) == 2
+    assert_alike(reference, tmp_path, ["aB", "12345"])
+
+
 def test_special_tokens_map_counts_only_in_older_folders(tmp_path, reference):
     tiny.write_json(tmp_path / "special_tokens_map.json", {"eos_token": "<s>", "sep_token": "<s>"})
     for config in ({}, {"added_tokens_decoder": {}}):
