@@ -16,7 +16,8 @@ def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        is_foreign = isinstance(error, Exception) and type(error) not in (ValueError, MemoryError)
+        is_clear = type(error) is ValueError or isinstance(error, MemoryError | OSError)
+        is_foreign = isinstance(error, Exception) and not is_clear
         if is_foreign or type(error).__name__ == "PanicException":
             raise ValueError(
                 f"{path} is not a valid tokenizer, or its settings do not fit it: {error!s:.200}. "
@@ -31,11 +32,11 @@ def hiding_panics() -> Iterator[None]:
 
     What other threads write there meanwhile is lost too, so this is not for every call.
     """
-    with _redirecting, open(os.devnull, "wb") as nowhere:
+    with _redirecting, contextlib.ExitStack() as undo:
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        undo.callback(os.close, nowhere)
         saved = os.dup(_STDERR)
-        try:
-            os.dup2(nowhere.fileno(), _STDERR)
-            yield
-        finally:
-            os.dup2(saved, _STDERR)
-            os.close(saved)
+        undo.callback(os.close, saved)
+        undo.callback(os.dup2, saved, _STDERR)
+        os.dup2(nowhere, _STDERR)
+        yield
