@@ -34,12 +34,13 @@ def columns(inputs, targets):
 
 
 def orders(count=450):
-    """Columns with what format version 2 encodes anew: many labels, a huge value, packed dates."""
+    """Columns with what format version 2 encodes anew: many labels, NA, an outlier, 20200101."""
     draw = random.Random(0)
     sizes = [draw.gauss(0, 1) for _ in range(count)]
     return {
         "shop_id": [i % 150 for i in range(count)],
         "street": [f"street {i % 130}" for i in range(count)],
+        "state": ["AL", "NA", "NY", "ny", "WI"] * (count // 5),
         "size": [1e4, *sizes[1:]],
         "day": [20200101 + i % 28 for i in range(count)],
         "y": ["large" if size + draw.gauss(0, 1) > 0 else "small" for size in sizes],

@@ -67,10 +67,12 @@ def test_every_label_with_enough_rows_counts(out, name, singles):
     labels = [f"k{i}" for i in range(250)]
     data = {
         name: labels * 5 + [f"once{i}" for i in range(singles)],
-        "y": [*effects] * 5 + [effects.mean()] * singles,
+        "y": [*effects] * 5 + [9.0] * singles,
     }
     train_regression(data, folder := out(), validation_fraction=0)
-    assert Predictor.load(folder).predict({name: labels}).predictions == pytest.approx(effects)
+    found = Predictor.load(folder).predict({name: [*labels, "new", ""]}).predictions
+    mean = np.mean(data["y"])
+    assert found == pytest.approx([*effects, 9 if singles else mean, mean])
 
 
 @pytest.mark.parametrize("code", ["PC {}", "A/5 {}", "C{}", "{}A", "STON/O2. {}", "{}-1234"])
@@ -80,6 +82,11 @@ def test_codes_that_are_mostly_digits(code):
     preprocessing = read(data).preprocessing
     assert preprocessing.ids == ["ticket"]
     assert preprocessing.report["line"].startswith("category")
+
+
+def test_a_few_numbers_and_an_open_end_are_labels():
+    report = read({"children": ["0", "1", "2", "3+"] * 3, "y": range(12)}).preprocessing.report
+    assert report["children"] == "category, encoded as 0, 1, 2, 3+"
 
 
 @pytest.mark.parametrize("slips", [["1O5"], ["about 9", "ca. 12"], ["5K", "12K"], ["10-20", "<5"]])

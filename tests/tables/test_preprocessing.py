@@ -108,11 +108,11 @@ def test_missing_cells_and_new_categories_take_the_average(out, caplog):
     assert "no category for 'c'" in caplog.text
 
 
-def test_only_the_commonest_categories_are_encoded():
+def test_rare_labels_are_pooled():
     kinds = [f"k{i}" for i in range(100)] * 3 + [f"rare{i}" for i in range(20)]
     preprocessing = read({"kind": kinds, "y": range(320)}, validation_fraction=0).preprocessing
     assert preprocessing.width == 100
-    assert preprocessing.report["kind"].endswith("20 rarer values taken as the average")
+    assert preprocessing.report["kind"].endswith("20 rarer values taken as one")
 
 
 def test_unclear_dates_are_read_as_in_training(out):

@@ -1,12 +1,14 @@
 """What a column's cells are: numbers, dates, codes or other text."""
 
 import re
+from collections import Counter
 from typing import Literal
 
 from lazulite.train.tables.dates import is_date
 from lazulite.train.tables.numerals import quantity, usual_unit
 from lazulite.train.tables.table import SAMPLE, Column, is_unmeasured
 
+_MOST_GRADES = 20
 # Digits with letters, as in A/5 21171, or in long runs. Not "about 12", and not the range 10-20.
 _CODE = re.compile(
     r"(?!(?:[A-Z]?[a-z]+\.? |.* [a-z]+(?: |$)))(?=.*\d)(?=.*[A-Za-z])\w[\w ./#-]*|\d{3,}(-\d{4,})+"
@@ -24,7 +26,23 @@ def kind_of(column: Column, packed_dates: bool = True) -> Literal["number", "dat
         return "date" if dates > len(sample) / 2 else "text"
     if packed_dates and all(map(is_date, sample)):
         return "date"
+    if _are_grades(column, unit):
+        return "text"
     return "code" if not unit and _are_codes(column) else "number"
+
+
+def _are_grades(column: Column, unit: str) -> bool:
+    """Whether it is a few labels, such as 0, 1, 2 and 3+, whose odd ones repeat as no slip does."""
+    if len(column.texts) > _MOST_GRADES:
+        return False
+    odd = [
+        code
+        for code, text in enumerate(column.texts)
+        if not is_unmeasured(text)
+        and ((found := quantity(text)) is None or (found.unit != unit and found.digits != "0"))
+    ]
+    counts = Counter(column.codes if odd else ())
+    return bool(odd) and all(counts[code] >= 3 for code in odd)
 
 
 def _are_codes(column: Column) -> bool:

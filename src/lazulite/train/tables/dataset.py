@@ -96,8 +96,8 @@ class Dataset:
             fraction = _VALIDATION_FRACTION if other is None else 0
 
         classify = holds_classes(table, target) if task is None else task == "classification"
-        rows = labelled_rows(target, classify, table)
-        rows, held_out = _split(rows, target if classify else None, fraction, seed)
+        rows = labelled_rows(target, classify, table, version)
+        rows, held_out = _split(rows, target if classify else None, fraction, seed, version)
         roles = Roles(
             options.get("ids") or (), options.get("ignore") or (), options.get("categorical") or ()
         )
@@ -155,10 +155,10 @@ class Dataset:
 
 
 def _split(
-    rows: list[int], classes: Column | None, fraction: float, seed: int
+    rows: list[int], classes: Column | None, fraction: float, seed: int, version: int
 ) -> tuple[list[int], list[int]]:
     """Training and held-out rows. Each class gives its share, but never its only row."""
-    keys = label_keys(classes) if classes else []
+    keys = label_keys(classes, version) if classes else []
     groups: dict[str, list[int]] = {}
     shuffled = mx.random.permutation(mx.array(rows), key=mx.random.key(seed))
     for row in cast(list[int], shuffled.tolist()):

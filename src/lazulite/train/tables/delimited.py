@@ -197,7 +197,8 @@ def _note_test(body: Sequence[Row], width: int, every_row: bool) -> Callable[[st
             return width > 1 and not (is_number(cell) or is_unmeasured(cell))
         if width == 1 or is_unmeasured(cell) or is_number(cell) or is_caption(cell):
             return False
-        return numeric or len(cell.split()) > words + 1 or not signs.isdisjoint(cell)
+        is_rule = not any(map(str.isalnum, cell)) and len(cell) > 2
+        return numeric or is_rule or len(cell.split()) > words + 1 or not signs.isdisjoint(cell)
 
     return is_note
 

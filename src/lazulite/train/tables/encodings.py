@@ -164,23 +164,26 @@ class Date:
 class Category:
     """An indicator for each label, less its share of the rows. Any other label gives zeros.
 
-    A missing cell is the label "". With `baseline`, the first label has no indicator.
+    A missing cell is the label "". With `baseline`, the first label has no indicator. One that
+    `pools` takes all other labels as one more, which has no indicator.
     """
 
     name: str
     labels: list[str]
     shares: list[float]
     baseline: bool
+    pools: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < len(self.labels) == len(self.shares):
             raise ValueError("There must be labels, each with a share.")
 
     @classmethod
-    def fit(cls, name: str, counts: dict[str, int], baseline: bool) -> Self:
-        """From the number of rows that each label has."""
-        total = sum(counts.values())
-        return cls(name, list(counts), [count / total for count in counts.values()], baseline)
+    def fit(cls, name: str, counts: dict[str, int], others: int, baseline: bool) -> Self:
+        """From the number of rows that each label has, and that of the `others` to pool."""
+        total = sum(counts.values()) + others
+        shares = [count / total for count in counts.values()]
+        return cls(name, list(counts), shares, baseline and not others, others > 0)
 
     def encode(self, table: Table, dtype: mx.Dtype) -> mx.array:
         """(rows, features)."""
@@ -189,7 +192,10 @@ class Category:
         shares = mx.array(self.shares[first:], mx.float64)
         hit, miss = (1 - shares).astype(dtype), (0 - shares).astype(dtype)
         indicators = mx.where(places == mx.arange(first, len(self.labels)), hit, miss)
-        return mx.where(places < 0, 0, indicators)
+        average = places < 0
+        if self.pools:
+            average &= column.spread(list(map(is_missing, column.texts)), mx.bool_)[:, None]
+        return mx.where(average, 0, indicators)
 
     def unknown(self, table: Table) -> list[str]:
         """The table's labels that it has no indicator for."""

@@ -19,8 +19,13 @@ _REGIONS = {"eu", "emea", "apac", "latam", "asia"}
 _SLIPS = 0.2  # A spelling this much rarer than another is taken for a slip.
 
 
-def label_keys(column: Column) -> list[str]:
-    """For each distinct cell, what the spellings of its label share; "" if it is missing."""
+def label_keys(column: Column, version: int) -> list[str]:
+    """For each distinct cell, what the spellings of its label share; "" if it is missing.
+
+    In format `version` 1, case never mattered and no mark for a missing cell was a label.
+    """
+    if version == 1:
+        return ["" if is_missing(text) else _loose(text) for text in column.texts]
     keys = [_loose(text) for text in column.texts]
     if any(map(is_missing, column.texts)):
         others = {text for text in column.texts if not is_missing(text)}
@@ -44,12 +49,12 @@ def label_keys(column: Column) -> list[str]:
     ]
 
 
-def count_labels(column: Column, rows: Sequence[int]) -> dict[str, int]:
+def count_labels(column: Column, rows: Sequence[int], version: int) -> dict[str, int]:
     """How many of `rows` have each label, under its usual spelling.
 
     The labels are in order, of number if they all are numbers, with "" for missing cells last.
     """
-    keys, spellings = label_keys(column), {"": ""}
+    keys, spellings = label_keys(column, version), {"": ""}
     counts: Counter[str] = Counter()
     for code, count in Counter(map(column.codes.__getitem__, rows)).most_common():
         spellings.setdefault(keys[code], column.texts[code])

@@ -45,6 +45,7 @@ _LOGGER = logging.getLogger(__name__)
 _FEW_LABELS = 20
 # A label has an indicator if it is among so many of the commonest, and has so many rows.
 _ENOUGH_ROWS = ((100, 1), (1000, 2), (math.inf, 5))
+_FEWEST_OTHERS = 10  # The rarer labels count as one if they have so many rows together.
 _AS_IT_IS = Needs(linear=True, robust=False)
 _TARGET_NAMES = ("target", "label", "class", "y")
 _ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_])|[a-z](Id|ID)$")
@@ -119,7 +120,7 @@ class Preprocessing:
     ) -> Self:
         """From the training `rows` alone, with the features that this format `version` makes."""
         flags, indices = roles.by_column(table, target), mx.array(rows)
-        goal = _fit_target(table, target, rows, classify)
+        goal = _fit_target(table, target, rows, classify, version)
         inputs: list[Encoding] = []
         ids, report = [], {}
         if table.features is not None:
@@ -186,10 +187,11 @@ class Preprocessing:
         for encoding in self.inputs:
             if isinstance(encoding, Category) and (texts := encoding.unknown(table)):
                 _LOGGER.warning(
-                    "%s, column %r: the model has no category for %s, and takes the average.",
+                    "%s, column %r: the model has no category for %s, and takes %s.",
                     table.origin,
                     encoding.name,
                     listing([quoted(text) for text in texts], 3),
+                    "that of the rare labels" if encoding.pools else "the average",
                 )
 
     def to_json(self) -> dict[str, Any]:
@@ -252,10 +254,10 @@ def find_target(table: Table, name: str | None) -> Column:
     return found[0]
 
 
-def labelled_rows(column: Column, classify: bool, table: Table) -> list[int]:
+def labelled_rows(column: Column, classify: bool, table: Table, version: int) -> list[int]:
     """The rows that have a target."""
     if classify:
-        known = list(map(bool, label_keys(column)))
+        known = list(map(bool, label_keys(column, version)))
     else:
         known = [value == value for value in _target_numbers(table, column)]
     rows = [row for row, code in enumerate(column.codes) if known[code]]
@@ -290,10 +292,12 @@ def _target_numbers(table: Table, column: Column) -> Sequence[float]:
     return read_numbers(table, column, "Correct it, or give --task classification.").values
 
 
-def _fit_target(table: Table, column: Column, rows: list[int], classify: bool) -> Number | Classes:
+def _fit_target(
+    table: Table, column: Column, rows: list[int], classify: bool, version: int
+) -> Number | Classes:
     where = f"{table.origin}, column {column.name!r}"
     if classify:
-        labels = list(count_labels(column, rows))
+        labels = list(count_labels(column, rows, version))
         if len(labels) > MOST_CLASSES or len(labels) > max(_FEW_LABELS, 0.9 * len(rows)):
             raise ValueError(
                 f"{where} has {len(labels):,} different values in {len(rows):,} rows. Classes must "
@@ -347,7 +351,7 @@ def _fit_input(
 def _fit_category(
     column: Column, rows: list[int], as_text: bool, needs: Needs, version: int
 ) -> tuple[Category | None, str]:
-    counts = count_labels(column, rows)
+    counts = count_labels(column, rows, version)
     if len(counts) == 1:
         return None, "dropped: empty" if "" in counts else "dropped: constant"
     # Among labels that seldom repeat, only the common ones are more than free text.
@@ -362,10 +366,12 @@ def _fit_category(
     if len(common - {""}) < 2 and is_free:
         return None, f"dropped: free text, with {len(counts):,} different values"
     kept = {label: count for label, count in counts.items() if label in common}
-    category = Category.fit(column.name, kept, baseline=needs.linear)
+    others = len(rows) - sum(kept.values())
+    others *= version > 1 and others >= _FEWEST_OTHERS
+    category = Category.fit(column.name, kept, others, baseline=needs.linear)
     text = category.describe()
     if rare := len(counts) - len(kept):
-        text += f"; {counted(rare, 'rarer value')} taken as the average"
+        text += f"; {counted(rare, 'rarer value')} taken as {'one' if others else 'the average'}"
     return category, text
 
 
