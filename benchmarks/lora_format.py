@@ -92,7 +92,7 @@ def main() -> None:
     count_followed("with the adapter", ours(base, adapter))
     fused = convert(base, folder / "fused", adapter_path=adapter, force=True).path
     count_followed("fused", ours(fused))
-    for again in dict.fromkeys([None, preset]):
+    for again in [None] if preset else [None, "q4"]:
         gguf = convert(
             base, folder / "fused.gguf", adapter_path=adapter, quantize=again, force=True
         )

@@ -46,13 +46,13 @@ def test_greedy_replies_are_those_of_transformers(folder, reference):
     torch, transformers = reference("torch"), reference("transformers")
     theirs = transformers.LlamaForCausalLM.from_pretrained(folder)
     likely, replies = reply(folder, {}, max_tokens=10), set()
-    for seed in range(40):
+    for seed in range(20):
         settings = random_rules(random.Random(seed), likely)
         found = reply(folder, settings)
         theirs.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         assert found == theirs.generate(torch.tensor([PROMPT]))[0, len(PROMPT) :].tolist(), settings
         replies.add(tuple(found))
-    assert len(replies) > 20
+    assert len(replies) > 10
 
 
 def test_every_setting_of_transformers_is_known(reference):

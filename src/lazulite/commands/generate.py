@@ -135,7 +135,7 @@ def _answer_many(request: Request, path: str, batch_size: int, as_json: bool) ->
         figures = {"generation_tps": round(rate, 3), "peak_memory_mb": round(memory, 1)}
         return print_json({"results": results} | figures)
     if cut := sum(result["finish_reason"] == "length" for result in results):
-        note(f"{cut} of {len(results)} stopped at --max-tokens or at the end of the context.")
+        note(f"{cut} of {len(results)} stopped at --max-tokens or at the model's own limit.")
     note(f"Replies: {count} tokens, {rate:.1f}/s. Peak memory: {memory:.0f} MB.")
 
 

@@ -21,7 +21,7 @@ HARMLESS = names("""
     num_return_sequences renormalize_logits remove_invalid_values chat_format max_window_size
     is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
     assistant_early_exit assistant_lookbehind target_lookbehind prompt_lookup_num_tokens
-    max_matching_ngram_size use_mtp speculation_type
+    assistant_ensemble_weight max_matching_ngram_size use_mtp speculation_type
     early_stopping length_penalty diversity_penalty num_beam_groups
 """)
 # What is not supported, with the value at which it is off.

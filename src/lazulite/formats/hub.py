@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from lazulite.formats import folder, gguf, hub_cache, meta
-from lazulite.formats.folder_tokenizer import TOKENIZER_FILES, VOCABULARIES
+from lazulite.formats.folder_tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES, VOCABULARIES
 from lazulite.formats.generation_config import GENERATION_CONFIG
 from lazulite.formats.settings import Settings, read_settings
 
@@ -21,7 +21,7 @@ Check: TypeAlias = Callable[[Settings], object]
 
 # With none named, the first of these that a repository has.
 _USUAL_TAGS = ("Q4_K_M", "Q8_0", "Q4_0", "Q5_K_M", "Q6_K", "BF16", "F16", "FP16", "F32")
-_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/]+\.jinja")
+_NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja")
 _HEADER_BYTES = 4096
 
 _log = logging.getLogger(__name__)
@@ -101,14 +101,14 @@ def _evidently_whole(snapshot: Path, tag: str, with_weights: bool) -> Path | Non
     files = hub_cache.cached_files(snapshot)
     if tag:
         return _cached(snapshot, files, tag, with_weights)
+    if gguf.models_among(files) and not folder.preferred_weights(files):
+        return None
     usual = ["tokenizer_config.json"]
     if "chat_template" not in read_settings(snapshot / "tokenizer_config.json"):
         usual.append("chat_template.jinja")
-    if with_weights and meta.PARAMS not in files:
-        usual += [folder.CONFIG, GENERATION_CONFIG]
+    if meta.PARAMS not in files:
+        usual += [folder.CONFIG, GENERATION_CONFIG] if with_weights else [folder.CONFIG]
     expected = [file for file in usual if not hub_cache.is_known_absent(snapshot, file)]
-    if gguf.models_among(files) and not folder.preferred_weights(files):
-        return None
     has_vocabulary = any(file in files for file in VOCABULARIES)
     return _cached(snapshot, files + expected, "", with_weights) if has_vocabulary else None
 

@@ -14,7 +14,8 @@ _READ = names("""
 _ABOUT_THE_FILE = names("""
     _* *_version version *_name name *name_or_path base_model author* license description notes
     unsloth* mergekit* transformers.js_config is_llama_config tokenizer_* *_token_id *_token_ids
-    *_token padding_side dtype *_dtype bf16 fp16 fp32 use_bfloat16
+    *_token format metadata tags num_parameters padding_side
+    dtype *_dtype bf16 fp16 fp32 use_bfloat16
 """)
 _ABOUT_TRAINING = names("""
     *dropout *dropout_prob *dropout_rate *_pdrop initializer_* init_std gradient_checkpointing*
@@ -30,7 +31,8 @@ _ABOUT_RUNNING = names("""
 _RESTATED = names("""
     bias use_bias *qkv_bias attention_out_bias o_proj_bias lm_head_bias kv_channels
     num_key_value_groups num_kv_heads shared_input_output_embedding *_vocab_size
-    pad_vocab_size_multiple make_vocab_size_divisible_by
+    pad_vocab_size_multiple make_vocab_size_divisible_by multiple_of ffn_dim_multiplier
+    num_experts num_local_experts num_nextn_predict_layers
 """)
 # Left by other programs, and read by neither transformers nor mlx-lm for these families.
 _LEFT_OVER = names("""

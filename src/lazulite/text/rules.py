@@ -45,7 +45,7 @@ class Rules:
         if not isinstance(stops, list) or not all(isinstance(s, str) and s for s in stops):
             raise config.error("stop_strings", "it must be a text or a list of texts")
         counts: dict[str, Any] = {
-            name: config.integer(name) for name in _COUNTS if config.get(name) not in (None, 0)
+            name: config.integer(name) for name in _COUNTS if config.get(name, 0) not in (0, -1)
         }
         # A limit on the reply takes the place of one on the whole text.
         for end in ("min", "max"):
