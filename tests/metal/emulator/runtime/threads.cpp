@@ -25,8 +25,9 @@ enum class State { Runnable, Shuffle, Sum, Largest, Product, Barrier, Done };
 // swapcontext would make a system call for each switch, so it only starts a fiber.
 using Context = void* [5];
 
-[[gnu::noinline, noreturn]] void resume(Context context) { __builtin_longjmp(context, 1); }
-[[gnu::noinline]] void switch_context(Context from, Context to) {
+// Other fibers run inside these, so their callers must not assume which registers they leave alone.
+[[gnu::noipa, noreturn]] void resume(Context context) { __builtin_longjmp(context, 1); }
+[[gnu::noipa]] void switch_context(Context from, Context to) {
   if (__builtin_setjmp(from) == 0) resume(to);
 }
 
@@ -70,7 +71,7 @@ void serve() {
   }
 }
 
-[[gnu::noinline]] void start(Fiber& fiber) {
+[[gnu::noipa]] void start(Fiber& fiber) {
   static auto* const stacks =
       static_cast<char*>(mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
