@@ -117,3 +117,72 @@ def test_bad_calls_name_their_fault(x, options, message):
     kernel = mx.fast.metal_kernel("exp", ["x"], ["out"], EXP)
     with pytest.raises(ValueError, match=message):
         mx.eval(run_each(kernel, mx.array(x), **{"template": [("T", mx.float32)]} | options))
+
+
+def columns_of(expressions, x, header="", dtype=None):
+    """Each expression of `a`, `b` and `c`, which are a row of `x`, is stored with no cast."""
+    source = "uint i = thread_position_in_grid.x; T a = x[3*i], b = x[3*i + 1], c = x[3*i + 2];"
+    for place, expression in enumerate(expressions):
+        source += f"\nout[{place} * {len(x)} + i] = {expression};"
+    like = mx.zeros((len(expressions), len(x)), dtype or x.dtype)
+    kernel = mx.fast.metal_kernel("columns", ["x"], ["out"], source, header)
+    return run_each(kernel, x, like=like, template=[("T", x.dtype)], grid=(len(x), 1, 1))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+def test_math_functions_take_and_give_each_float_type(dtype):
+    x = mx.random.uniform(0.05, 0.45, (32, 3), key=mx.random.key(0)).astype(dtype)
+    a, b, c = np.array(x.astype(mx.float32), np.float64).T
+    same_names = "exp exp2 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh"
+    wanted = {f"{name}(a)": getattr(np, name)(a) for name in same_names.split()}
+    wanted |= {
+        f"a{name}(a)": getattr(np, f"arc{name}")(a) for name in ("sin", "cos", "tan", "tanh")
+    }
+    wanted |= {
+        "metal::exp(a)": np.exp(a),
+        "precise::log(a)": np.log(a),
+        "metal::fast::rsqrt(a)": a**-0.5,
+        "exp(a) + log1p(b) * c": np.exp(a) + np.log1p(b) * c,
+        "abs(-a)": a,
+        "ceil(a)": np.ceil(a),
+        "sinpi(a)": np.sin(np.pi * a),
+        "pow(a, b)": a**b,
+        "atan2(a, b)": np.arctan2(a, b),
+        "max(a, b)": np.maximum(a, b),
+        "fmin(a, b)": np.minimum(a, b),
+        "fma(a, b, c)": a * b + c,
+        "median3(a, b, c)": np.median([a, b, c], axis=0),
+        "simd_sum(a)": np.full(32, a.sum()),
+        "simd_max(a)": np.full(32, a.max()),
+        "simd_min(a)": np.full(32, a.min()),
+        "simd_prefix_inclusive_sum(a)": np.cumsum(a),
+        "simd_shuffle_xor(a, 1)": a[np.arange(32) ^ 1],
+        "simd_shuffle_down(a, 1)": np.append(a[1:], a[-1]),
+    }
+    found = np.array(columns_of(wanted, x).astype(mx.float32))
+    for (expression, values), column in zip(wanted.items(), found, strict=True):
+        np.testing.assert_allclose(column, values, 8 * mx.finfo(dtype).eps, err_msg=expression)
+
+
+def test_log1p_keeps_small_numbers_and_special_values():
+    a = np.array([1e-30, -1e-10, 3e-8, 1e-3, 1e30, np.inf, -1, -2, np.nan], np.float32)
+    found = columns_of(["log1p(a)"], mx.array(np.stack([a] * 3, axis=1)))[0]
+    np.testing.assert_allclose(found, np.log1p(a), rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16, mx.int8, mx.uint64])
+def test_limits(dtype):
+    names = ["min", "max", "finite_min", "finite_max"]
+    expressions = [f"i == 0 ? Limits<T>::{name} : a" for name in names]
+    found = columns_of(expressions, mx.zeros((1, 3), dtype)).flatten().tolist()
+    if mx.issubdtype(dtype, mx.floating):
+        assert found == [-np.inf, np.inf, mx.finfo(dtype).min, mx.finfo(dtype).max]
+    else:
+        assert found == [mx.iinfo(dtype).min, mx.iinfo(dtype).max] * 2
+
+
+def test_a_header_may_define_these_functions_itself():
+    header = """inline float log1p(float x) { return 7.0f; }
+                inline bfloat exp(bfloat x) { return bfloat(8.0f); }"""
+    x = mx.ones((1, 3), mx.bfloat16)
+    assert columns_of(["T(log1p(float(a)))", "exp(a)"], x, header).tolist() == [[7], [8]]

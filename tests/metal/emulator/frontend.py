@@ -123,6 +123,12 @@ def _in_spaces(text, target):
     return re.sub(words, lambda found: spaces[found[0]], text)
 
 
+def _definitions_of_limits(text):
+    """Here a half is a class, and C++14 cannot read a static member of one that is not defined."""
+    members = sorted(set(re.findall(r"\bLimits<[^;{]*?>::(\w+)", text)))
+    return [f"constexpr {T} Limits<{T}>::{name};" for T in ("half", "bfloat") for name in members]
+
+
 def translate(source, target, strict=False):
     """C++ for "emulated", "cuda" or "opencl", with the same line numbers."""
     text = COMMENT.sub(lambda found: "\n" * found[0].count("\n"), source)
@@ -141,4 +147,4 @@ def translate(source, target, strict=False):
     text = INSTANCE.sub(instantiate, _share(text, kernels))
     text = re.sub(r"\bkernel\s+void\b", "void", ATTRIBUTE.sub("", text))
     entries = [entry(kernel.name, kernel.name) for kernel in kernels if not kernel.is_template]
-    return "\n".join([_in_spaces(text, target), *entries, ""])
+    return "\n".join([_in_spaces(text, target), *entries, *_definitions_of_limits(text), ""])
