@@ -20,14 +20,14 @@ void fill_words(uint32_t* words, int64_t count, const uint32_t* key) {
 }  // namespace
 
 void arange(const Call& call) {
-  const auto& [start, step, count, dtype] = call.arguments<args::Arange>();
+  const auto& range = call.arguments<args::Arange>();
   Tensor& result = call.output();
   result.allocate();
-  dispatch(dtype, [&]<typename T>() {
+  dispatch(range.dtype, [&]<typename T>() {
     // Integers are exact also beyond 2^53.
     using Counter = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;
-    const Counter first = convert<Counter>(start), stride = convert<Counter>(step);
-    parallel_ranges(count, 1, [&](int64_t begin, int64_t end) {
+    const Counter first = convert<Counter>(range.start), stride = convert<Counter>(range.step);
+    parallel_ranges(range.count, 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) result.as<T>()[i] = convert<T>(first + i * stride);
     });
   });

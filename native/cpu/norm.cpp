@@ -10,18 +10,19 @@ Tensor parameter(const Call& call, bool present, size_t index) {
 
 template <typename T>
 void normalize_rows(const Call& call) {
-  const auto& [eps, centered, has_weight, has_bias] = call.arguments<args::Norm>();
+  const auto& norm = call.arguments<args::Norm>();
   const RowLoops<T>& kernels = loops().rows.of<T>();
   const Tensor x = row_major(call.input(0));
-  const Tensor weight = parameter(call, has_weight, 1);
-  const Tensor bias = parameter(call, has_bias, 1 + has_weight);
+  const Tensor weight = parameter(call, norm.has_weight, 1);
+  const Tensor bias = parameter(call, norm.has_bias, 1 + norm.has_weight);
   const int64_t width = x.size(-1);
   parallel_ranges(row_count(x), 2 * width, [&](int64_t begin, int64_t end) {
     const RowAccess<T> inputs(x), outputs(call.output());
     for (int64_t row = begin; row < end; ++row) {
       const T* values = inputs.read(row);
-      kernels.normalize(outputs.target(row), values, kernels.moments(values, width, centered, eps),
-                        weight.as<T>(), bias.as<T>(), width);
+      kernels.normalize(outputs.target(row), values,
+                        kernels.moments(values, width, norm.centered, norm.eps), weight.as<T>(),
+                        bias.as<T>(), width);
       outputs.write(row);
     }
   });

@@ -146,7 +146,7 @@ void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix&
     int64_t start = 0;
     for (size_t i = 0; i < products.size(); ++i) {
       const auto& [c, w] = products[i];
-      const auto row_at = [&](int64_t piece) {
+      const auto row_at = [&, &w = w](int64_t piece) {
         return std::clamp<int64_t>((bytes * piece / pieces - start) / row_bytes(w), 0, w.rows);
       };
       const int64_t begin = row_at(piece), end = row_at(piece + 1);

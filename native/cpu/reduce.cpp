@@ -76,7 +76,7 @@ class Reducer {
   void reduce_columns(const Tensor& partials, const Tensor& input, AroundAxes extent) const {
     const Loop combine = loops().elementwise.op(combiner_, dtype_);
     const Loop cast = loops().elementwise.cast(input.dtype, dtype_);
-    const auto [outer, length, inner] = extent;
+    const int64_t outer = extent.outer, length = extent.length, inner = extent.inner;
     const int64_t chunks = partials.shape[1], strips = ceil_div(inner, kColumnWidth);
     const int64_t work =
         std::min(length, kColumnChunk) * std::clamp<int64_t>(inner, 16, kColumnWidth);
@@ -156,7 +156,8 @@ uint32_t search_long_row(const Tensor& row, ReductionLoops::Search search) {
 }  // namespace
 
 void reduce(const Call& call) {
-  const auto& [axes, keepdims] = call.arguments<args::Reduce>();
+  const Dims& axes = call.arguments<args::Reduce>().axes;
+  const bool keepdims = call.arguments<args::Reduce>().keepdims;
   const Op combiner = combiner_of(call.op);
   Tensor& result = call.output();
   if (call.input(0).size() == 0) {
@@ -213,7 +214,8 @@ void arg_reduce(const Call& call) {
 }
 
 void scan(const Call& call) {
-  const auto [axis, reverse, inclusive] = call.arguments<args::Scan>();
+  const auto& settings = call.arguments<args::Scan>();
+  const bool reverse = settings.reverse, inclusive = settings.inclusive;
   Tensor& result = call.output();
   result.allocate();
   if (result.size() == 0) return;
@@ -221,7 +223,7 @@ void scan(const Call& call) {
   const Tensor input = row_major(call.input(0), totals.dtype);
   const Op combiner = combiner_of(call.op);
   const ReductionLoops::Scan scan_strip = loops().reductions.scan(combiner, input.dtype);
-  const AroundAxes extent(input.shape, axis, axis);
+  const AroundAxes extent(input.shape, settings.axis, settings.axis);
   const int64_t step = reverse ? -extent.inner : extent.inner;
   // An exclusive scan is an inclusive one, written one place further on.
   const int64_t count = inclusive ? extent.length : extent.length - 1, shift = inclusive ? 0 : step;

@@ -47,7 +47,8 @@ Types infer::elementwise(const Query& query) {
   const Dtype dtype = query.inputs.back()->dtype;
   if (!admits(typing, dtype)) fail(query.name, "Not supported for ", dtype, ".");
   Types types;
-  Type& result = types.emplace_back(result_type(typing, dtype), query.input(0).shape);
+  Type& result = types.emplace_back(query.input(0));
+  result.dtype = result_type(typing, dtype);
   for (const Type* input : query.inputs.subspan(1)) {
     if (input->rank() > 0 && input->shape != result.shape) {
       result.shape = broadcast_shapes(query.name, result.shape, input->shape);

@@ -3,7 +3,6 @@
 #include <time.h>
 
 #include "graph/lock.h"
-#include "runtime/backend.h"
 
 namespace lazulite {
 namespace {

@@ -6,11 +6,11 @@
 #include <span>
 #include <thread>
 
+#include "runtime/backend.h"
+
 // Ctrl-C inside a kernel. The kernel is given up, the embedder's handler runs once no kernel does,
 // and if that lets the evaluation go on, the kernel starts again.
 namespace lazulite {
-
-struct Call;
 
 // It never leaves the evaluator.
 class Interrupted : public std::exception {};
