@@ -220,6 +220,9 @@ std::atomic<size_t> copied{0};
 void Storage::destroy(Storage* storage) {
   GpuUse* const gpu = storage->gpu.load(std::memory_order_relaxed);
   if (gpu) gpu->failure = nullptr;
+  storage->reads.reset();
+  storage->has_raw_bools.store(false, std::memory_order_relaxed);
+  storage->is_constant.store(false, std::memory_order_relaxed);
   if (!storage->give_back) return Allocator::instance().recycle(storage);
   delete gpu;
   storage->give_back();

@@ -5,6 +5,7 @@
 #include <exception>
 #include <functional>
 
+#include "base/mapped_file.h"
 #include "base/ref.h"
 
 namespace lazulite {
@@ -39,6 +40,14 @@ struct Storage : Counted {
   // How many of the references only keep it alive for work that the GPU has not finished.
   std::atomic<uint32_t> gpu_holds{0};
 
+  // A bool in it may be any byte; see runtime/raw_bools.h.
+  std::atomic<bool> has_raw_bools{false};
+  // A plan returns it from every call, so an export must not write to it.
+  std::atomic<bool> is_constant{false};
+  // The file whose pages it is, or those from which it was computed; see runtime/file_watch.h.
+  Ref<const MappedFile> file;
+  Ref<FileReads> reads;
+
   // Whether the one holder may overwrite it. An export holds a reference, and so pins it.
   bool is_exclusive() const {
     // A hold ends before its reference does, so reading in this order errs on the safe side.
@@ -66,8 +75,8 @@ size_t capacity_of(const Storage& storage);
 // Memory of another owner, who gets it back when the last reference goes.
 Ref<Storage> borrow(void* data, size_t bytes, std::function<void()> give_back);
 
-// A whole file, mapped copy-on-write.
-Ref<Storage> map_file(int descriptor);
+// A whole file, which errors call by `name`.
+Ref<Storage> map_file(int descriptor, std::string name);
 
 struct MemoryCounters {
   size_t active;

@@ -12,7 +12,6 @@ uint64_t take_ids(size_t count) {
 
 // What a node inherits from its inputs.
 struct Marks {
-  // The oldest active trace encloses the others, and so outlives them.
   Trace* outermost = nullptr;
   bool is_tracked = false;
 };
@@ -24,8 +23,9 @@ Marks inherit_marks(Op op, Arrays& inputs) {
     const Value& value = *input.value();
     const bool is_traced = value.is_traced();
     if (!is_traced && !value.is_tracked) continue;
-    if (is_traced && (!marks.outermost || value.trace->id < marks.outermost->id)) {
-      marks.outermost = value.trace.get();
+    if (is_traced) {
+      Trace* trace = value.trace.get();
+      marks.outermost = marks.outermost ? longer_lived(marks.outermost, trace) : trace;
     }
     ThreadTracking& thread = thread_tracking();
     if (!is_traced) thread.last_read = next_id();
@@ -75,7 +75,22 @@ Ref<Node> make_node(Op op, Arrays&& inputs, AttributesRef&& attributes, size_t o
 
 uint64_t next_id() { return take_ids(0); }
 
-Trace::Trace() : id(take_ids(1)) {}
+// Of one thread's traces, the older encloses the newer. Another thread's may end at any moment, so
+// this thread's is taken, and `end_trace` keeps it active for as long as the other may enclose it.
+Trace* longer_lived(Trace* first, Trace* second) {
+  if (first == second) return first;
+  const auto is_ours = [](const Trace* trace) { return trace->owner == &thread_tracking(); };
+  if (is_ours(first) == is_ours(second)) {
+    if (second->id < first->id) std::swap(first, second);
+    if (second->stands_for_others) first->stands_for_others = true;
+    return first;
+  }
+  Trace* ours = is_ours(first) ? first : second;
+  ours->stands_for_others = true;
+  return ours;
+}
+
+Trace::Trace() : id(take_ids(1)), owner(&thread_tracking()) {}
 Trace::~Trace() = default;
 Value::~Value() = default;
 void Value::destroy(Value* value) { delete value; }

@@ -19,7 +19,13 @@ struct Trace : Counted {
   ~Trace();
 
   const uint64_t id;
+  // Names the thread that began it, until that thread ends it.
+  std::atomic<const void*> owner;
   std::atomic<bool> active{true};
+  // Whether it marks values that derive from another thread's trace as well.
+  std::atomic<bool> stands_for_others{false};
+  // Whether Python has read the shape of one of its values, which the graph may then depend on.
+  std::atomic<bool> shape_was_read{false};
   // Evaluated values whose history is to be dropped when the trace ends.
   std::vector<Ref<Value>> holding_history;
 };
@@ -112,6 +118,9 @@ struct Node : Counted, Pooled<Node> {
 };
 
 inline bool Value::is_recorded() const { return is_tracked && node && node->is_recorded; }
+
+// Which of two active traces is to mark a value that derives from both. It outlives the other.
+Trace* longer_lived(Trace* first, Trace* second);
 
 // No value made from now on has a smaller id.
 uint64_t next_id();

@@ -1,5 +1,6 @@
 #include "graph/tape.h"
 
+#include <set>
 #include <unordered_set>
 
 #include "graph/arguments.h"
@@ -25,8 +26,21 @@ void adopt_values(std::vector<TapeEntry>& entries, const Arrays& arrays) {
 }
 
 Array marked(Trace& trace, Array fresh) {
-  if (!fresh.value()->is_traced()) fresh.value()->trace = Ref(&trace);
+  Value& value = *fresh.value();
+  value.trace = Ref(value.is_traced() ? longer_lived(value.trace.get(), &trace) : &trace);
   return fresh;
+}
+
+// Under the graph lock, and never destroyed, since a thread may end a trace while the process
+// exits.
+auto& unended_ids = *new std::set<uint64_t>;
+auto& ended_but_active = *new std::vector<Ref<Trace>>;
+
+void deactivate(Trace& trace) {
+  trace.active = false;
+  for (const Ref<Value>& value : std::exchange(trace.holding_history, {})) {
+    if (!value->is_recorded()) value->node.reset();
+  }
 }
 
 }  // namespace
@@ -95,6 +109,13 @@ std::optional<TapeEntry> producer_of(const Array& array) {
   return TapeEntry{node.op, node.stream, node.attributes, node.inputs, {}};
 }
 
+Ref<Trace> begin_trace() {
+  const GraphLock lock;
+  Ref trace(new Trace);
+  unended_ids.insert(trace->id);
+  return trace;
+}
+
 Array watch(Trace& trace, const Array& array) {
   return marked(trace, apply(Op::Identity, {array}));
 }
@@ -105,9 +126,16 @@ Array placeholder(Trace& trace, const Type& type) {
 
 void end_trace(Trace& trace) {
   const GraphLock lock;
-  trace.active = false;
-  for (const Ref<Value>& value : std::exchange(trace.holding_history, {})) {
-    if (!value->is_recorded()) value->node.reset();
+  trace.owner = nullptr;
+  unended_ids.erase(trace.id);
+  ended_but_active.emplace_back(&trace);
+  for (Ref<Trace>& ended : std::exchange(ended_but_active, {})) {
+    const bool may_be_enclosed = !unended_ids.empty() && *unended_ids.begin() < ended->id;
+    if (ended->stands_for_others && may_be_enclosed) {
+      ended_but_active.push_back(std::move(ended));
+    } else {
+      deactivate(*ended);
+    }
   }
 }
 

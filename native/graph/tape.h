@@ -25,6 +25,7 @@ std::vector<TapeEntry> record_tape(const Arrays& outputs, const std::optional<Ar
 // The node that makes `array`, unless that is a constant by now. Its outputs are left out.
 std::optional<TapeEntry> producer_of(const Array& array);
 
+Ref<Trace> begin_trace();
 // `array` behind a fresh identity node that belongs to `trace`.
 Array watch(Trace& trace, const Array& array);
 // A value of `trace` that has a type and no data.

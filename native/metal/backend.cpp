@@ -14,12 +14,6 @@ bool has_dtype_beyond_metal(const Call& call) {
 
 constexpr bool is_factorisation(Op op) { return op == Op::LuFactor || op == Op::SolveTriangular; }
 
-bool only_moves_elements(Op op) {
-  return primitive(op).kind == Primitive::View || op == Op::Contiguous || op == Op::SliceUpdate ||
-         op == Op::DynamicSliceUpdate || op == Op::Concatenate || op == Op::Gather ||
-         op == Op::Scatter;
-}
-
 bool suits_its_kernel(const Call& call) {
   if (only_moves_elements(call.op)) return true;
   if (call.op == Op::Arange && !is_whole_progression(call.arguments<args::Arange>())) return false;

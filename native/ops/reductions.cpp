@@ -54,7 +54,12 @@ Types infer::reduce(const Query& query) {
   Dtype dtype = query.input(0).dtype;
   if (query.op == Op::Sum || query.op == Op::Prod) dtype = total_type(dtype);
   if (query.op == Op::All || query.op == Op::Any) dtype = Dtype::Bool;
-  return {{dtype, reduced_shape(query, axes, keepdims, !is_extreme)}};
+  const Type result{dtype, reduced_shape(query, axes, keepdims, !is_extreme)};
+  if (query.op == Op::Sum && query.input(0).dtype == Dtype::Bool && result.size() > 0 &&
+      query.input(0).size() / result.size() > INT32_MAX) {
+    fail(query.name, "A count of 2^31 or more elements does not fit int32. Count them in pieces.");
+  }
+  return {result};
 }
 
 Array ops::arg_reduce(Op op, const Array& a, int64_t axis, bool keepdims) {

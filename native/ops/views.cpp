@@ -183,8 +183,6 @@ Types infer::broadcast(const Query& query) {
 
 Array ops::view(const Array& a, Dtype dtype) {
   if (a.dtype() == dtype) return a;
-  // Kernels rely on a bool being 0 or 1.
-  if (dtype == Dtype::Bool) return cast(view(a, Dtype::UInt8), dtype);
   return apply(Op::View, {a}, args::ToDtype{dtype});
 }
 

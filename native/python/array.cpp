@@ -138,8 +138,16 @@ PyObject* to_index(PyObject* self) {
   return nullptr;
 }
 
+// Python may write a size into the graph, which then does not hold for other shapes.
+const Type& read_sizes(const Array& a) {
+  if (Trace* trace = a.value()->trace.get()) {
+    trace->shape_was_read.store(true, std::memory_order_relaxed);
+  }
+  return a.type();
+}
+
 Py_ssize_t length(PyObject* self) {
-  if (array_in(self).rank() > 0) return array_in(self).shape()[0];
+  if (array_in(self).rank() > 0) return read_sizes(array_in(self)).shape[0];
   PyErr_SetString(PyExc_TypeError, "A 0-dimensional array has no length.");
   return -1;
 }
@@ -156,12 +164,12 @@ PyGetSetDef property(const char* name, const char* docstring) {
   return {name, get, nullptr, docstring, nullptr};
 }
 
-const Dims& shape_of(const Array& a) { return a.shape(); }
+const Dims& shape_of(const Array& a) { return read_sizes(a).shape; }
 int64_t rank_of_array(const Array& a) { return a.rank(); }
-int64_t element_count(const Array& a) { return a.size(); }
+int64_t element_count(const Array& a) { return read_sizes(a).size(); }
 Dtype dtype_of_array(const Array& a) { return a.dtype(); }
 int64_t element_bytes(const Array& a) { return size_of(a.dtype()); }
-int64_t total_bytes(const Array& a) { return a.type().bytes(); }
+int64_t total_bytes(const Array& a) { return read_sizes(a).bytes(); }
 
 PyGetSetDef properties[] = {
     property<shape_of>("shape", "The size of each axis."),

@@ -145,6 +145,8 @@ nb::object only_item(const Array& array);
 // Exchange with other libraries.
 
 bool offers_memory(nb::handle source);
+// Row-major, in memory of its own.
+Tensor dense_copy(const Tensor& source);
 // See `share` in _native.pyi.
 Tensor import_tensor(nb::handle source, std::optional<bool> copy);
 int export_buffer(PyObject* self, Py_buffer* view, int flags) noexcept;

@@ -1,6 +1,5 @@
 #include "cpu/strided.h"
 #include "python/foreign.h"
-#include "runtime/evaluator.h"
 
 // Python's buffer protocol, both ways.
 namespace lazulite::python {
@@ -56,8 +55,7 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
   view->obj = nullptr;
   return guarded(-1, [&] {
     const auto wants = [flags](int request) { return (flags & request) == request; };
-    const Array array = array_in(self);
-    auto exported = std::make_unique<Export>(Export{evaluated(array), {}});
+    auto exported = std::make_unique<Export>(Export{tensor_to_export(self), {}});
     Tensor& tensor = exported->tensor;
     const bool wants_dense =
         !wants(PyBUF_STRIDES) || wants(PyBUF_C_CONTIGUOUS) || wants(PyBUF_ANY_CONTIGUOUS);

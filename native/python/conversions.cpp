@@ -2,6 +2,7 @@
 #include "cpu/strided.h"
 #include "python/bindings.h"
 #include "runtime/evaluator.h"
+#include "runtime/file_watch.h"
 #include "runtime/refusals.h"
 
 // Python's numbers and lists, into arrays and out of them.
@@ -179,9 +180,7 @@ Array copy_of(const Tensor& source, Dtype dtype) {
 
 template <typename T>
 PyObject* to_python(T value) {
-  if constexpr (std::is_same_v<T, bool>) {
-    return PyBool_FromLong(value);
-  } else if constexpr (std::is_same_v<T, Complex64>) {
+  if constexpr (std::is_same_v<T, Complex64>) {
     return PyComplex_FromDoubles(value.real(), value.imag());
   } else if constexpr (std::is_unsigned_v<T>) {
     return PyLong_FromUnsignedLongLong(value);
@@ -194,6 +193,7 @@ PyObject* to_python(T value) {
 
 nb::object to_list(const Tensor& tensor, int64_t axis, int64_t offset) {
   if (axis == tensor.rank()) {
+    if (tensor.dtype == Dtype::Bool) return nb::bool_(tensor.as<uint8_t>()[offset] != 0);
     return checked(
         dispatch(tensor.dtype, [&]<typename T>() { return to_python(tensor.as<T>()[offset]); }));
   }
@@ -216,9 +216,17 @@ double bytes_as_lists(const Type& type) {
   return bytes + (is_inexact(type.dtype) ? count * sizeof(PyFloatObject) : 0);
 }
 
+// `depth` is how many leading axes are left out.
+nb::object checked_items(const Array& array, int64_t depth) {
+  nb::object items = to_list(evaluated(array), depth, 0);
+  // A mapped file may have been overwritten while it was being read.
+  require_sound(*array.tensor().storage);
+  return items;
+}
+
 nb::object all_items(const Array& array) {
   require_memory("tolist", bytes_as_lists(array.type()));
-  return to_list(evaluated(array), 0, 0);
+  return checked_items(array, 0);
 }
 
 bool read_size(PyObject* value, Dims& dims) {
@@ -249,6 +257,10 @@ Array make_array(nb::handle value, std::optional<Dtype> dtype) {
   if (is_sequence(value)) return NestedReader(dtype).read(value);
   if (offers_memory(value)) {
     const Tensor source = import_tensor(value, std::nullopt);
+    // Its bytes may be other than 0 and 1, which only an op knows how to convert.
+    if (source.dtype == Dtype::Bool) {
+      return ops::cast(Array(dense_copy(source)), dtype.value_or(Dtype::Bool));
+    }
     const Dtype target =
         dtype.value_or(source.dtype == Dtype::Float64 ? Dtype::Float32 : source.dtype);
     const bool is_own_copy = source.dtype == target && source.storage->is_exclusive();
@@ -279,7 +291,7 @@ nb::object only_item(const Array& array) {
   }
   // The handle may be rebound while the GIL is released.
   const Array held = array;
-  return to_list(evaluated(held), held.rank(), 0);
+  return checked_items(held, held.rank());
 }
 
 nb::object shape_tuple(const Dims& shape) {

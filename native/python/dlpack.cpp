@@ -1,6 +1,5 @@
 #include "cpu/strided.h"
 #include "python/foreign.h"
-#include "runtime/evaluator.h"
 
 // DLPack 1.0 and its unversioned forerunner, both ways. The structs follow its C ABI.
 namespace lazulite::python {
@@ -80,19 +79,21 @@ nb::object make_capsule(Tensor source, bool is_copy) {
   return capsule;
 }
 
-nb::object export_dlpack(const Array& array, nb::handle, std::optional<Dims> max_version,
+nb::object export_dlpack(nb::handle self, nb::handle, std::optional<Dims> max_version,
                          std::optional<Dims> device, std::optional<bool> copy) {
+  if (!is_array(self)) fail<TypeError>("dlpack", "Expected an array.");
   if (device && *device != Dims{kCpuDevice, 0}) {
     fail<BufferError>("dlpack", "Arrays can be exported only to the CPU.");
   }
-  Tensor tensor = evaluated(array);
+  const Tensor source = tensor_to_export(self);
+  Tensor tensor = source;
   // PyTorch aborts the process on a negative stride.
   const bool is_reversed =
       std::ranges::any_of(tensor.strides, [](int64_t stride) { return stride < 0; });
   const bool is_copy = copy.value_or(is_reversed);
   if (is_copy) {
     tensor.allocate();
-    cpu::copy_into(tensor, array.tensor());
+    cpu::copy_into(tensor, source);
   }
   const bool knows_versions = max_version && !max_version->empty() && (*max_version)[0] >= 1;
   return knows_versions ? make_capsule<Versioned>(std::move(tensor), is_copy)

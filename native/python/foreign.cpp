@@ -1,6 +1,9 @@
 #include "python/foreign.h"
 
 #include "cpu/strided.h"
+#include "graph/tracking.h"
+#include "runtime/evaluator.h"
+#include "runtime/file_watch.h"
 
 namespace lazulite::python {
 namespace {
@@ -58,6 +61,20 @@ Tensor repair(const Foreign& foreign, Dtype dtype) {
   return result;
 }
 
+// NumPy's bools, too, may be a view of any bytes.
+Tensor with_raw_bools_noted(Tensor tensor) {
+  if (tensor.dtype != Dtype::Bool) return tensor;
+  uint8_t bits = 0;
+  // Memory that stays another library's may come to hold anything.
+  if (tensor.storage->give_back) {
+    bits = 0xff;
+  } else {
+    for (uint8_t byte : std::span(tensor.as<uint8_t>(), tensor.size())) bits |= byte;
+  }
+  tensor.storage->has_raw_bools = bits > 1;
+  return tensor;
+}
+
 Foreign describe(nb::handle source) {
   if (is_dlpack_capsule(source)) return import_dlpack(source);
   const bool has_dlpack = nb::hasattr(source, "__dlpack__");
@@ -82,6 +99,12 @@ Foreign describe(nb::handle source) {
 
 }  // namespace
 
+Tensor dense_copy(const Tensor& source) {
+  const Tensor copy = Tensor::allocated(source.dtype, source.shape);
+  cpu::copy_into(copy, source);
+  return with_raw_bools_noted(copy);
+}
+
 bool offers_memory(nb::handle source) {
   return PyObject_CheckBuffer(source.ptr()) || nb::hasattr(source, "__dlpack__") ||
          is_dlpack_capsule(source);
@@ -93,14 +116,26 @@ Tensor import_tensor(nb::handle source, std::optional<bool> copy) {
   const Dtype dtype = dtype_for(foreign);
   if (product(foreign.shape) == 0) return Tensor::allocated(dtype, foreign.shape);
   const bool can_share = is_native(foreign) && !foreign.is_read_only;
-  if (can_share && copy != true) return view_of(foreign, dtype);
+  if (can_share && copy != true) return with_raw_bools_noted(view_of(foreign, dtype));
   if (copy == false) {
     fail("array", "The source is read-only, unaligned or of another type, so it must be copied.");
   }
-  if (!is_native(foreign)) return repair(foreign, dtype);
-  Tensor result = Tensor::allocated(dtype, foreign.shape);
-  cpu::copy_into(result, view_of(foreign, dtype));
-  return result;
+  return is_native(foreign) ? dense_copy(view_of(foreign, dtype)) : repair(foreign, dtype);
+}
+
+Tensor tensor_to_export(nb::handle handle) {
+  const Array array = array_in(handle);
+  const Tensor& tensor = evaluated(array);
+  if (!tensor.storage->file && !tensor.storage->is_constant) return tensor;
+  const Array copy(dense_copy(tensor));
+  require_sound(*tensor.storage);
+  // Another thread may have rebound the handle, and a value with a history must keep that.
+  const Value& value = *array.value();
+  if (array_in(handle).value() == &value && !value.is_traced()) {
+    if (value.leaf) array_in(handle) = make_leaf(copy, value.leaf);
+    if (!value.is_tracked) array_in(handle) = copy;
+  }
+  return copy.tensor();
 }
 
 void bind_foreign(nb::module_& module) {
@@ -112,10 +147,10 @@ void bind_foreign(nb::module_& module) {
       "source"_a, "copy"_a = nb::none());
   module.def(
       "map_file",
-      [](int descriptor) {
+      [](int descriptor, const std::string& name) {
         Tensor bytes({Dtype::UInt8, {}});
         try {
-          bytes.storage = map_file(descriptor);
+          bytes.storage = map_file(descriptor, name);
         } catch (...) {
           raise_current_exception();
           throw nb::python_error();
@@ -125,7 +160,13 @@ void bind_foreign(nb::module_& module) {
         bytes.strides = {1};
         return Array(std::move(bytes));
       },
-      "descriptor"_a);
+      "descriptor"_a, "name"_a);
+  module.def(
+      "release_pages",
+      [](const Array& mapped) {
+        if (const auto& file = evaluated(mapped).storage->file) file->release_pages();
+      },
+      "mapped"_a);
 }
 
 }  // namespace lazulite::python

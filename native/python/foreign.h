@@ -17,6 +17,10 @@ struct Foreign {
   bool is_big_endian = false;
 };
 
+// Evaluates the handle's array. Where another library must not have its memory, which is a mapped
+// file's or a plan's constant, the handle first gets a copy.
+Tensor tensor_to_export(nb::handle handle);
+
 Foreign import_buffer(nb::handle source);
 bool is_dlpack_capsule(nb::handle source);
 Foreign import_dlpack(nb::handle source);

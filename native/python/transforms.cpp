@@ -19,11 +19,11 @@ class TraceObject {
 
   Trace& trace() const { return *trace_; }
   void end() const {
-    if (trace_->active) end_trace(*trace_);
+    if (trace_->owner) end_trace(*trace_);
   }
 
  private:
-  const Ref<Trace> trace_{new Trace};
+  const Ref<Trace> trace_ = begin_trace();
 };
 
 struct PlanObject {
@@ -83,12 +83,15 @@ void bind_tape(nb::module_& module) {
   module.def(
       "is_traced", [](const Array& a) { return a.value()->is_traced() || a.value()->is_tracked; },
       "a"_a);
+  module.def("peek_shape", [](const Array& a) { return a.shape(); }, "a"_a);
   module.def("value_id", [](const Array& a) { return a.id(); }, "a"_a);
 
   nb::class_<TraceObject>(module, "Trace")
       .def(nb::init<>())
       .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__", [](const TraceObject& self, nb::args) { self.end(); })
+      .def_prop_ro("shape_was_read",
+                   [](const TraceObject& self) { return self.trace().shape_was_read.load(); })
       .def(
           "watch", [](const TraceObject& self, const Array& a) { return watch(self.trace(), a); },
           "a"_a)

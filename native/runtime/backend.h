@@ -86,6 +86,12 @@ inline Op combiner_of(Op op) {
   }
 }
 
+inline bool only_moves_elements(Op op) {
+  return primitive(op).kind == Primitive::View || op == Op::Contiguous || op == Op::SliceUpdate ||
+         op == Op::DynamicSliceUpdate || op == Op::Concatenate || op == Op::Gather ||
+         op == Op::Scatter;
+}
+
 constexpr bool has_kernel(Primitive::Kind kind) {
   return kind == Primitive::View || kind == Primitive::Compute;
 }

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "graph/lock.h"
+#include "runtime/file_watch.h"
 #include "runtime/interrupt.h"
 #include "runtime/launch.h"
 #include "runtime/plan.h"
@@ -143,6 +144,7 @@ class Evaluation {
 void make_ready(std::span<const Array> arrays) {
   if (std::ranges::all_of(arrays, &Value::is_ready, &Array::value)) return;
   const GraphLock lock(GraphLock::Wait::Interruptibly);
+  FileWatch watch;
   for (bool complete = false; !complete;) {
     try {
       complete = Evaluation().run(arrays);
@@ -157,7 +159,14 @@ void make_ready(std::span<const Array> arrays) {
 
 void eval(std::span<const Array> arrays) {
   make_ready(arrays);
-  for (const Array& array : arrays) array.tensor().storage->wait_for_gpu();
+  const Storage* last = nullptr;
+  for (const Array& array : arrays) {
+    // The arrays of one file share a block, and checking it takes a system call.
+    const Storage* storage = array.tensor().storage.get();
+    if (std::exchange(last, storage) == storage) continue;
+    storage->wait_for_gpu();
+    require_sound(*storage);
+  }
 }
 
 void async_eval(std::span<const Array> arrays) {

@@ -4,6 +4,9 @@
 #include <map>
 #include <optional>
 
+#include "runtime/file_watch.h"
+#include "runtime/raw_bools.h"
+
 namespace lazulite {
 namespace {
 
@@ -13,6 +16,7 @@ double timed_seconds = 0;
 
 void run(Backend& backend, const Program& program, std::span<const Call> calls) {
   if (calls.size() > 1) return backend.run_together(calls);
+  if (involves_raw_bools(calls[0])) return launch_with_raw_bools(backend, program, calls[0]);
   if (program.code.empty()) return backend.run(calls[0]);
   backend.run(program, calls[0]);
 }
@@ -43,15 +47,22 @@ int64_t bytes_touched(const Call& call) {
   for (const Call& call : calls) row.bytes += bytes_touched(call);
 }
 
+void run_watched(Device device, const Program& program, std::span<const Call> calls) {
+  FileWatch& watch = FileWatch::current();
+  bool reads_a_file = false;
+  for (const Call& call : calls) reads_a_file |= watch.note_inputs(call);
+  (profile ? run_timed : run)(backend_for(device), program, calls);
+  if (!reads_a_file) return;
+  for (const Call& call : calls) watch.mark_outputs(device, call);
+}
+
 }  // namespace
 
 void launch(Device device, const Program& program, const Call& call) {
-  (profile ? run_timed : run)(backend_for(device), program, {&call, 1});
+  run_watched(device, program, {&call, 1});
 }
 
-void launch_together(Device device, std::span<const Call> calls) {
-  (profile ? run_timed : run)(backend_for(device), {}, calls);
-}
+void launch_together(Device device, std::span<const Call> calls) { run_watched(device, {}, calls); }
 
 std::string launch_name(Op op, const Program& program) {
   std::string name;

@@ -7,7 +7,7 @@
 
 namespace lazulite {
 
-// Runs the program, or the call's own op if the program is empty. Hold the graph lock.
+// Runs the program, or the call's own op if the program is empty. Only an evaluation may call it.
 void launch(Device device, const Program& program, const Call& call);
 
 // The same for what `Backend::run_together` takes.

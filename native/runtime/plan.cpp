@@ -41,6 +41,9 @@ Plan::Plan(const Arrays& inputs, const Arrays& outputs)
   for (const Array& output : outputs) output_types_.push_back(output.type());
   if (captures_tracers_) return;
   eval(recipe_.constants());
+  for (const Array& constant : recipe_.returned_constants()) {
+    constant.tensor().storage->is_constant = true;
+  }
   lay_out_steps();
   group_sibling_products();
   plan_memory();

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "graph/arguments.h"
@@ -69,6 +70,20 @@ class Recipe::Writer {
     return known->second;
   }
 
+  // Results that merging made one still get memory of their own, since an export may write to it.
+  void add_outputs(const Arrays& outputs) {
+    std::unordered_map<size_t, std::set<uint64_t>> ids_by_number;
+    for (const Array& output : outputs) ids_by_number[number_of(output)].insert(output.id());
+    for (const Array& output : outputs) {
+      size_t number = number_of(output);
+      if (ids_by_number[number].size() > 1) {
+        recipe_.lines_.push_back({Op::Copy, current_stream(), {}, {number}, recipe_.value_count_});
+        number = recipe_.value_count_++;
+      }
+      recipe_.outputs_.push_back(number);
+    }
+  }
+
  private:
   const Line* find_twin(const Line& line, size_t hash) const {
     const auto [first, last] = lines_by_hash_.equal_range(hash);
@@ -107,7 +122,24 @@ Recipe::Recipe(const Arrays& inputs, const Arrays& outputs) {
   Writer writer(*this);
   for (const Array& input : inputs) writer.add_input(input);
   for (const TapeEntry& entry : record_tape(outputs, inputs)) writer.add(entry);
-  for (const Array& output : outputs) outputs_.push_back(writer.number_of(output));
+  writer.add_outputs(outputs);
+}
+
+Arrays Recipe::returned_constants() const {
+  std::vector<bool> is_returned(value_count_);
+  for (size_t number : outputs_) is_returned[number] = true;
+  for (auto line = lines_.rbegin(); line != lines_.rend(); ++line) {
+    if (primitive(line->op).kind != Primitive::View && line->op != Op::Contiguous) continue;
+    const size_t results = line->op == Op::Custom ? line->attributes->as<args::Custom>().count : 1;
+    for (size_t i = 0; i < results; ++i) {
+      if (is_returned[line->first_result + i]) is_returned[line->operands[i]] = true;
+    }
+  }
+  Arrays returned;
+  for (size_t i = 0; i < constants_.size(); ++i) {
+    if (is_returned[constant_numbers_[i]]) returned.push_back(constants_[i]);
+  }
+  return returned;
 }
 
 Arrays Recipe::instantiate(const Arrays& inputs, bool for_transforms) const {

@@ -15,6 +15,8 @@ class Recipe {
   Arrays instantiate(const Arrays& inputs, bool for_transforms) const;
 
   const Arrays& constants() const { return constants_; }
+  // Those whose memory a result may share.
+  Arrays returned_constants() const;
 
  private:
   using Numbers = SmallVector<size_t, 3>;

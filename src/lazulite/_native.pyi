@@ -330,8 +330,14 @@ def share(source: object, copy: bool | None = None) -> array:
     is true; if `copy` is false, that is a `ValueError`.
     """
 
-def map_file(descriptor: int) -> array:
-    """A whole file as uint8, mapped copy-on-write. The descriptor may be closed afterwards."""
+def map_file(descriptor: int, name: str) -> array:
+    """A whole file as uint8. The descriptor may be closed afterwards.
+
+    Once the file is overwritten, reading the array raises a `RuntimeError` that gives `name`.
+    """
+
+def release_pages(mapped: array) -> None:
+    """Gives back the memory of a mapped file's pages. They are read again when needed."""
 
 def rebind(handle: array, value: array) -> None:
     """Makes `handle` stand for `value`, as `+=` does, but with no regard for leaves."""
@@ -567,6 +573,10 @@ def primitives() -> list[tuple[str, bool]]:
 class Trace:
     """Inside its `with` block, what derives from its arrays keeps its history when evaluated."""
 
+    @property
+    def shape_was_read(self) -> bool:
+        """Whether the `shape`, `size`, `nbytes` or `len` of one of its arrays has been read."""
+
     def __enter__(self) -> Self: ...
     def __exit__(
         self,
@@ -582,6 +592,9 @@ class Trace:
 
 def is_traced(a: array) -> bool:
     """Whether a transform or a backward pass may come to walk its history."""
+
+def peek_shape(a: array) -> tuple[int, ...]:
+    """`a.shape`, but it does not set `Trace.shape_was_read`. No size of it may reach the graph."""
 
 def value_id(a: array) -> int:
     """Names the value behind a handle; later values have larger ids."""

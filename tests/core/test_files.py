@@ -269,8 +269,9 @@ def test_large_files_load_lazily_and_are_never_written_through(tmp_path, format)
     a = load(path)["a"]
     assert mx.get_active_memory() - before < size / 100
     mx.eval(a)
-    assert len(os.listdir("/dev/fd")) <= descriptors
-    if format in ("safetensors", "gguf"):
+    is_mapped = format in ("safetensors", "gguf")
+    assert len(os.listdir("/dev/fd")) <= descriptors + is_mapped
+    if is_mapped:
         assert mx.get_active_memory() - before < size / 100
     np.asarray(a)[0] = 7
     a += 1

@@ -266,3 +266,26 @@ def test_a_capture_starts_and_stops(tmp_path):
     assert emulator.statistic("captures") == 1
     mx.metal.stop_capture()
     assert emulator.statistic("captures") == 0
+
+
+def test_a_view_as_bool_keeps_its_bits_and_counts_as_true(order):
+    flags = mx.array([0, 2, 255, 1], mx.uint8).view(mx.bool_)
+    with wholly_on_gpu():
+        assert (~flags).tolist() == [True, False, False, False]
+        assert flags.sum().item() == 3
+        assert mx.concatenate([flags, flags]).view(mx.uint8).tolist() == [0, 2, 255, 1] * 2
+
+
+@pytest.mark.emulated
+def test_a_file_that_changes_before_the_gpu_reads_it_is_an_error(tmp_path):
+    path = tmp_path / "large.safetensors"
+    mx.save_safetensors(path, {"w": mx.ones(2**22)})
+    w = mx.load(path)["w"]
+    with wholly_on_gpu():
+        early, late = w[:9].sum(), w[-9:].sum()
+        mx.eval(early)
+        mx.async_eval(late)
+        path.write_bytes(b"")
+        with pytest.raises(RuntimeError, match=path.name):
+            late.item()
+    assert early.item() == 9

@@ -87,3 +87,23 @@ def test_shapes_that_depend_on_values_are_refused(transform):
         arrays = [x[None] if transform is mx.vmap else x for x in sample.arrays(mx)]
         with pytest.raises(ValueError, match=r"compile|vmap"):
             transform(lambda *arrays, sample=sample: sample.run(mx, arrays))(*arrays)
+
+
+def test_shapeless_compile(row):
+    """Each size is changed in turn, wherever an input has it, and the op may still be valid."""
+    with Failures() as failures:
+        for case in small_cases(row)[:3]:
+            if case.is_eager or not case.size:
+                continue
+            sample = Sample(row, case, row.dtypes_of(case)[0])
+            arrays = sample.arrays(mx)
+            compiled = mx.compile(lambda *arrays, s=sample: s.run(mx, arrays), shapeless=True)
+            compiled(*arrays)
+            for size in {size for a in arrays for size in a.shape}:
+                resized = [mx.tile(a, [1 + (each == size) for each in a.shape]) for a in arrays]
+                try:
+                    mx.eval(wanted := sample.run(mx, resized))
+                except (ValueError, RuntimeError):
+                    continue
+                with failures.of(sample, f"with sizes of {size} doubled"):
+                    assert_same_bits(mx, compiled(*resized), wanted)

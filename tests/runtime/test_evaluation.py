@@ -143,7 +143,7 @@ def test_offsets_reach_past_two_to_the_31(tmp_path):
         file.seek(size - 1)
         file.write(b"\x07")
         file.flush()
-        mapped = _native.map_file(file.fileno())
+        mapped = _native.map_file(file.fileno(), "sparse")
     assert mapped.size == size
     assert mapped[-1].item() == 7
     assert mapped[mx.array([0, size - 1])].tolist() == [0, 7]

@@ -135,12 +135,11 @@ def test_foreign_and_mapped_memory_is_never_written(tmp_path):
     path = tmp_path / "bytes"
     path.write_bytes(bytes(COUNT))
     with open(path, "rb") as file:
-        mapped = _native.map_file(file.fileno())
-    where = address(mapped)
-    np.asarray(mapped)[0] = 9
+        mapped = _native.map_file(file.fileno(), "bytes")
+    before = mx.get_active_memory()
     mapped = evaluated(mapped + 1)
-    assert address(mapped) != where
-    assert mapped[0].item() == 10
+    assert mx.get_active_memory() - before >= COUNT
+    assert mapped[0].item() == 1
     assert path.read_bytes() == bytes(COUNT)
 
 

@@ -1,7 +1,9 @@
 import collections
 import itertools
+import queue
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -297,3 +299,35 @@ def test_subclasses_of_tuple_are_kept_whatever_their_constructor():
     assert type(mx.grad(lambda p: p[0].sum())(pair)) is Pair
     assert type(mx.compile(lambda p: p)(pair)) is Pair
     assert mx.compile(lambda x, version: x * version[0])(mx.array(1), sys.version_info) == 3
+
+
+def test_another_threads_transform_may_end_while_this_one_uses_its_values():
+    lent, is_used = queue.Queue(), threading.Event()
+
+    def other(w):
+        lent.put(w)
+        is_used.wait(30)
+        return w
+
+    def loss(x):
+        y = x * lent.get(timeout=30)
+        is_used.set()
+        thread.join()
+        mx.eval(y)
+        return y
+
+    thread = threading.Thread(target=mx.grad(other), args=(mx.array(3.0),))
+    thread.start()
+    while lent.empty():
+        time.sleep(0.001)
+    assert mx.grad(loss)(mx.array(1.0)) == 3
+
+
+def test_a_transform_may_run_another_on_a_worker_thread():
+    def loss(w):
+        with ThreadPoolExecutor(1) as pool:
+            slope = pool.submit(mx.grad(lambda x: (w * x) ** 2), mx.array(1.0)).result()
+        mx.eval(slope)
+        return slope
+
+    assert mx.grad(loss)(mx.array(3.0)) == 12

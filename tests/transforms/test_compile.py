@@ -12,6 +12,7 @@ from transforms.checks import assert_close, normal
 
 import lazulite.core as mx
 from lazulite import _native as native
+from lazulite import nn
 
 
 def counted(function, **options):
@@ -282,3 +283,55 @@ def test_a_value_of_another_transform_may_be_both_captured_and_passed(shapeless)
     outer = mx.compile(function)
     for row in rows:
         assert_close(outer(row), (row**2 + 2 * row).sum())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.shape[1],
+        lambda x: x / (x + 1).size,
+        lambda x: x + x.nbytes,
+        lambda x: x - len(x[0]),
+        lambda x: x if np.shape(x)[1] == 2 else -x,
+        mx.compile(lambda x: x * x.shape[1], shapeless=True),
+        nn.Upsample(1.5, "linear"),
+        nn.ALiBi(),
+        nn.MaxPool2d(2),
+        nn.GroupNorm(2, 4),
+    ],
+)
+def test_a_shapeless_function_that_read_a_shape_is_recorded_for_each(function):
+    compiled = counted(function, shapeless=True)
+    for shape in [(1, 2, 2, 4), (2, 4, 6, 4)] * 2:
+        x = normal(*shape)
+        assert_close(compiled(x), function(x))
+    assert compiled.traces == 2
+
+
+def test_the_shapes_of_constants_and_the_rank_do_not_fix_a_recording():
+    w = normal(3)
+    compiled = counted(lambda x: x * w.size + x.ndim, shapeless=True)
+    assert [compiled(mx.ones(size)).tolist() for size in (1, 2)] == [[4], [4, 4]]
+    assert compiled.traces == 1
+
+
+@pytest.mark.parametrize("export", [np.asarray, np.from_dlpack])
+@pytest.mark.parametrize("shapeless", [False, True])
+def test_writing_to_a_result_changes_no_other_result(export, shapeless):
+    captured = mx.ones((2, 2))
+
+    def function(x):
+        table = mx.arange(4.0).reshape(2, 2)
+        start = x[0].astype(mx.int32)
+        row = mx.slice(table, start, [0], [1, 2])
+        return table, table.T, row, mx.array(1.0), captured, x + table.sum(), x + 1, x + 1
+
+    compiled = mx.compile(function, shapeless=shapeless)
+    for size in (1, 1, 2, 2):
+        x = mx.zeros(size)
+        wanted = [a.tolist() for a in function(x)]
+        for result, values in zip(compiled(x), wanted, strict=True):
+            assert result.tolist() == values
+            export(result)[...] = 9
+            assert result.min() == 9
+        assert [a.tolist() for a in compiled(x)] == wanted

@@ -5,7 +5,7 @@ from operator import index
 from typing import Any, SupportsIndex, TypeAlias
 
 from lazulite import _native
-from lazulite._native import Dtype, OutOfRangeError, array, as_array
+from lazulite._native import Dtype, OutOfRangeError, array, as_array, peek_shape
 from lazulite.core._op import Axes
 
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -45,7 +45,7 @@ def normalize_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
 
 def flatten_all(a: array) -> array:
     """`a` with one axis."""
-    return a if a.ndim == 1 else _native.reshape(a, (-1,) if a.size else (0,))
+    return a if a.ndim == 1 else _native.reshape(a, (-1,) if all(peek_shape(a)) else (a.size,))
 
 
 def axis_or_flat(name: str, a: array, axis: SupportsIndex | None) -> tuple[array, int]:

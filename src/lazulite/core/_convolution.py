@@ -8,7 +8,6 @@ from lazulite import _native
 from lazulite._native import array, as_array
 from lazulite.core._arguments import Ints, as_ints, is_sequence
 from lazulite.core._op import ArgumentError, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 __all__ = [
     "conv1d",
@@ -80,7 +79,7 @@ def _transposed(
     padding = _per_axis(name, "the padding", padding, rank, 0)
     dilation = _per_axis(name, "the dilation", dilation, rank, 1)
     extra = _per_axis(name, "the output padding", output_padding, rank, 0)
-    kernel = fixed_shape(weight)[1:-1]
+    kernel = weight.shape[1:-1]
     low = [dilation[i] * (kernel[i] - 1) - padding[i] for i in range(rank)]
     high = [low[i] + extra[i] for i in range(rank)]
     return _convolve(name, rank, input, weight, 1, low, high, dilation, stride, groups, True)
@@ -255,7 +254,7 @@ def convolve(
         raise ValueError(
             f"[convolve] Expected two non-empty vectors, but received {a.shape} and {v.shape}."
         )
-    if fixed_shape(a) < fixed_shape(v):
+    if a.shape < v.shape:
         a, v = v, a
     reach = v.size - 1
     margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}

@@ -5,7 +5,6 @@ from lazulite._native import array, as_array, bool_, float32
 from lazulite.core._dtypes import accumulation_dtype
 from lazulite.core._elementwise import where
 from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 
 def _require_shape(role: str, a: array | None, *shapes: tuple[int, ...]) -> None:
@@ -43,7 +42,7 @@ def gated_delta_update(
             "[gated_delta_update] Expected q (B, T, Hk, Dk) and v (B, T, Hv, Dv), where Hk divides "
             f"Hv, but received {q.shape} and {v.shape}."
         )
-    (batch, length, key_heads, key_size), (heads, value_size) = fixed_shape(q), fixed_shape(v)[2:]
+    (batch, length, key_heads, key_size), (heads, value_size) = q.shape, v.shape[2:]
     steps, state_shape = (batch, length, heads), (batch, heads, value_size, key_size)
     _require_shape("k", k, q.shape)
     _require_shape("v", v, (*steps, value_size))

@@ -15,7 +15,7 @@ from lazulite.core._arguments import (
 )
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
 from lazulite.core._shapes import broadcast_shapes
-from lazulite.core._sizes import fixed_shape, positions_along
+from lazulite.core._sizes import positions_along
 
 __all__ = ["put_along_axis", "slice", "slice_update", "take", "take_along_axis"]
 
@@ -41,7 +41,7 @@ def take(
     if type(indices) is int:
         return slice_axis(a, axis, indices)
     indices = _integers("take", indices)
-    if a.shape[axis] == 0 and indices.size:
+    if _native.peek_shape(a)[axis] == 0 and indices.size:
         raise _native.OutOfRangeError(f"[take] Axis {axis} of the shape {a.shape} is empty.")
     return _native.gather(a, [indices], (axis,), axis)
 
@@ -52,8 +52,9 @@ def _common_shape(name: str, a: array, indices: array, axis: int) -> tuple[int, 
         raise ValueError(
             f"[{name}] The indices {indices.shape} and the array {a.shape} differ in rank."
         )
+    sizes = _native.peek_shape(indices)
     try:
-        return broadcast_shapes(a.shape, (*indices.shape[:axis], 1, *indices.shape[axis + 1 :]))
+        return broadcast_shapes(_native.peek_shape(a), (*sizes[:axis], 1, *sizes[axis + 1 :]))
     except ValueError:
         raise ValueError(
             f"[{name}] Apart from axis {axis}, the indices {indices.shape} must broadcast "
@@ -92,13 +93,13 @@ def put_along_axis(
     if a.size == as_array(indices).size == 0 and as_array(indices).dtype.kind == "f":
         return new_handle(a)  # `array([])` is of floats, for want of elements.
     indices = _integers("put_along_axis", indices)
+    others = (*indices.shape[:along], 1, *indices.shape[along + 1 :])
     if _common_shape("put_along_axis", target, indices, along) != target.shape:
-        others = (*fixed_shape(indices)[:along], 1, *indices.shape[along + 1 :])
-        target = _native.broadcast(target, broadcast_shapes(fixed_shape(target), others))
+        target = _native.broadcast(target, broadcast_shapes(target.shape, others))
     coordinates = _coordinates(target, indices, along)
     updates, axes = as_dtype(values, a.dtype), tuple(range(target.ndim))
     result = _native.scatter("scatter", target, updates, coordinates, axes, 0)
-    return _native.reshape(result, fixed_shape(a)) if axis is None else result
+    return _native.reshape(result, a.shape) if axis is None else result
 
 
 @op
@@ -135,7 +136,7 @@ def slice_update(
     update, starts = as_dtype(update, a.dtype), _integers("slice_update", start_indices)
     axes = normalize_axes("slice_update", axes, a.ndim)
     if update.ndim < a.ndim:
-        missing = enumerate(fixed_shape(a)[: a.ndim - update.ndim])
+        missing = enumerate(a.shape[: a.ndim - update.ndim])
         leading = [1 if axis in axes else size for axis, size in missing]
-        update = _native.broadcast(update, (*leading, *fixed_shape(update)))
+        update = _native.broadcast(update, (*leading, *update.shape))
     return _native.dynamic_slice_update(a, update, starts, axes)

@@ -6,7 +6,6 @@ from lazulite import _native
 from lazulite._native import array, as_array, float32
 from lazulite.core._dtypes import accumulation_dtype
 from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 __all__ = ["hadamard_transform"]
 
@@ -77,7 +76,7 @@ def hadamard_transform(
     """
     a = as_array(a)
     dtype = a.dtype if a.dtype.kind in "fc" else float32
-    shape = fixed_shape(a)
+    shape = a.shape
     size = shape[-1] if shape else 1
     y, stride = _native.cast(a, accumulation_dtype(dtype)), 1
     for factor in _factors(size):

@@ -17,7 +17,7 @@ from lazulite.core._dtypes import accumulation_dtype
 from lazulite.core._elementwise import maximum, minimum
 from lazulite.core._searching import flat_nonzero, nonzero_indices
 from lazulite.core._shapes import merge_axes
-from lazulite.core._sizes import fixed_shape, index_dtype
+from lazulite.core._sizes import index_dtype
 
 __all__ = ["ArrayAt"]
 
@@ -123,7 +123,7 @@ def _checked_pick(entry: array | int, shape: tuple[int, ...], axis: int) -> arra
 
 
 def _select(a: array, entries: list[_Entry]) -> _Selection:
-    shape = a.shape
+    shape = _native.peek_shape(a)
     spare = len(shape) - sum(map(_axes_consumed, entries))
     if sum(entry is Ellipsis for entry in entries) > 1:
         raise OutOfRangeError("[index] An index can hold only one ellipsis (...).")
@@ -203,7 +203,7 @@ def _fill_masked(view: array, mask: array, axis: int, value: array) -> array | N
     if has_rows:
         counted = _native.cast(flatten_all(mask), index_dtype(mask.size))
         ranks = _native.scan("cumsum", counted, 0, False, False) * counted
-        value = _native.gather(value, [ranks.reshape(fixed_shape(mask))], (0,), 0)
+        value = _native.gather(value, [ranks.reshape(mask.shape)], (0,), 0)
     return _where(_native.expand_dims(mask, tuple(range(-after, 0))), value, view)
 
 

@@ -21,7 +21,6 @@ from lazulite.core._arguments import (
 from lazulite.core._creation import arange, full
 from lazulite.core._elementwise import maximum, minimum
 from lazulite.core._op import ArgumentError, Axes, ScalarOrArray, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 __all__ = ["concat", "concatenate", "pad", "repeat", "roll", "split", "stack", "tile", "unstack"]
 
@@ -46,9 +45,9 @@ def stack(arrays: Sequence[array], axis: int | None = 0, *, stream: StreamOrDevi
     parts = [as_array(a) for a in arrays]
     if not parts:
         raise ValueError("[stack] Expected at least one array.")
-    shape = parts[0].shape
+    shape = _native.peek_shape(parts[0])
     for part in parts:
-        if part.shape != shape:
+        if _native.peek_shape(part) != shape:
             raise ValueError(f"[stack] The shapes {shape} and {part.shape} differ.")
     axis = normalize_axis("stack", 0 if axis is None else axis, len(shape) + 1)
     return _native.concatenate([_native.expand_dims(part, (axis,)) for part in parts], axis)
@@ -59,7 +58,7 @@ def unstack(x: array, /, *, axis: int = 0, stream: StreamOrDevice = None) -> tup
     """The slices of `x` along `axis`, without that axis."""
     x = as_array(x)
     axis = normalize_axis("unstack", axis, x.ndim)
-    return tuple(slice_axis(x, axis, i) for i in range(fixed_shape(x)[axis]))
+    return tuple(slice_axis(x, axis, i) for i in range(x.shape[axis]))
 
 
 @op
@@ -71,7 +70,7 @@ def split(
     axis = normalize_axis("split", axis, a.ndim)
     cuts = as_ints(indices_or_sections)
     if not is_sequence(indices_or_sections):
-        sections, size = cuts[0], fixed_shape(a)[axis]
+        sections, size = cuts[0], a.shape[axis]
         if sections <= 0 or size % sections:
             raise ValueError(f"[split] Cannot cut {size} elements into {sections} equal parts.")
         cuts = tuple(size // sections * i for i in range(1, sections))
@@ -84,7 +83,7 @@ def _repeat_at(a: array, place: int, count: int) -> array:
     expanded = _native.expand_dims(a, (place,))
     if 0 < count <= 4:  # a few long copies are faster than many tiny ones
         return _native.concatenate([expanded] * count, place)
-    shape = fixed_shape(a)
+    shape = a.shape
     return _native.broadcast(expanded, (*shape[:place], count, *shape[place:]))
 
 
@@ -106,7 +105,7 @@ def tile(a: array, reps: Ints, /, *, stream: StreamOrDevice = None) -> array:
     if any(count < 0 for count in counts):
         raise ValueError(f"[tile] The repetitions cannot be negative, but are {counts}.")
     ndim = max(a.ndim, len(counts))
-    shape = (1,) * (ndim - a.ndim) + fixed_shape(a)
+    shape = (1,) * (ndim - a.ndim) + a.shape
     pairs = list(zip((1,) * (ndim - len(counts)) + counts, shape, strict=True))
     a = _native.reshape(a, [each for size in shape for each in (1, size)])
     a = _native.broadcast(a, [each for pair in pairs for each in pair])
@@ -114,7 +113,7 @@ def tile(a: array, reps: Ints, /, *, stream: StreamOrDevice = None) -> array:
 
 
 def _roll_axis(a: array, shift: int, axis: int) -> array:
-    size = fixed_shape(a)[axis]
+    size = a.shape[axis]
     cut = -shift % size if size else 0
     if cut == 0:
         return new_handle(a)
@@ -157,7 +156,7 @@ def _pad_widths(pad_width: Any, ndim: int) -> list[tuple[int, int]]:
 
 
 def _pad_from_inside(a: array, axis: int, before: int, after: int, mode: str) -> array:
-    size = fixed_shape(a)[axis]
+    size = a.shape[axis]
     if size == 0:
         raise ValueError(f"[pad] Axis {axis} is empty, so mode {mode!r} has nothing to repeat.")
 
@@ -193,7 +192,7 @@ def pad(
     a = as_array(a)
     widths = _pad_widths(pad_width, a.ndim)
     if mode == "constant":
-        pairs = list(zip(fixed_shape(a), widths, strict=True))
+        pairs = list(zip(a.shape, widths, strict=True))
         shape = [before + size + after for size, (before, after) in pairs]
         value = as_dtype(constant_values, a.dtype)
         if value.size != 1:

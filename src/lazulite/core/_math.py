@@ -10,7 +10,6 @@ from lazulite.core._arguments import as_arrays, as_dtype, new_handle
 from lazulite.core._dtypes import accumulation_dtype, finfo, inexact_dtype
 from lazulite.core._elementwise import abs, isfinite, isnan, maximum, minimum, rint
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 __all__ = [
     "allclose",
@@ -209,7 +208,7 @@ def array_equal(
 ) -> array:
     """Whether the shapes and all the elements are equal; the dtypes may differ."""
     a, b = as_arrays(a, b)
-    if fixed_shape(a) != fixed_shape(b):
+    if a.shape != b.shape:
         return array(False)
     equal = (a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b
     return _native.reduce("all", equal, None, False)

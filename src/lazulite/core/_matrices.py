@@ -8,7 +8,7 @@ from lazulite._native import Dtype, array, as_array, float32
 from lazulite.core._arguments import normalize_axis
 from lazulite.core._creation import arange, zeros
 from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape, positions_along
+from lazulite.core._sizes import positions_along
 
 __all__ = ["diag", "diagonal", "eye", "identity", "trace", "tri", "tril", "triu"]
 
@@ -87,7 +87,7 @@ def _diagonal(name: str, a: array, offset: int, axis1: int, axis2: int) -> array
     axes = [normalize_axis(name, axis, a.ndim) for axis in (axis1, axis2)]
     if axes[0] == axes[1]:
         raise ValueError(f"[{name}] Expected two different axes, but got {axis1} and {axis2}.")
-    rows, columns = (fixed_shape(a)[axis] for axis in axes)
+    rows, columns = (a.shape[axis] for axis in axes)
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     return _native.gather(a, _diagonal_indices(offset, length), axes, a.ndim - 2)
 
@@ -108,7 +108,7 @@ def diag(a: array, /, k: int = 0, *, stream: StreamOrDevice = None) -> array:
         return _diagonal("diag", a, k, 0, 1)
     if a.ndim != 1:
         raise ValueError(f"[diag] Expected a vector or a matrix, but received the shape {a.shape}.")
-    (length,) = fixed_shape(a)
+    (length,) = a.shape
     matrix = zeros((length + abs(k),) * 2, a.dtype)
     return _native.scatter("scatter", matrix, a, _diagonal_indices(k, length), (0, 1), 0)
 

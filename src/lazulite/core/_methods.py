@@ -14,7 +14,6 @@ from lazulite.core._creation import zeros
 from lazulite.core._indexing import ArrayAt
 from lazulite.core._op import StreamOrDevice
 from lazulite.core._printing import array_format, array_repr
-from lazulite.core._sizes import fixed_shape
 
 __all__ = ["ArrayIterator", "ArrayLike"]
 
@@ -40,7 +39,7 @@ class ArrayIterator:
         if a.ndim == 0:
             raise TypeError("[iter] A 0-d array has no axis to iterate over.")
         self._array = new_handle(a)
-        self._places = iter(range(fixed_shape(a)[0]))
+        self._places = iter(range(a.shape[0]))
 
     def __iter__(self) -> Self:
         return self

@@ -17,7 +17,6 @@ from lazulite.core._dtypes import accumulation_dtype, result_type
 from lazulite.core._elementwise import conjugate
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._shapes import merge_axes, moveaxis
-from lazulite.core._sizes import fixed_shape
 
 __all__ = ["addmm", "inner", "kron", "matmul", "outer", "tensordot", "vecdot"]
 
@@ -57,7 +56,7 @@ def addmm(
 def _restore_axes(product: array, axis: int, source: array, axes: Sequence[int]) -> array:
     """Undoes the merging of the `axes` of `source` into `axis`."""
     if len(axes) > 1:
-        return _native.unflatten(product, axis, [fixed_shape(source)[each] for each in axes])
+        return _native.unflatten(product, axis, [source.shape[each] for each in axes])
     return product if axes else _native.squeeze(product, (axis,))
 
 

@@ -1,16 +1,17 @@
 """Reductions and statistics. `axis` is one axis, several, or None for all of them."""
 
 import builtins
+import math
 from collections.abc import Sequence
 
 from lazulite import _native
-from lazulite._native import array, as_array, bool_
-from lazulite.core._arguments import flatten_all, normalize_axes
+from lazulite._native import array, as_array, bool_, int64, peek_shape
+from lazulite.core._arguments import flatten_all, normalize_axes, slice_axis
 from lazulite.core._dtypes import accumulation_dtype, inexact_dtype
 from lazulite.core._elementwise import exp, imag, isfinite, isnan, log, maximum, real, sqrt, square
 from lazulite.core._op import Axes, StreamOrDevice, op
 from lazulite.core._shapes import merge_axes
-from lazulite.core._sizes import count_elements, fixed_shape
+from lazulite.core._sizes import count_elements
 
 __all__ = [
     "all",
@@ -34,12 +35,29 @@ __all__ = [
 _where = _native.elementwise_ops["where"]
 
 
+def _count(a: array, axes: Sequence[int], keepdims: bool) -> array:
+    """The kernel counts in int32. What may not fit is halved, since a wide copy is too large."""
+    sizes = peek_shape(a)
+    if math.prod([sizes[axis] for axis in axes]) < 2**31:
+        return _native.reduce("sum", _native.cast(a, bool_), axes, keepdims)
+    axis = next(axis for axis in sorted(axes) if sizes[axis] > 1)
+    half = a.shape[axis] // 2
+    first, second = (
+        _native.cast(_count(slice_axis(a, axis, part), axes, keepdims), int64)
+        for part in (slice(half), slice(half, None))
+    )
+    return first + second
+
+
 @op
 def sum(
     a: array, /, axis: Axes = None, keepdims: bool = False, *, stream: StreamOrDevice = None
 ) -> array:
-    """The sum over `axis`. Booleans and narrow integers give 32 bits."""
-    return _native.reduce("sum", as_array(a), axis, keepdims)
+    """The sum over `axis`. Narrow integers give 32 bits, and booleans are counted."""
+    a = as_array(a)
+    if a.dtype is bool_:
+        return _count(a, normalize_axes("sum", axis, a.ndim), keepdims)
+    return _native.reduce("sum", a, axis, keepdims)
 
 
 @op
@@ -94,8 +112,9 @@ def minmax(
 def count_nonzero(
     a: array, /, axis: Axes = None, *, keepdims: bool = False, stream: StreamOrDevice = None
 ) -> array:
-    """How many elements over `axis` are nonzero, as int32."""
-    return _native.reduce("sum", _native.cast(as_array(a), bool_), axis, keepdims)
+    """How many elements over `axis` are nonzero: int32, or int64 among 2^31 or more."""
+    a = as_array(a)
+    return _count(a, normalize_axes("count_nonzero", axis, a.ndim), keepdims)
 
 
 def _arg_reduce(name: str, a: array, axis: int | None, keepdims: bool) -> array:
@@ -192,7 +211,7 @@ def std(
 
 
 def _refuse_empty(name: str, a: array, axes: Sequence[int]) -> None:
-    if a.size == 0 and 0 in [a.shape[axis] for axis in axes]:
+    if 0 in [peek_shape(a)[axis] for axis in axes]:
         raise ValueError(f"[{name}] Cannot reduce an empty axis of the shape {a.shape}.")
 
 
@@ -207,7 +226,7 @@ def median(
     kept = [each for each in range(a.ndim) if each not in axes]
     rows = merge_axes(_native.transpose(a, [*kept, *axes]), len(kept), len(axes))
     ordered = _widened(_native.sort("sort", rows, -1))
-    half, is_odd = divmod(fixed_shape(ordered)[-1], 2)
+    half, is_odd = divmod(ordered.shape[-1], 2)
     middle = ordered[..., half]
     if not is_odd:
         middle = 0.5 * ordered[..., half - 1] + 0.5 * middle
@@ -253,7 +272,7 @@ def softmax(
     axes, dtype = normalize_axes("softmax", axis, a.ndim), inexact_dtype(a.dtype)
     if _has_row_kernel(a, axes):
         return _native.softmax(_native.cast(a, dtype))
-    if a.size == 0 and 0 in [fixed_shape(a)[each] for each in axes]:
+    if 0 in peek_shape(a) and 0 in [a.shape[each] for each in axes]:
         return _native.cast(a, dtype)
     a = _widened(a)
     weights = exp(a - _peak(a, axes))

@@ -13,7 +13,6 @@ from lazulite._native import Node, array, as_array, float32, int32
 from lazulite.core._host import ArrayType, HostRoutine, Tangents
 from lazulite.core._packing import Layout
 from lazulite.core._shapes import broadcast_shapes
-from lazulite.core._sizes import fixed_shape
 from lazulite.core._transforms.building import (
     adjoint,
     all_batched,
@@ -258,8 +257,8 @@ def route(
     if rhs_indices is None:
         return weights.multiply(x, parts)
     # Looking the indices up checks their range, and counts negative ones from the end.
-    index = _pick(name, iota(math.prod(fixed_shape(parts[0])[:-2])), rhs_indices)
-    batch = broadcast_shapes(fixed_shape(x)[:-2], fixed_shape(index))
+    index = _pick(name, iota(math.prod(parts[0].shape[:-2])), rhs_indices)
+    batch = broadcast_shapes(x.shape[:-2], index.shape)
     (product,) = _Routed(weights).apply(
         _stack(broadcast_to(x, (*batch, *x.shape[-2:]))),
         _native.reshape(broadcast_to(index, batch), (math.prod(batch),)),

@@ -7,10 +7,11 @@ element out of its own result unless `inclusive`.
 from operator import index
 
 from lazulite import _native
-from lazulite._native import Dtype, array, as_array
+from lazulite._native import Dtype, array, as_array, bool_, peek_shape
 from lazulite.core._arguments import axis_or_flat, new_handle, normalize_axis, slice_axis
 from lazulite.core._dtypes import inexact_dtype
 from lazulite.core._op import StreamOrDevice, op
+from lazulite.core._sizes import index_dtype
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp"]
 
@@ -28,6 +29,8 @@ def cumsum(
 ) -> array:
     """Running sums along `axis` or the flattened array, first converted to `dtype`."""
     a, axis = axis_or_flat("cumsum", a, axis)
+    if a.dtype is bool_ and dtype is None:
+        dtype = index_dtype(peek_shape(a)[axis])
     return _native.scan("cumsum", _native.cast(a, dtype or a.dtype), axis, reverse, inclusive)
 
 

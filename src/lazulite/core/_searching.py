@@ -4,12 +4,12 @@ from operator import index
 from typing import Literal, SupportsIndex, overload
 
 from lazulite import _native
-from lazulite._native import array, as_array, bool_, int32, uint32
+from lazulite._native import array, as_array, bool_, int32, uint32, uint64
 from lazulite.core._arguments import as_arrays, as_dtype, flatten_all
 from lazulite.core._creation import full, ones, zeros, zeros_like
 from lazulite.core._elementwise import isnan, minimum
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape, index_dtype
+from lazulite.core._sizes import index_dtype
 
 __all__ = ["nonzero", "searchsorted", "unique", "where"]
 
@@ -56,8 +56,9 @@ def nonzero_indices(name: str, a: array) -> tuple[array, ...]:
 
 @op
 def nonzero(a: array, /, *, stream: StreamOrDevice = None) -> tuple[array, ...]:
-    """The indices of the nonzero elements in row-major order, as one int32 vector for each axis.
+    """The indices of the nonzero elements in row-major order, as one vector for each axis.
 
+    They are int32, or int64 if `a` has 2^31 elements or more.
     It evaluates `a`, and so is not available under `compile` and `vmap`.
     """
     return nonzero_indices("nonzero", as_array(a))
@@ -110,9 +111,9 @@ def searchsorted(
         raise ValueError(f"[searchsorted] Expected a vector, but received {sequence.shape}.")
     if side not in ("left", "right"):
         raise ValueError(f"[searchsorted] Expected side 'left' or 'right', but received {side!r}.")
-    places = zeros_like(targets, uint32)
+    places = zeros_like(targets, uint32 if sequence.size < 2**32 else uint64)
     # Bisection: each answer is one of the `candidates` places that start at `places`.
-    candidates = fixed_shape(sequence)[0] + 1
+    candidates = sequence.shape[0] + 1
     while candidates > 1:
         half = candidates // 2
         probe = _pick(sequence, places + (half - 1))
@@ -129,7 +130,8 @@ def _unique_parts(flat: array, size: int, fill: array | None) -> tuple[array, ar
     opens_group = _native.concatenate([zeros(1, bool_), ordered[1:] != ordered[:-1]], 0)
     groups = _native.scan("cumsum", _native.cast(opens_group, uint32), 0, False, True)
     slots = [minimum(groups, size)]  # groups that do not fit share a spare slot
-    counts = _native.scatter("scatter_add", zeros(size + 1, int32), ones((), int32), slots, (0,), 0)
+    tally = zeros(size + 1, index_dtype(flat.size))
+    counts = _native.scatter("scatter_add", tally, ones((), tally.dtype), slots, (0,), 0)
     unset = full(size + 1, flat.size, uint32)
     firsts = _native.scatter("scatter_min", unset, order, slots, (0,), 0)
     present = counts[:size] > 0
@@ -177,7 +179,7 @@ def unique(
         firsts, inverse, counts = zeros(size, uint32), zeros(0, uint32), zeros(size, int32)
     extras = [
         (firsts, return_index),
-        (inverse.reshape(fixed_shape(a)), return_inverse),
+        (inverse.reshape(a.shape), return_inverse),
         (counts, return_counts),
     ]
     wanted = [extra for extra, is_wanted in extras if is_wanted]

@@ -9,7 +9,6 @@ from lazulite import _native
 from lazulite._native import Dtype, array, as_array
 from lazulite.core._arguments import Ints, as_ints, normalize_axes, normalize_axis
 from lazulite.core._op import Axes, ScalarOrArray, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 __all__ = [
     "as_strided",
@@ -101,7 +100,7 @@ def squeeze(a: array, /, axis: Axes = None, *, stream: StreamOrDevice = None) ->
     """`a` without the given axes of size one, or without all such axes."""
     a = as_array(a)
     if axis is None:
-        axis = [each for each, size in enumerate(fixed_shape(a)) if size == 1]
+        axis = [each for each, size in enumerate(a.shape) if size == 1]
     return _native.squeeze(a, as_ints(axis))
 
 
@@ -166,7 +165,7 @@ def as_strided(
     The strides default to those of a row-major `shape`. The view must stay inside `a`.
     """
     a = as_array(a)
-    sizes = fixed_shape(a) if shape is None else as_ints(shape)
+    sizes = a.shape if shape is None else as_ints(shape)
     if strides is None:
         strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     return _native.as_strided(a, sizes, as_ints(strides), index(offset))
@@ -198,7 +197,7 @@ def broadcast_to(a: ScalarOrArray, /, shape: Ints, *, stream: StreamOrDevice = N
 def broadcast_arrays(*arrays: array, stream: StreamOrDevice = None) -> tuple[array, ...]:
     """The arrays broadcast to their common shape."""
     converted = [as_array(a) for a in arrays]
-    shape = broadcast_shapes((), *map(fixed_shape, converted))
+    shape = broadcast_shapes((), *(a.shape for a in converted))
     return tuple(_native.broadcast(a, shape) for a in converted)
 
 

@@ -1,8 +1,8 @@
 """How composite ops depend on the sizes of their inputs.
 
-A shapeless compilation replays one graph for inputs of any size. While it traces, the helpers here
-compute sizes inside the graph; an op that must know a size says so, and the trace then holds for
-the shapes that it saw.
+A shapeless compilation replays one graph for inputs of any size, unless Python read the `shape`,
+`size` or `len` of a traced array: then the graph holds only for the shapes that it saw. The
+helpers here compute sizes inside the graph instead. A mere check can use `peek_shape`.
 """
 
 import math
@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Self
 
 from lazulite import _native
-from lazulite._native import Dtype, array, int32, int64
+from lazulite._native import Dtype, array, int32, int64, peek_shape
 from lazulite.core._arguments import as_dtype
 
 _where = _native.elementwise_ops["where"]
@@ -47,13 +47,6 @@ def fix_sizes() -> None:
         trace.fixes_sizes = True
 
 
-def fixed_shape(a: array) -> tuple[int, ...]:
-    """The shape of `a`, for an op that writes it into the graph."""
-    if _may_resize(a):
-        fix_sizes()
-    return a.shape
-
-
 def index_dtype(size: int) -> Dtype:
     """The narrower signed dtype that counts up to `size`."""
     return int32 if size < 2**31 else int64
@@ -61,7 +54,7 @@ def index_dtype(size: int) -> Dtype:
 
 def broadcast_like(value: array, a: array) -> array:
     """`value` broadcast to the shape of `a`."""
-    broadcast = _native.broadcast(value, a.shape)  # which also checks the shapes
+    broadcast = _native.broadcast(value, peek_shape(a))  # which also checks the shapes
     if not _may_resize(a):
         return broadcast
     return _where(True, value, _native.cast(_native.stop_gradient(a), value.dtype))
@@ -85,7 +78,7 @@ def count_elements(a: array, axes: Sequence[int]) -> int | array:
 
 def positions_along(a: array, axis: int) -> array:
     """0, 1, 2, ... along `axis`, shaped to broadcast against `a`."""
-    size = a.shape[axis]
+    size = peek_shape(a)[axis]
     dtype = index_dtype(size)
     if _may_resize(a):
         return _native.scan("cumsum", _ones_along(a, axis, dtype), axis, False, False)

@@ -45,7 +45,7 @@ def topk(a: array, /, k: int, axis: int | None = -1, *, stream: StreamOrDevice =
     """The `k` largest elements along `axis`, in no particular order."""
     a, axis = axis_or_flat("topk", a, axis)
     k = index(k)
-    if not 0 <= k <= a.shape[axis]:
+    if not 0 <= k <= _native.peek_shape(a)[axis]:
         raise ValueError(f"[topk] Cannot take {k} of the {a.shape[axis]} elements of axis {axis}.")
     if k == 0:
         return slice_axis(a, axis, slice(0))

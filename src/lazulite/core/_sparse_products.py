@@ -9,7 +9,6 @@ from lazulite.core._elementwise import where
 from lazulite.core._host import ArrayType, HostRoutine, Tangents
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._routing import Dense, route
-from lazulite.core._sizes import fixed_shape
 from lazulite.core._transforms.building import all_batched, iota, total
 
 __all__ = ["block_masked_mm", "gather_mm", "segmented_mm"]
@@ -123,16 +122,16 @@ def segmented_mm(a: array, b: array, /, segments: array, *, stream: StreamOrDevi
         )
     pairs = _native.reshape(segments, (segments.size // 2, 2))
     (products,) = _Segmented().apply(_native.cast(a, dtype), _native.cast(b, dtype), pairs)
-    return _native.reshape(products, (*fixed_shape(segments)[:-1], *fixed_shape(products)[1:]))
+    return _native.reshape(products, (*segments.shape[:-1], *products.shape[1:]))
 
 
 def _masked(a: array, mask: array | None, block_size: int, batch: tuple[int, ...]) -> array:
     if mask is None:
         return a
-    mask, (rows, columns) = as_array(mask), fixed_shape(a)[-2:]
+    mask, (rows, columns) = as_array(mask), a.shape[-2:]
     blocks = -(-rows // block_size), -(-columns // block_size)
     _native.broadcast(mask, (*batch, *blocks))  # which checks its shape
-    mask = _native.broadcast(mask, (*fixed_shape(mask)[:-2], *blocks))
+    mask = _native.broadcast(mask, (*mask.shape[:-2], *blocks))
     mask = mask[..., iota(rows) // block_size, :][..., iota(columns) // block_size]
     return where(mask, a, 0) if mask.dtype is bool_ else a * _native.cast(mask, a.dtype)
 

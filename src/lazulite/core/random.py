@@ -41,7 +41,6 @@ from lazulite.core._elementwise import (
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
 from lazulite.core._searching import searchsorted
 from lazulite.core._shapes import broadcast_shapes
-from lazulite.core._sizes import fixed_shape
 from lazulite.core.linalg._spectral import SquareRoot
 
 __all__ = [
@@ -254,9 +253,7 @@ def truncated_normal(
     lower, upper = as_dtype(lower, dtype), as_dtype(upper, dtype)
     low, high = erf(lower / math.sqrt(2)), erf(upper / math.sqrt(2))
     width = high - low
-    shape = _checked_shape(
-        "truncated_normal", fixed_shape(width) if shape is None else shape, width
-    )
+    shape = _checked_shape("truncated_normal", width.shape if shape is None else shape, width)
     inside = width * _unit(_key_or_next("truncated_normal", key), shape, dtype) + low
     # Rounding can carry `inside` past 1, where erfinv has no value.
     samples = math.sqrt(2) * erfinv(minimum(inside, 1))
@@ -286,7 +283,7 @@ def multivariate_normal(
             f"(..., n, n), got {mean.shape} and {cov.shape}."
         )
     shape = _checked_shape("multivariate_normal", shape)
-    batch = broadcast_shapes(shape, fixed_shape(mean)[:-1], fixed_shape(cov)[:-2])
+    batch = broadcast_shapes(shape, mean.shape[:-1], cov.shape[:-2])
     noise = normal((*batch, 1, mean.shape[-1]), dtype, key=key)
     return mean + (noise @ SquareRoot().apply(cov)[0])[..., 0, :]
 
@@ -346,7 +343,7 @@ def bernoulli(
     p = as_array(p)
     if p.dtype.kind != "f":
         raise ValueError(f"[bernoulli] The probability must be a float, got {p.dtype.name}.")
-    shape = _checked_shape("bernoulli", fixed_shape(p) if shape is None else shape, p)
+    shape = _checked_shape("bernoulli", p.shape if shape is None else shape, p)
     return _unit(_key_or_next("bernoulli", key), shape) < p
 
 
@@ -398,7 +395,7 @@ def categorical(
         raise TypeError(f"[categorical] Expected an array of logits, got {type(logits).__name__}.")
     if shape is not None and num_samples is not None:
         raise ValueError("[categorical] Pass shape or num_samples, not both.")
-    axis, sizes = normalize_axis("categorical", axis, logits.ndim), fixed_shape(logits)
+    axis, sizes = normalize_axis("categorical", axis, logits.ndim), logits.shape
     classes, batch = sizes[axis], sizes[:axis] + sizes[axis + 1 :]
     if not classes:
         raise ValueError(f"[categorical] Axis {axis} of shape {logits.shape} has nothing to draw.")
@@ -440,4 +437,4 @@ def permutation(
         bits = _native.random_bits(_key_or_next("permutation", key), shape, 4)
         return _native.sort("argsort", bits, 0)
     axis = normalize_axis("permutation", axis, x.ndim)
-    return _native.gather(x, [permutation(fixed_shape(x)[axis], key=key)], [axis], axis)
+    return _native.gather(x, [permutation(x.shape[axis], key=key)], [axis], axis)

@@ -7,7 +7,7 @@ import lazulite.core as mx
 from lazulite._native import as_array
 from lazulite.core._arguments import axis_or_flat, normalize_axes, normalize_axis, slice_axis
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.ops._common import at_least, evaluated, integers, require_choice, sized_op
+from lazulite.ops._common import at_least, evaluated, integers, require_choice
 
 __all__ = ["diag_embed", "hstack", "pad", "repeat", "sliding_window_view", "vstack"]
 
@@ -25,7 +25,7 @@ def vstack(arrays: Sequence[mx.array], *, stream: StreamOrDevice = None) -> mx.a
     return mx.concatenate([a[(None,) * max(2 - a.ndim, 0)] for a in map(as_array, arrays)], 0)
 
 
-@sized_op
+@op
 def repeat(
     a: mx.array,
     repeats: int | Sequence[int] | mx.array,
@@ -52,7 +52,7 @@ def repeat(
     return mx.take(a, mx.searchsorted(mx.cumsum(counts), places, "right"), axis)
 
 
-@sized_op
+@op
 def pad(
     a: mx.array,
     pad_width: Sequence[tuple[int, int]],
@@ -85,7 +85,7 @@ def pad(
     return a
 
 
-@sized_op
+@op
 def diag_embed(
     a: mx.array, offset: int = 0, axis1: int = -2, axis2: int = -1, *, stream: StreamOrDevice = None
 ) -> mx.array:
@@ -100,7 +100,7 @@ def diag_embed(
     return matrices.transpose([order.index(axis) for axis in range(a.ndim + 1)])
 
 
-@sized_op
+@op
 def sliding_window_view(
     a: mx.array, window_size: int, axis: int = -1, step: int = 1, *, stream: StreamOrDevice = None
 ) -> mx.array:

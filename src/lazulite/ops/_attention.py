@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 import lazulite.core as mx
-from lazulite.core._op import StreamOrDevice
+from lazulite.core._op import StreamOrDevice, op
 from lazulite.ops import _sampling
 from lazulite.ops._activations import safe_softmax
 from lazulite.ops._common import (
     float_dtype,
     integers,
     require_shape,
-    sized_op,
     wide,
     widened,
     within,
@@ -169,7 +168,7 @@ def attend(
     return call.fused() if call.softcap is None and not call.dropout else call.unfused()[0]
 
 
-@sized_op
+@op
 def attention(
     q: mx.array,
     k: mx.array,
@@ -198,7 +197,7 @@ def attention(
     return attend("attention", q, k, v, mask, lengths, options)
 
 
-@sized_op
+@op
 def attention_with_lse(
     q: mx.array,
     k: mx.array,
@@ -220,7 +219,7 @@ def attention_with_lse(
     return result, mx.where(sees_nothing, -math.inf, totals)
 
 
-@sized_op
+@op
 def rotary_embedding(
     x: mx.array,
     cos: mx.array,

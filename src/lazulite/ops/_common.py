@@ -1,29 +1,13 @@
 """What the operators share: their precision, and the checks of their arguments."""
 
-import functools
 import operator
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar, cast
+from collections.abc import Collection
+from typing import Any
 
 import lazulite.core as mx
 from lazulite._native import as_array, is_traced
 from lazulite.core._arguments import as_dtype
 from lazulite.core._dtypes import accumulation_dtype, inexact_dtype
-from lazulite.core._op import op
-from lazulite.core._sizes import fix_sizes
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def sized_op(function: _Function) -> _Function:
-    """`op`, for one that writes sizes into the graph, so that a shapeless trace is not reused."""
-
-    @functools.wraps(function)
-    def with_fixed_sizes(*args: Any, **kwargs: Any) -> Any:
-        fix_sizes()
-        return function(*args, **kwargs)
-
-    return cast(_Function, op(with_fixed_sizes))
 
 
 def float_dtype(name: str, *operands: object) -> mx.Dtype:

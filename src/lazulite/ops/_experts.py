@@ -4,13 +4,12 @@ import math
 from typing import Literal
 
 import lazulite.core as mx
-from lazulite.core._op import StreamOrDevice
+from lazulite.core._op import StreamOrDevice, op
 from lazulite.ops._common import (
     at_least,
     integers,
     require_choice,
     require_shape,
-    sized_op,
     wide,
     widened,
 )
@@ -27,7 +26,7 @@ def _within_best_groups(merit: mx.array, groups: int, kept: int, best_of: int) -
     return mx.where(is_kept[..., None], grouped, -math.inf).flatten(-2)
 
 
-@sized_op
+@op
 def route_experts(
     logits: mx.array,
     k: int,
@@ -76,7 +75,7 @@ def route_experts(
     return (scale * weights).astype(dtype), chosen
 
 
-@sized_op
+@op
 def align_experts(
     chosen: mx.array, num_experts: int, block_size: int, *, stream: StreamOrDevice = None
 ) -> tuple[mx.array, mx.array, mx.array]:

@@ -2,8 +2,8 @@
 
 import lazulite.core as mx
 from lazulite.core._arguments import Ints, as_ints
-from lazulite.core._op import StreamOrDevice
-from lazulite.ops._common import at_least, float_dtype, require_rank, require_shape, sized_op, wide
+from lazulite.core._op import StreamOrDevice, op
+from lazulite.ops._common import at_least, float_dtype, require_rank, require_shape, wide
 
 __all__ = ["dequantize_fp8", "fp8_matmul", "quantize_fp8"]
 
@@ -26,7 +26,7 @@ def _spread(scales: mx.array, sizes: tuple[int, ...], shape: tuple[int, ...]) ->
     return scales
 
 
-@sized_op
+@op
 def quantize_fp8(
     x: mx.array, block: Ints = 128, *, power_of_two: bool = False, stream: StreamOrDevice = None
 ) -> tuple[mx.array, mx.array]:
@@ -63,7 +63,7 @@ def _decoded(
     return mx.from_fp8(codes, mx.float32) * _spread(wide(scales, dtype), sizes, codes.shape)
 
 
-@sized_op
+@op
 def dequantize_fp8(
     codes: mx.array,
     scales: mx.array,
@@ -76,7 +76,7 @@ def dequantize_fp8(
     return _decoded("dequantize_fp8", codes, scales, block, dtype).astype(dtype)
 
 
-@sized_op
+@op
 def fp8_matmul(
     x: mx.array,
     x_scales: mx.array,

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import lazulite.core as mx
 from lazulite._native import as_array
 from lazulite.core._arguments import Ints, as_ints, slice_axis
-from lazulite.core._op import StreamOrDevice
-from lazulite.ops._common import along, at_least, require_choice, sized_op, widened
+from lazulite.core._op import StreamOrDevice, op
+from lazulite.ops._common import along, at_least, require_choice, widened
 
 __all__ = ["avg_pool", "interpolate", "max_pool", "pixel_shuffle", "pixel_unshuffle"]
 
@@ -91,7 +91,7 @@ def _targets(
     ]
 
 
-@sized_op
+@op
 def interpolate(
     x: mx.array,
     size: Ints | None = None,
@@ -188,7 +188,7 @@ def _taps(x: mx.array, axis: int, pooling: _Pooling) -> list[mx.array]:
     return [slice_axis(x, axis, slice(shift, shift + starts, pooling.stride)) for shift in shifts]
 
 
-@sized_op
+@op
 def max_pool(
     x: mx.array,
     kernel_size: Ints,
@@ -214,7 +214,7 @@ def max_pool(
     return y
 
 
-@sized_op
+@op
 def avg_pool(
     x: mx.array,
     kernel_size: Ints,
@@ -248,7 +248,7 @@ def avg_pool(
 # Shuffles
 
 
-@sized_op
+@op
 def pixel_shuffle(x: mx.array, factor: int, *, stream: StreamOrDevice = None) -> mx.array:
     """(..., H, W, C * factor**2) spread out to (..., H * factor, W * factor, C)."""
     x, factor = as_array(x), at_least("pixel_shuffle", "a factor", factor, 1)
@@ -261,7 +261,7 @@ def pixel_shuffle(x: mx.array, factor: int, *, stream: StreamOrDevice = None) ->
     return image.reshape(*batch, height * factor, width * factor, channels)
 
 
-@sized_op
+@op
 def pixel_unshuffle(x: mx.array, factor: int, *, stream: StreamOrDevice = None) -> mx.array:
     """The inverse of `pixel_shuffle`."""
     x, factor = as_array(x), at_least("pixel_unshuffle", "a factor", factor, 1)

@@ -5,7 +5,7 @@ from typing import Literal
 import lazulite.core as mx
 from lazulite._native import as_array
 from lazulite.core._arguments import as_dtype, new_handle, normalize_axis
-from lazulite.core._op import ScalarOrArray, StreamOrDevice
+from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
 from lazulite.nn._precision import widen
 from lazulite.ops._common import (
     along,
@@ -15,7 +15,6 @@ from lazulite.ops._common import (
     require_choice,
     require_rank,
     require_shape,
-    sized_op,
 )
 
 __all__ = ["embedding", "gather", "index_add", "masked_scatter", "one_hot", "scatter"]
@@ -37,7 +36,7 @@ def _coordinates(name: str, a: mx.array, indices: mx.array, axis: int) -> tuple[
     )
 
 
-@sized_op
+@op
 def gather(
     a: mx.array, indices: mx.array, axis: int = -1, *, stream: StreamOrDevice = None
 ) -> mx.array:
@@ -49,7 +48,7 @@ def gather(
     return a[_coordinates("gather", a, integers("gather", "indices", indices), axis)]
 
 
-@sized_op
+@op
 def scatter(
     a: mx.array,
     indices: mx.array,
@@ -83,7 +82,7 @@ def scatter(
     return combined.astype(a.dtype)
 
 
-@sized_op
+@op
 def index_add(
     a: mx.array,
     indices: mx.array,
@@ -103,7 +102,7 @@ def index_add(
     return widen(a).at[places].add(alpha * widen(values)).astype(a.dtype)
 
 
-@sized_op
+@op
 def masked_scatter(
     a: mx.array, mask: mx.array, source: mx.array, *, stream: StreamOrDevice = None
 ) -> mx.array:
@@ -120,7 +119,7 @@ def masked_scatter(
     return mx.where(mask, pool[ranks * mask], a)
 
 
-@sized_op
+@op
 def one_hot(
     indices: mx.array,
     num_classes: int,
@@ -134,7 +133,7 @@ def one_hot(
     return (classes[from_zero(indices, num_classes)][..., None] == classes).astype(dtype)
 
 
-@sized_op
+@op
 def embedding(
     weight: mx.array,
     indices: mx.array,

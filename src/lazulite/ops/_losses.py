@@ -4,7 +4,7 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite._native import as_array
 from lazulite.core._arguments import normalize_axis
-from lazulite.core._op import StreamOrDevice
+from lazulite.core._op import StreamOrDevice, op
 from lazulite.nn.losses import Reduction
 from lazulite.ops._common import (
     float_dtype,
@@ -12,7 +12,6 @@ from lazulite.ops._common import (
     integers,
     require_choice,
     require_shape,
-    sized_op,
     wide,
     widened,
 )
@@ -56,7 +55,7 @@ def _pick(scores: mx.array, classes: mx.array) -> mx.array:
     return mx.take_along_axis(scores, classes[..., None], -1).squeeze(-1)
 
 
-@sized_op
+@op
 def nll_loss(
     log_probabilities: mx.array,
     targets: mx.array,
@@ -79,7 +78,7 @@ def nll_loss(
     return _reduced("nll_loss", losses, reduction, shares.sum()).astype(dtype)
 
 
-@sized_op
+@op
 def cross_entropy(
     logits: mx.array,
     targets: mx.array,
@@ -119,7 +118,7 @@ def cross_entropy(
     return _reduced(name, losses, reduction, shares.sum()).astype(dtype)
 
 
-@sized_op
+@op
 def multi_margin_loss(
     scores: mx.array,
     targets: mx.array,
@@ -146,7 +145,7 @@ def multi_margin_loss(
     return _reduced(name, losses, reduction).astype(dtype)
 
 
-@sized_op
+@op
 def soft_margin_loss(
     scores: mx.array,
     targets: mx.array,

@@ -5,7 +5,7 @@ import math
 import lazulite.core as mx
 from lazulite.core._arguments import normalize_axis
 from lazulite.core._op import Axes, StreamOrDevice, op
-from lazulite.ops._common import at_least, float_dtype, require_shape, sized_op, wide, widened
+from lazulite.ops._common import at_least, float_dtype, require_shape, wide, widened
 
 __all__ = ["batch_norm", "group_norm", "normalize", "weight_norm"]
 
@@ -20,7 +20,7 @@ def _affine(name: str, x: mx.array, weight: mx.array | None, bias: mx.array | No
     return x
 
 
-@sized_op
+@op
 def group_norm(
     x: mx.array,
     num_groups: int,
@@ -45,7 +45,7 @@ def group_norm(
     return _affine("group_norm", standard.moveaxis(1, -2).flatten(-2), weight, bias).astype(dtype)
 
 
-@sized_op
+@op
 def batch_norm(
     x: mx.array,
     running_mean: mx.array,
@@ -98,7 +98,7 @@ def normalize(
     return (x / mx.maximum(mx.linalg.norm(x, ord, axis, keepdims=True), eps)).astype(dtype)
 
 
-@sized_op
+@op
 def weight_norm(
     direction: mx.array, length: mx.array, axis: int | None = 0, *, stream: StreamOrDevice = None
 ) -> mx.array:

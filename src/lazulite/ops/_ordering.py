@@ -15,7 +15,8 @@ from lazulite.core._arguments import (
     normalize_axis,
     slice_axis,
 )
-from lazulite.core._op import ScalarOrArray, StreamOrDevice
+from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core._sizes import index_dtype
 from lazulite.ops._arithmetic import lerp
 from lazulite.ops._common import (
     along,
@@ -26,7 +27,6 @@ from lazulite.ops._common import (
     require_choice,
     require_rank,
     require_shape,
-    sized_op,
     wide,
     widened,
 )
@@ -43,7 +43,7 @@ def _order(a: mx.array, axis: int, descending: bool) -> mx.array:
     return a.shape[axis] - 1 - mx.flip(mx.argsort(mx.flip(a, axis), axis), axis)
 
 
-@sized_op
+@op
 def sort(
     a: mx.array, axis: int = -1, *, descending: bool = False, stream: StreamOrDevice = None
 ) -> tuple[mx.array, mx.array]:
@@ -68,7 +68,7 @@ def _contenders(lines: mx.array, k: int) -> mx.array:
     return mx.concatenate([inside, mx.broadcast_to(rest, (*best.shape[:-1], rest.size))], -1)
 
 
-@sized_op
+@op
 def topk(
     a: mx.array, k: int, axis: int = -1, *, largest: bool = True, stream: StreamOrDevice = None
 ) -> tuple[mx.array, mx.array]:
@@ -93,7 +93,7 @@ def _records(a: mx.array, running: mx.array, axis: int) -> tuple[mx.array, mx.ar
     return mx.take_along_axis(a, latest, axis), latest
 
 
-@sized_op
+@op
 def cummax(
     a: mx.array, axis: int = -1, *, stream: StreamOrDevice = None
 ) -> tuple[mx.array, mx.array]:
@@ -101,7 +101,7 @@ def cummax(
     return _records(as_array(a), mx.cummax(a, axis), axis)
 
 
-@sized_op
+@op
 def cummin(
     a: mx.array, axis: int = -1, *, stream: StreamOrDevice = None
 ) -> tuple[mx.array, mx.array]:
@@ -123,7 +123,7 @@ def _ranks(q: float | Sequence[float] | mx.array, last: int, dtype: mx.Dtype) ->
     return [mx.array(wholes.astype(np.int64)), wide(fractions.tolist(), dtype)]
 
 
-@sized_op
+@op
 def quantile(
     a: mx.array,
     q: float | Sequence[float] | mx.array,
@@ -162,7 +162,7 @@ def quantile(
     return result.astype(dtype)
 
 
-@sized_op
+@op
 def bincount(
     x: mx.array,
     weights: mx.array | None = None,
@@ -187,13 +187,13 @@ def bincount(
         at_least("bincount", "values", least, 0)
         bins = max(bins, most + 1)
     if weights is None:
-        return mx.zeros(bins, mx.int32).at[from_zero(x, bins)].add(1)
+        return mx.zeros(bins, index_dtype(x.size)).at[from_zero(x, bins)].add(1)
     dtype, (weights,) = widened("bincount", weights)
     require_shape("bincount", "weights", weights, x.shape)
     return mx.zeros(bins, weights.dtype).at[from_zero(x, bins)].add(weights).astype(dtype)
 
 
-@sized_op
+@op
 def isin(
     elements: ScalarOrArray,
     candidates: ScalarOrArray,
@@ -212,7 +212,7 @@ def isin(
     return ~found if invert else found
 
 
-@sized_op
+@op
 def unique(
     a: mx.array,
     return_index: bool = False,

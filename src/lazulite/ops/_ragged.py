@@ -9,7 +9,7 @@ from typing import Unpack
 
 import lazulite.core as mx
 from lazulite.core._arguments import as_dtype, new_handle
-from lazulite.core._op import StreamOrDevice
+from lazulite.core._op import StreamOrDevice, op
 from lazulite.ops._attention import Options, attend
 from lazulite.ops._common import (
     at_least,
@@ -18,7 +18,6 @@ from lazulite.ops._common import (
     integers,
     require_rank,
     require_shape,
-    sized_op,
     within,
 )
 
@@ -57,7 +56,7 @@ class _Packing:
         return batch[sequences, :, self.longest - (self.ends[sequences] - tokens)]
 
 
-@sized_op
+@op
 def varlen_attention(
     q: mx.array,
     k: mx.array,
@@ -85,7 +84,7 @@ def varlen_attention(
     return queries.packed(result)
 
 
-@sized_op
+@op
 def paged_attention(
     q: mx.array,
     key_cache: mx.array,
@@ -121,7 +120,7 @@ def paged_attention(
     return queries.packed(result)
 
 
-@sized_op
+@op
 def write_pages(
     cache: mx.array, values: mx.array, slots: mx.array, *, stream: StreamOrDevice = None
 ) -> mx.array:

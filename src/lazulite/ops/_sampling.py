@@ -3,13 +3,13 @@
 import lazulite.core as mx
 from lazulite._native import as_array
 from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.ops._common import at_least, float_dtype, sized_op, wide, widened
+from lazulite.ops._common import at_least, float_dtype, wide, widened
 from lazulite.ops._ordering import topk
 
 __all__ = ["dropout", "multinomial", "repetition_penalty", "rrelu"]
 
 
-@sized_op
+@op
 def dropout(
     x: mx.array, p: float = 0.5, *, key: mx.array | None = None, stream: StreamOrDevice = None
 ) -> mx.array:
@@ -23,7 +23,7 @@ def dropout(
     return x.astype(dtype)
 
 
-@sized_op
+@op
 def rrelu(
     x: mx.array,
     lower: float = 1 / 8,
@@ -41,7 +41,7 @@ def rrelu(
     return mx.where(x > 0, x, slope * x).astype(dtype)
 
 
-@sized_op
+@op
 def multinomial(
     weights: mx.array,
     num_samples: int,

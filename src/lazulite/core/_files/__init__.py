@@ -37,8 +37,8 @@ def load(
     GGUF tensor gives "NAME.weight", "NAME.scales" and "NAME.biases" in groups of 32, or else, if
     its type has smaller groups, its values in float32.
 
-    Safetensors and GGUF files of 16 MiB or more are mapped, not copied. The save functions may
-    replace such a file, but nothing may overwrite it in place while its arrays are in use.
+    Safetensors and GGUF files of 16 MiB or more are mapped, not copied. Such a file may be
+    replaced or deleted. If it is overwritten in place, using its arrays raises a `RuntimeError`.
     """
     if isinstance(file, str | os.PathLike):
         name = os.fspath(file)

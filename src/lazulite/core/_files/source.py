@@ -37,10 +37,7 @@ class Source:
         raise NotImplementedError
 
     def release(self) -> None:
-        """Gives back the memory of the pages read so far. They are read again when needed.
-
-        This undoes any write to a mapped array through an export.
-        """
+        """Gives back the memory of the pages read so far. They are read again when needed."""
 
     def reader(self) -> io.RawIOBase:
         """A seekable file object over the contents, with a position of its own."""
@@ -100,26 +97,20 @@ class Snapshot(Source):
 
 
 class _MappedFile(Source):
-    """A file whose arrays are its own pages, mapped copy-on-write."""
+    """A file whose arrays are its own pages. Once it is overwritten, using them is an error."""
 
     def __init__(self, name: str, descriptor: int) -> None:
-        self._pages = _native.map_file(descriptor)
+        self._pages = _native.map_file(descriptor, name.encode(errors="backslashreplace").decode())
         super().__init__(name, self._pages.size)
 
     def read(self, offset: int, count: int) -> bytes:
-        return bytes(memoryview(self._pages)[offset : offset + count])
+        return bytes(memoryview(self._pages[offset : offset + count]))
 
     def lazy_bytes(self, offset: int, count: int) -> array:
         return _native.slice(self._pages, [offset], [offset + count], [1])
 
     def release(self) -> None:
-        import ctypes
-        import mmap
-
-        start = ctypes.c_char.from_buffer(memoryview(self._pages))
-        ctypes.CDLL(None).madvise(
-            ctypes.byref(start), ctypes.c_size_t(self.size), mmap.MADV_DONTNEED
-        )
+        _native.release_pages(self._pages)
 
 
 class _OpenFile(Source):

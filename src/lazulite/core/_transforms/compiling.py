@@ -9,7 +9,16 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from lazulite import _native as native
-from lazulite._native import Plan, Trace, array, flatten_tree, rebuild_tree, refill_tree, value_id
+from lazulite._native import (
+    Plan,
+    Trace,
+    array,
+    flatten_tree,
+    peek_shape,
+    rebuild_tree,
+    refill_tree,
+    value_id,
+)
 from lazulite.core import _sizes
 from lazulite.core._host import anchored_to
 from lazulite.core._transforms.assumptions import Assumptions
@@ -57,7 +66,8 @@ def compile(
     """Return a function that records `fun` once, and replays the optimised graph on later calls.
 
     The arguments are trees of arrays and constants. `fun` is recorded again for each new structure,
-    dtype, shape or constant; with `shapeless`, a new shape of the same rank reuses the recording.
+    dtype, shape or constant. With `shapeless`, a new shape of the same rank reuses the recording,
+    unless `fun` read the shape of an array.
 
     Arrays that `fun` captures are constants, unless they are in `inputs`: a list or dict that is
     read on each call. The arrays that `fun` stores in `outputs` are written on each call.
@@ -154,7 +164,7 @@ class Compiled:
         key = (tree_key, current_stream())
         recording = self._find(key)
         if recording is None and self._shapeless:
-            recording = self._find((key, *[a.shape for a in arrays]))
+            recording = self._find((key, *map(peek_shape, arrays)))
         if recording is None or (outputs and recording.state_key != _structure(outputs)):
             if self._has_state:
                 self._inputs.find_per_thread_parts()
@@ -186,7 +196,7 @@ class Compiled:
         sizes = _sizes.ShapelessTrace()
         try:
             with Claim(), Trace() as trace, sizes if self._shapeless else nullcontext():
-                placeholders = [trace.placeholder(a.shape, a.dtype) for a in arrays]
+                placeholders = [trace.placeholder(peek_shape(a), a.dtype) for a in arrays]
                 handles = [fresh_handle(placeholder) for placeholder in placeholders]
                 if inputs:
                     refill_tree(inputs, handles[count:])
@@ -198,7 +208,8 @@ class Compiled:
                 # A plan that captures another transform's values serves this call alone.
                 if arrays and not plan.captures_tracers:
                     _require_no_capture(results, arrays, value_id(placeholders[0]))
-            fixes_sizes = sizes.fixes_sizes or not self._shapeless
+            by_shape = self._shapeless and (sizes.fixes_sizes or trace.shape_was_read)
+            fixes_sizes = by_shape or not self._shapeless
             returned = len(arrays_of(result))
             recording = _Recording(
                 plan, skeleton(result), returned, _structure(outputs), fixes_sizes, assumptions
@@ -210,8 +221,8 @@ class Compiled:
 
         if not plan.captures_tracers:
             key: Hashable = (tree_key, current_stream())
-            if sizes.fixes_sizes:
-                key = (key, *[a.shape for a in arrays])
+            if by_shape:
+                key = (key, *map(peek_shape, arrays))
             if key in self._recordings and not self._recordings[key].assumptions.hold():
                 self._former[key] = self._recordings[key]
             self._recordings[key] = recording

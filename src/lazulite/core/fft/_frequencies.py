@@ -7,7 +7,6 @@ from lazulite._native import array, float32
 from lazulite.core._arguments import as_ints, new_handle, normalize_axis
 from lazulite.core._joining import roll
 from lazulite.core._op import Axes, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 
 def _bin_width(caller: str, n: int, d: float) -> float:
@@ -37,7 +36,7 @@ def _shift(caller: str, a: array, axes: Axes, direction: int) -> array:
         raise TypeError(f"[{caller}] Expected an array, got {type(a).__name__}.")
     result = new_handle(a)
     for axis in range(a.ndim) if axes is None else as_ints(axes):
-        size = fixed_shape(a)[normalize_axis(caller, axis, a.ndim)]
+        size = a.shape[normalize_axis(caller, axis, a.ndim)]
         result = roll(result, direction * (size // 2), axis)
     return result
 

@@ -8,7 +8,6 @@ from lazulite.core._creation import ones, zeros
 from lazulite.core._elementwise import maximum, real
 from lazulite.core._joining import pad
 from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 from lazulite.core.fft._transforms import fft, ifft, irfft, resize, rfft
 
 # Samples that no window covers come out as zero, not as a division by zero.
@@ -70,7 +69,7 @@ def stft(
         x = pad(x, [(0, 0)] * (x.ndim - 1) + [(n_fft // 2, n_fft // 2)], mode=pad_mode)
     if x.shape[-1] < n_fft:
         raise ValueError(f"[stft] {x.shape[-1]} samples do not fill a frame of n_fft={n_fft}.")
-    positions = _positions(1 + (fixed_shape(x)[-1] - n_fft) // hop, n_fft, hop)
+    positions = _positions(1 + (x.shape[-1] - n_fft) // hop, n_fft, hop)
     frames = _native.gather(x, [positions], [-1], x.ndim - 1) * window
     if onesided is None:
         onesided = x.dtype.kind != "c"
@@ -102,7 +101,7 @@ def istft(
         )
     if length is not None and length < 0:
         raise ValueError(f"[istft] The length cannot be negative, got {length}.")
-    *batch, bins, count = fixed_shape(stft_matrix)
+    *batch, bins, count = stft_matrix.shape
     onesided = onesided is None or onesided
     if n_fft is None:
         n_fft = 2 * (bins - 1) if onesided else bins

@@ -11,7 +11,6 @@ from lazulite.core._arguments import new_handle, normalize_axes
 from lazulite.core._elementwise import real, where
 from lazulite.core._host import ArrayType, HostRoutine, Tangents
 from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 
 _Ints = Sequence[int] | None
 
@@ -62,7 +61,7 @@ class _Fourier(HostRoutine):
 
 def resize(a: array, axis: int, size: int) -> array:
     """`a` cut, or padded with zeros, to `size` along `axis`."""
-    shape = list(fixed_shape(a))
+    shape = list(a.shape)
     if size == shape[axis]:
         return a
     if size < shape[axis]:

@@ -8,7 +8,6 @@ from lazulite._native import Dtype, Node, array, complex64, float32, float64
 from lazulite.core._elementwise import conjugate, real, where
 from lazulite.core._host import ArrayType, HostRoutine, Tangents
 from lazulite.core._matrices import diagonal, eye, tril, triu
-from lazulite.core._sizes import fixed_shape
 
 
 class LinAlgError(RuntimeError, ValueError):
@@ -86,7 +85,7 @@ def diagonal_of(a: array) -> array:
 
 def on_diagonal(a: array) -> array:
     """A mask of the diagonal of a's matrices."""
-    rows, columns = fixed_shape(a)[-2:]
+    rows, columns = a.shape[-2:]
     return eye(rows, columns, dtype=_native.bool_)
 
 

@@ -9,7 +9,6 @@ from lazulite.core._host import ArrayType, Tangents
 from lazulite.core._matrices import eye
 from lazulite.core._op import StreamOrDevice, op
 from lazulite.core._shapes import broadcast_shapes, moveaxis
-from lazulite.core._sizes import fixed_shape
 from lazulite.core.linalg._matrices import (
     MatrixRoutine,
     adjoint,
@@ -77,7 +76,7 @@ def _solve_with(solver: Callable[[array, array], array], caller: str, a: array, 
     dtype = _native.promote_types(a.dtype, b.dtype)
     a, columns = a.astype(dtype), (b[:, None] if b.ndim == 1 else b).astype(dtype)
 
-    batches = fixed_shape(a)[:-2], fixed_shape(columns)[:-2]
+    batches = a.shape[:-2], columns.shape[:-2]
     if a.ndim == 2 and b.ndim > 2:
         # Side by side, all the systems share one factorisation.
         columns = moveaxis(columns, -2, 0)

@@ -18,7 +18,6 @@ from lazulite.core._elementwise import (
     where,
 )
 from lazulite.core._op import Axes, StreamOrDevice, op
-from lazulite.core._sizes import fixed_shape
 from lazulite.core.linalg._matrices import check_array
 from lazulite.core.linalg._spectral import svd
 
@@ -148,5 +147,5 @@ def _components(a: array, axis: int) -> list[array]:
     axis = normalize_axis("linalg.cross", axis, a.ndim)
     if a.shape[axis] not in (2, 3):
         raise ValueError(f"[linalg.cross] Axis {axis} must have size 2 or 3, got shape {a.shape}.")
-    components = [slice_axis(a, axis, slice(i, i + 1)) for i in range(fixed_shape(a)[axis])]
+    components = [slice_axis(a, axis, slice(i, i + 1)) for i in range(a.shape[axis])]
     return components if len(components) == 3 else [*components, zeros_like(components[0])]
