@@ -48,6 +48,7 @@ class Pool {
     // Signals are for the program's own threads, and a new thread inherits this mask.
     sigset_t all, former;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS);  // Blocked, it would end the process; see base/bus_errors.h.
     pthread_sigmask(SIG_SETMASK, &all, &former);
     try {
       for (int i = 0; i < worker_count; ++i) workers_.emplace_back([this] { serve(); });

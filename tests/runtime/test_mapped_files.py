@@ -146,3 +146,30 @@ def test_many_files_stay_mapped_and_other_bus_errors_still_end_the_process(tmp_p
             pages[5000]
     """)
     assert (done.stdout, done.returncode) == ("200\n", -signal.SIGBUS)
+
+
+def test_the_pools_threads_survive_a_file_that_is_cut_short(tmp_path):
+    done = run_python(f"""
+        import os
+        from lazulite import _native
+        os.chdir({str(tmp_path)!r})
+        mx.set_num_threads(8)
+
+        class Cut:
+            def output_types(self, inputs):
+                return [((), mx.uint8)]
+
+            def __call__(self, *inputs):
+                os.truncate("large", 2**22)
+                return [mx.array(0, mx.uint8)]
+
+        for _ in range(20):
+            with open("large", "w+b") as file:
+                file.truncate(2**23)
+                w = _native.map_file(file.fileno(), "large")
+            try:
+                mx.eval(w + _native.host(Cut(), [w[:1]])[0])
+            except RuntimeError as error:
+                print("large was overwritten" in str(error))
+    """)
+    assert (done.stdout, done.returncode) == ("True\n" * 20, 0)

@@ -120,7 +120,7 @@ def entries_at_arrays(tree: Any, companion: Any, spread: bool) -> list[Any] | No
 def lent_in_place(tree: Any) -> list[Container]:
     """The outermost parts of `tree` that a `Loan` does not copy."""
     if type(tree) is not dict and type(tree) is not list and not isinstance(tree, tuple):
-        return [tree] if isinstance(tree, _BRANCHES) else []
+        return [tree] if isinstance(tree, list | dict) else []
     branches = tree.values() if type(tree) is dict else tree
     return [part for b in branches if type(b) is not array for part in lent_in_place(b)]
 
