@@ -89,7 +89,9 @@ def test_a_few_numbers_and_an_open_end_are_labels():
     assert report["children"] == "category, encoded as 0, 1, 2, 3+"
 
 
-@pytest.mark.parametrize("slips", [["1O5"], ["about 9", "ca. 12"], ["5K", "12K"], ["10-20", "<5"]])
+@pytest.mark.parametrize(
+    "slips", [["1O5"], ["about 9", "ca. 12"], ["5K", "12K"], ["10-20", "<5"], ["12²"]]
+)
 def test_slips_among_numbers_are_not_codes(slips):
     with pytest.raises(ValueError, match=r"row 21, column 'x'"):
         read({"x": [*range(20), *slips], "y": range(20 + len(slips))})

@@ -131,6 +131,8 @@ def test_skipped_rows_are_reported(caplog):
         ("a,b,c\nx,NA,NA\ny,1,2\nz,3,4\n", ["a", "b", "c"], 3),
         ("a,b,c\n,none,none\ny,1,2\nz,3,4\n", ["a", "b", "c"], 3),
         ('a,b\n"one\ntwo",1\n"say ""hi""",2\n', ["a", "b"], 2),
+        pytest.param("a,b\nhttp://" + "a." * 5000 + ",1\nx\\,2\n", ["a", "b"], 2, id="a long word"),
+        ("a,b\n" + "w|x|y|z,1\n" * 50, ["a", "b"], 50),
         ("kind,n\ntotal,1\npart,2\ntotal,3\n", ["kind", "n"], 3),
     ],
 )

@@ -64,6 +64,8 @@ def test_ids_stay_as_they_were_written(models, write):
         (SHOPS + "Total Energies,4,17\n", [2, 3, 4, 5]),
         (SHOPS + ",4,17\n", [2, 3, 4, 5]),
         ("rating,a\nAverage,1\nGood,2\nAverage,3\n", [2, 3, 4]),
+        ("rating,a\nGood,1\nGood,2\nAverage,4\nAverage,5\n", [2, 3, 4, 5]),
+        ("n,shop,a\n1,x,2\n2,y,3\n3,z,7\n4,Total,12\n", [2, 3, 4]),
         ("a,rating\n1,Good\n2,Average\n", [2, 3]),
     ],
 )

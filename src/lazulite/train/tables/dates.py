@@ -19,7 +19,7 @@ _LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl", "ru")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?|(19|20)\d{6}(T.*)?")
 _FIELDS = re.compile(r"(?P<day>(\d{4}|\d\d?)([-/.]) ?(\d\d?)\3 ?(\d{4}|\d\d?))(?:[Tt, ](.*))?")
 _MONTH = re.compile(r"(19|20)\d\d[-/](0[1-9]|1[0-2])|(0?[1-9]|1[0-2])[-/](19|20)\d\d")
-_NAMED = re.compile(r"(?=.*[^\W\d_]{3})(?=.*\d[^\d:]+\d|\D+\W(19|20)\d\d$)(?=.*[ ./-])")
+_NAMED = re.compile(r"(?=.*[^\W\d_]{3})(?=\d\d?[^\d:]+\d|.*\d[-/,] ?\d|.*\W(1[5-9]|2\d)\d\d\b)")
 
 # Years of two digits wait here for their century. The leap years are those of 2000 to 2099.
 _UNDATED = 9600
@@ -34,10 +34,12 @@ class DateStyle(NamedTuple):
     Attributes:
         order: That of the day, the month and the year, if a cell needed one.
         last_year: The last of the hundred years that two digits stand for.
+        dotted: Whether that order is of dates with dots.
     """
 
     order: str | None
     last_year: int
+    dotted: bool
 
 
 class Dates(NamedTuple):
@@ -74,7 +76,7 @@ def _read(table: Table, column: Column, remedy: str, habit: DateStyle | None) ->
         elif not table.lacks_value(text):
             raise table.error(column, code, f"is not a date, such as 2024-01-31. {remedy}")
 
-    order = _order(table, column, cells, habit and habit.order)
+    order = _order(table, column, cells, habit)
     moments: dict[int, datetime] = {}
     for code, readings in cells.items():
         if (moment := readings.get(order or next(iter(readings)))) is None:
@@ -94,17 +96,18 @@ def _read(table: Table, column: Column, remedy: str, habit: DateStyle | None) ->
                 raise table.error(column, code, f"is not in a leap year. {remedy}") from None
         days[code] = (moment - _EPOCH) / timedelta(days=1)
         years.add(moment.year)
-    return Dates(days, DateStyle(order, _century_around(years, column, last_year)))
+    dotted = _dotted([column.texts[code] for code in cells])
+    return Dates(days, DateStyle(order, _century_around(years, column, last_year), dotted))
 
 
 def _order(
-    table: Table, column: Column, cells: dict[int, dict[str, datetime]], habit: str | None
+    table: Table, column: Column, cells: dict[int, dict[str, datetime]], style: DateStyle | None
 ) -> str | None:
     """The order of the fields, unless every cell is one date in any."""
     unclear = {code: r for code, r in cells.items() if len(r) < 3 or len(set(r.values())) > 1}
     if not unclear or table.notation.date_order:
         return table.notation.date_order
-    possible = _possible(unclear.values())
+    possible, habit = _possible(unclear.values()), style.order if style else None
     if len(possible) == 1:
         return possible[0]
     if all(len({r.get(order) for order in possible}) == 1 for r in unclear.values()):
@@ -115,7 +118,8 @@ def _order(
     shown = _shown_by_table(table).intersection(possible)
     if habit in possible and shown <= {habit}:
         # Dots show the day first, unless the training data showed otherwise in dots.
-        return "dmy" if likely == ["dmy"] and habit == "mdy" and _dotted(texts) else habit
+        by_custom = likely == ["dmy"] and _dotted(texts) and not (style and style.dotted)
+        return "dmy" if by_custom else habit
     if len(likely) > 1 and len(shown) == 1 and habit not in possible:
         likely = [order for order in likely if order in shown] or likely
     if len(likely) == 1:

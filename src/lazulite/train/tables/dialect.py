@@ -11,6 +11,7 @@ from lazulite.train.tables.table import name_key
 
 # A comma comes last, because it also occurs inside numbers and names.
 _SEPARATORS = ("\t", ";", "|", ",")
+_WORD = re.compile(r"""[^\t;|, "'\\\n]+""")
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 20_000
 
 
@@ -33,7 +34,8 @@ def find_dialect(text: str, names: Sequence[str]) -> Dialect:
     """That of the first lines. `names` are those of columns that the table should have."""
     from clevercsv import Detector
 
-    start = text[:_SAMPLE_CHARACTERS].lstrip("\n")
+    text = text.lstrip("\n")
+    start = text[:_SAMPLE_CHARACTERS]
     if len(text) > _SAMPLE_CHARACTERS:
         start = start.rpartition("\n")[0] or start
     lines = list(islice(filter(str.strip, start.split("\n")), _SAMPLE_LINES))
@@ -43,7 +45,9 @@ def find_dialect(text: str, names: Sequence[str]) -> Dialect:
     shares = {mark: sum(mark in line for line in bare) for mark in _SEPARATORS}
     offered = [mark for mark in _SEPARATORS if shares[mark] == len(bare)][:1] or list(_SEPARATORS)
     offered += [" "] if max(shares.values()) < len(bare) / 2 else []
-    found = Detector().detect("\n".join(lines), offered)
+    # CleverCSV's patterns can take minutes on a long word, so it sees one character of each.
+    outline = _WORD.sub(lambda word: "1" if word[0][-1].isdigit() else "x", "\n".join(lines))
+    found = Detector().detect(outline, offered)
     if found is None:
         return Dialect(max(shares, key=shares.__getitem__))
 

@@ -112,6 +112,7 @@ class Date:
     cycles: list[str]
     limit: float = 0.0
     last_year: int = 2068
+    dotted: bool = False
 
     def __post_init__(self) -> None:
         Notation(date_order=self.order)
@@ -136,11 +137,12 @@ class Date:
         ]
         mean, scale, reach = fit_scaling(days, needs.robust)
         limit = needs.limit(reach)
-        return cls(column.name, mean, scale, style.order, cycles, limit, style.last_year)
+        return cls(column.name, mean, scale, style.order, cycles, limit, *style[1:])
 
     def encode(self, table: Table, dtype: mx.Dtype) -> mx.array:
         """(rows, features)."""
-        column, habit = _input(table, self.name), DateStyle(self.order, self.last_year)
+        column = _input(table, self.name)
+        habit = DateStyle(self.order, self.last_year, self.dotted)
         days = column.spread(read_dates(table, column, _CORRECT, habit).days, mx.float64)
         parts = [scaled(days, self.mean, self.scale, self.limit)]
         for cycle in self.cycles:

@@ -89,6 +89,8 @@ def quantity(text: str) -> Quantity | None:
     """The parts of a cell, if it is a number in some notation."""
     if len(text) > 64 and not _POINT.fullmatch(text):
         return None
+    if not text.isascii() and re.search(r"\d[²³¹\u2070-\u2079]", text):
+        return None  # A power or a footnote, which would pass for one more digit.
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u2019", "'")
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]  # An accountant's negative.

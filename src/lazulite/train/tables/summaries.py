@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from lazulite.train.tables.numerals import quantity
@@ -26,6 +27,7 @@ _STATISTICS: dict[str, Callable[[list[float]], float]] = {
 }
 _CAPTION = re.compile("|".join(f"(?:{pattern})" for pattern in _STATISTICS))
 _CAPTION_COLUMNS = 3
+_MOST_SUMMARIES = 10
 
 
 def captions(table: Table) -> frozenset[str]:
@@ -37,38 +39,48 @@ def captions(table: Table) -> frozenset[str]:
 def summary_rows(table: Table) -> list[int]:
     """The places of the rows that sum up others."""
     named = _captioned(table)
-    size = end = len(table)
-    while end - 1 in named:
-        end -= 1
-    ordinary = {named[row] for row in named if row < end}
-    data = [row for row in range(size) if row not in named]
+    data = [row for row in range(len(table)) if row not in named]
+    last = _last_rows(table, named, data)
+    end = min(last, default=len(table))
+    found = {*last, *_subtotals(table, {row: named[row] for row in named if row < end}, data, end)}
+    return sorted(found) if len(found) < len(table) else []
 
-    found = [
-        row
-        for row in range(end, size)
-        if (_PLAIN.fullmatch(named[row]) and named[row] not in ordinary)
-        or _bears_out(table, row, named[row], data)
-    ]
-    # A last row with no caption, where the other rows have a first cell.
+
+def _last_rows(table: Table, named: dict[int, str], data: list[int]) -> list[int]:
+    """Those at the end. There "Total" or "Average" is enough, unless it is also a label."""
+    captioned = {}
+    for row in range(len(table) - 1, max(len(table) - 1 - _MOST_SUMMARIES, 0), -1):
+        texts = (column.texts[column.codes[row]] for column in table.columns)
+        if (caption := next(filter(is_caption, texts), None)) is None:
+            break
+        captioned[row] = _caption(caption)
     first = table.columns[0]
-    if end == size > 3 and not first.texts[first.codes[-1]]:
-        alone = first.codes.count(first.codes[-1]) == 1
-        found += [size - 1] if alone and _bears_out(table, size - 1, "", data[:-1]) else []
+    # A last row with no caption, where the other rows have a first cell.
+    if not captioned and len(table) > 3 and not first.texts[first.codes[-1]]:
+        captioned = {len(table) - 1: ""} if first.codes.count(first.codes[-1]) == 1 else {}
 
-    # Further up, a caption is as likely a category, so it takes the numbers to tell.
-    inner = [row for row in sorted(named) if row < end]
-    bounds = [-1, *inner, end]
-    for start, row, stop in zip(bounds, inner, bounds[2:], strict=False):
-        if re.search(_TOTAL, named[row]):
-            parts = [range(start + 1, row), range(row + 1, stop), *([data] if row == 0 else [])]
-            if any(_bears_out(table, row, named[row], part) for part in parts):
-                found.append(row)
+    rows, uses = [row for row in data if row not in captioned], Counter(named.values())
+    return [
+        row
+        for row, caption in captioned.items()
+        if (row in named and _PLAIN.fullmatch(caption) and uses[caption] == 1)
+        or _bears_out(table, row, caption, rows)
+    ]
+
+
+def _subtotals(table: Table, named: dict[int, str], data: list[int], end: int) -> list[int]:
+    """Further up, a caption is as likely a category, so it takes the numbers to tell."""
+    rows, found = sorted(named), []
+    bounds = [-1, *rows, end]
+    for start, row, stop in zip(bounds, rows, bounds[2:], strict=False):
+        parts = [range(start + 1, row), range(row + 1, stop), *([data] if row == 0 else [])]
+        is_total = re.search(_TOTAL, named[row])
+        if is_total and any(_bears_out(table, row, named[row], part) for part in parts):
+            found.append(row)
     # The subtotal of a group of one row proves nothing, but the others vouch for it.
-    proven = {named.get(row, "").rpartition(" ")[2] for row in found if row < end}
-    vouched = [row for row in named if named[row].rpartition(" ")[2] in proven]
-    if len(vouched) <= 2 * len(found):
-        found += vouched
-    return sorted(set(found)) if len(set(found)) < size else []
+    proven = {named[row].rpartition(" ")[2] for row in found}
+    alike = [row for row in rows if named[row].rpartition(" ")[2] in proven]
+    return alike if len(alike) <= 2 * len(found) else found
 
 
 def _caption(text: str) -> str:
@@ -105,7 +117,11 @@ def _bears_out(table: Table, row: int, caption: str, rows: Sequence[int]) -> boo
     for pattern, statistic in _STATISTICS.items():
         if len(rows) > 1 and re.fullmatch(pattern, caption):
             verdicts = [_agrees(column, row, rows, statistic) for column in table.columns]
-            if verdicts.count(True) > verdicts.count(False) - (verdicts.count(True) > 1):
+            # Some columns of a row of totals hold a mean, or the row's number.
+            agree, differ = verdicts.count(True), verdicts.count(False)
+            if agree > differ or (
+                agree == differ > 0 and (agree > 1 or re.fullmatch(_TOTAL, caption))
+            ):
                 return True
     return False
 
