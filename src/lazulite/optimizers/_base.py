@@ -1,6 +1,6 @@
 """What all optimizers share: their state, their schedules, and the walk over the parameters."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import lazulite.core as mx
@@ -100,7 +100,7 @@ class Optimizer:
 
         `parameters` may hold more than `gradients`, so it can be the model itself.
         """
-        assume(_settings_of, self)
+        assume(self, _constant_names(self))
         step = self.step
         for name, schedule in self._schedulers.items():
             self._state[name] = _as_setting(schedule(step))
@@ -153,13 +153,13 @@ class Optimizer:
         return apply(gradients, parameters, state)
 
 
-def _settings_of(optimizer: Optimizer) -> list[object]:
-    """What a compiled step holds as constants: the schedules, and attributes such as `betas`."""
-    settings: list[object] = [*optimizer._schedulers.values()]
-    for value in vars(optimizer).values():
+def _constant_names(optimizer: Optimizer) -> Iterator[str]:
+    """The attributes that a compiled step holds as constants, such as `betas`."""
+    yield "_schedulers"
+    for name, value in vars(optimizer).items():
         parts = value if isinstance(value, list | tuple) else (value,)
-        settings += [part for part in parts if isinstance(part, int | float | str | None)]
-    return settings
+        if all(isinstance(part, int | float | str | None) for part in parts):
+            yield name
 
 
 def _as_setting(value: Any) -> mx.array:

@@ -1,18 +1,16 @@
-"""Python settings, such as a module's mode, on which a compiled function's recording depends."""
+"""Python attributes, such as a module's mode, on which a compiled function's recording depends."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any, Self
-
-_Read = Callable[[Any], object]
+from typing import Self
 
 
 class Assumptions:
-    """The settings that were read inside its `with` block, with their values at the end of it."""
+    """The attributes that were assumed inside its `with` block, with their values at its end."""
 
     def __init__(self) -> None:
-        self._sources: dict[tuple[_Read, int], tuple[_Read, object]] = {}
-        self._values: list[tuple[_Read, object, object]] = []
+        self._owners: dict[tuple[int, str], object] = {}
 
     def __enter__(self) -> Self:
         self._token = _recording.set(self)
@@ -20,21 +18,22 @@ class Assumptions:
 
     def __exit__(self, *exception: object) -> None:
         _recording.reset(self._token)
-        self._values = [(read, owner, read(owner)) for read, owner in self._sources.values()]
+        self._names = [name for _, name in self._owners]
+        self._values = list(map(copy.copy, map(getattr, self._owners.values(), self._names)))
 
     def hold(self) -> bool:
-        return all(read(owner) == value for read, owner, value in self._values)
+        return list(map(getattr, self._owners.values(), self._names)) == self._values
 
     def pass_on(self) -> None:
-        """A function that is being recorded depends on the settings of those that it calls."""
+        """A function that is being recorded makes the assumptions of those that it calls."""
         if (outer := _recording.get()) is not None:
-            outer._sources.update(self._sources)
+            outer._owners.update(self._owners)
 
 
 _recording: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
 
 
-def assume(read: _Read, owner: object) -> None:
-    """A function that is being compiled is recorded again when `read(owner)` changes."""
+def assume(owner: object, names: Iterable[str]) -> None:
+    """A function that is being compiled is recorded again when one of these attributes changes."""
     if (assumptions := _recording.get()) is not None:
-        assumptions._sources[read, id(owner)] = read, owner
+        assumptions._owners.update({(id(owner), name): owner for name in names})

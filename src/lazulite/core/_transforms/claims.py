@@ -7,16 +7,15 @@ changes a tree first claims it, and keeps it until the thread's outermost `Claim
 
 import os
 import threading
-from typing import Any
-
-_Trees = dict[int, Any]
+from collections.abc import Iterable
 
 
 class _Table:
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.held: dict[int, _Trees] = {}  # By thread, and then by id.
-        self.wanted: dict[int, _Trees] = {}
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self.held: dict[int, dict[int, object]] = {}  # By thread, and then by id.
+        self.wanted: dict[int, tuple[object, ...]] = {}
 
 
 _table = _Table()
@@ -38,20 +37,24 @@ class Claim:
     With no trees it waits for nothing, and only makes the claims inside it last to its end.
     """
 
+    __slots__ = ("_is_outermost", "_trees")
+
     def __init__(self, *trees: object) -> None:
-        self._trees = {id(tree): tree for tree in trees}
+        self._trees = trees
 
     def __enter__(self) -> None:
         thread, table = threading.get_ident(), _table
-        with table.changed:
+        with table.lock:
             self._is_outermost = thread not in table.held
             if len(table.held) > (not self._is_outermost):
                 self._wait(thread)
-            table.held.setdefault(thread, {}).update(self._trees)
+            held = table.held.setdefault(thread, {})
+            for tree in self._trees:
+                held[id(tree)] = tree
 
     def __exit__(self, *exception: object) -> None:
         if self._is_outermost:
-            with _table.changed:
+            with _table.lock:
                 del _table.held[threading.get_ident()]
                 if _table.wanted:
                     _table.changed.notify_all()
@@ -66,9 +69,9 @@ class Claim:
             del _table.wanted[thread]
 
 
-def _container_ids(trees: _Trees) -> set[int]:
+def _container_ids(trees: Iterable[object]) -> set[int]:
     """It copies each container in one step, since its holder may be changing it."""
-    found, pending = set(), list(trees.values())
+    found, pending = set(), list(trees)
     while pending:
         tree = pending.pop()
         if isinstance(tree, tuple):
@@ -81,11 +84,11 @@ def _container_ids(trees: _Trees) -> set[int]:
 
 def _blockers(thread: int) -> set[int]:
     """The threads that hold what `thread` is waiting for."""
-    wanted = _container_ids(_table.wanted.get(thread, {}))
+    wanted = _container_ids(_table.wanted.get(thread, ()))
     return {
         other
         for other, trees in _table.held.items()
-        if wanted and other != thread and not wanted.isdisjoint(_container_ids(trees))
+        if wanted and other != thread and not wanted.isdisjoint(_container_ids(trees.values()))
     }
 
 

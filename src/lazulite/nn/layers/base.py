@@ -103,7 +103,7 @@ class Module(dict[str, Any]):
     @property
     def training(self) -> bool:
         """Whether the module is in training mode; see `train`."""
-        assume(_mode_of, self)
+        assume(self, ("_training",))
         return self._training
 
     @property
@@ -140,7 +140,7 @@ class Module(dict[str, Any]):
     @staticmethod
     def trainable_parameter_filter(module: "Module", key: str, value: Any) -> bool:
         """The filter of `trainable_parameters`: also drops what is frozen."""
-        assume(_frozen_names_of, module)
+        assume(module, ("_no_grad",))
         return (
             isinstance(value, _PARAMETER_TYPES)
             and not key.startswith("_")
@@ -326,14 +326,6 @@ class Module(dict[str, Any]):
     def eval(self) -> Self:
         """`train(False)`. This computes nothing; for that, see `mx.eval`."""
         return self.train(False)
-
-
-def _mode_of(module: Module) -> bool:
-    return module._training
-
-
-def _frozen_names_of(module: Module) -> set[str]:
-    return set(module._no_grad)
 
 
 def _is_module(module: Module, key: str, value: Any) -> bool:
