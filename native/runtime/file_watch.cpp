@@ -20,12 +20,14 @@ void mark_sound(FileReads& reads) {
 
 // False for a view of memory that others hold, which keeps the marks that it has.
 bool owns_memory(const Call& call, const Tensor& output) {
+  if (output.storage->file) return false;
+  if (output.storage->use_count() == 1) return true;
   uint32_t holders = 1;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     holders += call.is_expendable(i) && call.input(i).storage == output.storage;
   }
   holders += output.storage->gpu_holds;
-  return !output.storage->file && output.storage->use_count() <= holders;
+  return output.storage->use_count() <= holders;
 }
 
 }  // namespace
@@ -68,7 +70,8 @@ bool FileWatch::note_inputs(const Call& call) {
 void FileWatch::mark_outputs(Device device, const Call& call) {
   used_gpu_ |= device.type != DeviceType::cpu;
   for (const Tensor* output : call.outputs) {
-    if (owns_memory(call, *output)) output->storage->reads = reads_;
+    Ref<FileReads>& reads = output->storage->reads;
+    if (reads != reads_ && owns_memory(call, *output)) reads = reads_;
   }
 }
 
