@@ -46,14 +46,16 @@ def test_weights_are_mapped_and_not_copied(tmp_path):
     model, _ = lazulite.load(folder)
     assert mx.get_peak_memory() - max(before, mx.get_active_memory()) < 100_000
 
-    # Pages that were never written show what the file holds now.
+    # A copy would not notice that the file was overwritten.
     file = folder / "model.safetensors"
     size = file.stat().st_size
     with file.open("r+b") as opened:
         start = 8 + int.from_bytes(opened.read(8), "little")
         opened.seek(start)
         opened.write(bytes(size - start))
-    assert not any(mx.any(weight != 0) for _, weight in tree_flatten(model.parameters()))
+    for _, weight in tree_flatten(model.parameters()):
+        with pytest.raises(RuntimeError, match=r"model\.safetensors was overwritten"):
+            mx.eval(weight != 0)
 
 
 def test_tied_models_load_however_the_shared_tensor_is_stored(tmp_path):
