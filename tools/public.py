@@ -34,7 +34,7 @@ SHOWN = {
         "unbroadcast",
     ),
     "lazulite.formats": ("read_checkpoint",),
-    "lazulite.models": ("Llama",),
+    "lazulite.models": ("KVCache", "Llama"),
     "lazulite.text": ("Chat", "Piece", "PromptCache", "Tokenizer", "stream_batch"),
     "lazulite.train": (
         *("train_llama", "evaluate_llama", "Run", "RunSettings", "Task"),
@@ -48,13 +48,14 @@ _RESULTS = {
 }
 # The public members of the classes that have others too.
 _MEMBERS = {
+    "KVCache": ("append",),
     "Llama": ("__call__", "context_length", "make_cache"),
     "Node": ("attributes", "inputs", "op", "outputs", "stream", "with_inputs"),
     "Predictions": ("classes", "ids", "predictions", "probabilities", "save"),
     "Predictor": ("coefficients", "evaluate", "load", "predict", "save"),
     "Run": ("fit",),
     "RunSettings": (),
-    "Tokenizer": ("apply_chat_template", "decode", "encode"),
+    "Tokenizer": ("apply_chat_template", "decode", "encode", "encode_prompt"),
 }
 
 
