@@ -22,7 +22,8 @@ def read_config(ctx: click.Context, _: click.Parameter, file: str | None) -> Non
         for flag in parameter.opts
         if flag.startswith("--") and flag != "--config"
     }
-    ctx.default_map = defaults = {}
+    defaults: dict[str, Any] = {}
+    ctx.default_map = defaults
     for key, value in _flattened(_parse_config(Path(file).expanduser())):
         name = key.strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
         if name not in parameters:

@@ -52,7 +52,7 @@ def evaluate(
     """Measure how well a model predicts data.
 
     A language model gets its perplexity on a plain text, or on the answers in a JSONL file. A
-    regression or an MLP gets its errors, or its accuracy, F1, AUC and confusion matrix.
+    regression or an MLP gets its errors, or its log-loss, accuracy, F1, AUC and confusion matrix.
     """
     use_hardware(threads, device)
 

@@ -13,7 +13,7 @@ def has_checkpoint(folder: Path) -> bool:
     if not (folder / CHECKPOINT).is_file():
         return False
     try:
-        with safe_open(folder / CHECKPOINT, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(folder / CHECKPOINT, "numpy") as file:
             return {"identity", "progress"} <= set(file.metadata() or ())
     except SafetensorError:
         return False

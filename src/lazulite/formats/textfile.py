@@ -50,7 +50,7 @@ def read_stream(stream: BinaryIO, origin: str) -> bytes:
 
 def decode_text(data: bytes, origin: str) -> str:
     """`data` as text whose lines end in "\\n". Errors name `origin`."""
-    encoding = json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32, with or without a mark.
+    encoding: str = json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32, marked or not.
     if encoding == "utf-8" and not _is_mostly_utf8(data):
         encoding = _code_page(data)
     try:
