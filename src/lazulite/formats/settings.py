@@ -83,7 +83,9 @@ class Settings:
         for name, value in self.values.items():
             if name in known or value in (None, [], {}, off.get(name)):
                 continue
-            if any(fnmatchcase(name, pattern) for pattern in known if "*" in pattern):
+            # Compiling every pattern would delay the first token.
+            likely = (p for p in known if "*" in p and all(part in name for part in p.split("*")))
+            if any(fnmatchcase(name, pattern) for pattern in likely):
                 continue
             if name in off:
                 reason = f"only {json.dumps(off[name])} is supported"

@@ -1,6 +1,7 @@
 """Text and JSON files, however an editor or a shell saved them."""
 
 import codecs
+import contextlib
 import itertools
 import json
 import logging
@@ -129,6 +130,9 @@ def json_fault(error: ValueError | RecursionError) -> str:
 
 def _is_mostly_utf8(data: bytes) -> bool:
     """Damaged UTF-8 counts, so that it is refused and not garbled as some code page."""
+    with contextlib.suppress(UnicodeDecodeError):
+        data.decode()
+        return True
     text, used = codecs.utf_8_decode(data, "ignore", False)
     # Two bytes of a character that is cut off at the end are evidence, and one alone is none.
     cut_off = len(data) - used if len(data) - used > 1 else 0
