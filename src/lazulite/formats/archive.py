@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lazulite.core as mx
 from lazulite.formats.checkpoint import TokenizerData
+from lazulite.formats.generation_config import GENERATION_CONFIG
 from lazulite.formats.settings import Settings
 from lazulite.formats.textfile import LARGEST_FILE, decode_text, parse_object
 
@@ -36,4 +37,4 @@ def take_documents(
     model = settings("config.json")
     if tokenizer is not None:
         tokenizer = replace(tokenizer, model_type=str(model.get("model_type", "")))
-    return model, settings("generation_config.json"), tokenizer
+    return model, settings(GENERATION_CONFIG), tokenizer

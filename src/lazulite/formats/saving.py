@@ -23,6 +23,7 @@ from lazulite.formats.folder_tokenizer import (
     template_files,
     tokenizer_documents,
 )
+from lazulite.formats.generation_config import GENERATION_CONFIG
 from lazulite.formats.mlx_layout import quantization_entries
 from lazulite.formats.staging import staged_file, staged_folder
 
@@ -130,7 +131,7 @@ def is_model_part(path: Path) -> bool:
     if path.is_dir():
         is_templates = path.name == TEMPLATE_FOLDER
         return is_templates and all(file.suffix == ".jinja" for file in path.iterdir())
-    settings = (folder.CONFIG, "generation_config.json", *TOKENIZER_FILES)
+    settings = (folder.CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)
     return path.name in settings or _is_weights(path)
 
 
@@ -188,7 +189,7 @@ def _documents(about: Checkpoint, layouts: dict[str, tuple[int, int]]) -> dict[s
     """The small files that go with the weights, by name."""
     documents = {folder.CONFIG: _json({**about.config.values, **quantization_entries(layouts)})}
     if about.generation_config.values:
-        documents["generation_config.json"] = _json(about.generation_config.values)
+        documents[GENERATION_CONFIG] = _json(about.generation_config.values)
     if about.tokenizer is not None:
         documents |= tokenizer_documents(about.tokenizer)
     return documents

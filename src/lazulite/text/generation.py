@@ -77,8 +77,8 @@ def stream_generate(
         prompt: Text to continue, token ids, or messages for the chat template.
         max_tokens: The most tokens to generate. None, or -1, goes on until the context is full.
             Left out, it is lower if the model's generation_config.json says so.
-        temp, top_p, top_k, min_p, repetition_penalty: See `Sampling`. Those left out come from
-            the model's generation_config.json; without one, the best token is taken.
+        temp, top_p, top_k, min_p, repetition_penalty: As the flags of those names. Those left out
+            come from the model's generation_config.json; without one, the best token is taken.
         seed: Makes sampling repeatable.
         stop: Strings that end the text, and are left out of it.
         ignore_eos: Go on past the model's end tokens.

@@ -126,6 +126,12 @@ class TrainingCheckpoint:
                 )
 
 
+def saved_identity(folder: Path) -> dict[str, Any] | None:
+    """The identity of the run in `folder`, if it has a checkpoint."""
+    path = folder / CHECKPOINT
+    return TrainingCheckpoint.read(path).identity if path.exists() else None
+
+
 def _shown(value: object) -> str:
     text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= 80 else text[:77] + "..."

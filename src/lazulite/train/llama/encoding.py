@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lazulite.text import Tokenizer
 from lazulite.text.messages import REASONING_FIELDS, Message
-from lazulite.train.llama.replies import Turn
+from lazulite.train.llama.replies import Turn, shared_length
 from lazulite.train.llama.rows import Row, is_label
 
 _LOOKBACK = 256
@@ -98,7 +97,7 @@ def _conversation(
                     "text into a message that the template takes."
                 )
         start, prompt = index, tokenizer.encode(turn.prompt, add_special_tokens=False)
-        counted = _shared(examples[-1].tokens, prompt) if examples else 0
+        counted = shared_length(examples[-1].tokens, prompt) if examples else 0
         if not examples or counted < len(examples[-1].tokens):
             examples.append(Example())
         example = examples[-1]
@@ -158,11 +157,9 @@ def _unread(message: Message, written: str) -> Iterator[str]:
 def _token_span(tokenizer: Tokenizer, turn: Turn, index: int, prompt: list[int]) -> list[int]:
     """Where the tokens of the turn's prompt have its reply `index`."""
     heads = (turn.prompt[:place] for place in turn.span(index))
-    return [_shared(tokenizer.encode(head, add_special_tokens=False), prompt) for head in heads]
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
+    return [
+        shared_length(tokenizer.encode(head, add_special_tokens=False), prompt) for head in heads
+    ]
 
 
 def _following(tokenizer: Tokenizer, before: str, text: str) -> list[int]:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from lazulite.text import Tokenizer
 from lazulite.text.messages import REASONING_FIELDS, Message
@@ -24,6 +24,7 @@ _ONE_BLOCK = re.compile(rf"\s*(?:{_OPEN})?((?:(?!{_OPEN}|{_CLOSE}).)*){_CLOSE}\s
 _EMPTY_BLOCK = re.compile(rf"\A\s*({_OPEN})?\s*{_CLOSE}\s*")
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^][\s]*\]|\w+|.", re.DOTALL)
 _ALIGNED_PIECES = 200
+_Items = TypeVar("_Items", str, list[str], list[int])
 
 
 class Turn:
@@ -79,8 +80,8 @@ class Turn:
         context = self._context.copy()
         context[index] = _stand_in(context[index])
         other = self._prompt(context)
-        start = _shared(self.prompt, other)
-        stop = len(self.prompt) - _shared(self.prompt[start:][::-1], other[::-1])
+        start = shared_length(self.prompt, other)
+        stop = len(self.prompt) - shared_length(self.prompt[start:][::-1], other[::-1])
         # The two may end alike within the end token.
         ends = (match.end() for match in self._end_tokens.finditer(self.prompt, start))
         return start, next((end for end in ends if end > stop), stop)
@@ -158,7 +159,7 @@ class Turn:
         )
         if history.startswith(prompt):
             return "", history[len(prompt) :]
-        asked, given = _aligned(prompt, history[: _shared(history, other)])
+        asked, given = _aligned(prompt, history[: shared_length(history, other)])
         prefill, text = prompt[asked:], history[given:]
         return ("", text[len(prefill) :]) if text.startswith(prefill) else (prefill, text)
 
@@ -257,7 +258,8 @@ def _marked_call(call: Mapping[str, Any], mark: str) -> dict[str, Any]:
 def _aligned(prompt: str, header: str) -> tuple[int, int]:
     """The last places at which two texts have written the same tag or word."""
     first, second = _PIECE.findall(prompt), _PIECE.findall(header)
-    ends = (shared := len(os.path.commonprefix([first, second]))), shared  # noqa: RUF071
+    shared = shared_length(first, second)
+    ends = shared, shared
     skipped = [max(shared, len(pieces) - _ALIGNED_PIECES) for pieces in (first, second)]
     matcher = SequenceMatcher(None, first[skipped[0] :], second[skipped[1] :], autojunk=False)
     for i, j, size in matcher.get_matching_blocks():
@@ -267,5 +269,6 @@ def _aligned(prompt: str, header: str) -> tuple[int, int]:
     return sum(map(len, first[: ends[0]])), sum(map(len, second[: ends[1]]))
 
 
-def _shared(first: str, second: str) -> int:
+def shared_length(first: _Items, second: _Items) -> int:
+    """The length of the common prefix of two texts, or of two lists."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)

@@ -18,7 +18,7 @@ from lazulite.loading import load
 from lazulite.models import Llama
 from lazulite.models.lora import adapter_of, add_lora, apply_adapter
 from lazulite.text import Tokenizer
-from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
+from lazulite.train.checkpoints import saved_identity
 from lazulite.train.llama.data import Examples, Tokenization
 from lazulite.train.llama.documents import Documents, find_file
 from lazulite.train.llama.evaluation import VALIDATION_NAMES, choose_context
@@ -249,8 +249,7 @@ def _data_identity(training: Documents, held_out: Documents | None) -> dict[str,
 
 def _earlier_release_identity(folder: Path) -> dict[str, Any]:
     """The identity in the folder's checkpoint, if that dates from before examples had versions."""
-    path = folder / CHECKPOINT
-    identity = TrainingCheckpoint.read(path).identity if path.exists() else {}
+    identity = saved_identity(folder) or {}
     return {} if "examples_version" in identity else identity
 
 

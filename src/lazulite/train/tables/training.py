@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Unpack, cast
 
 import lazulite.core as mx
-from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
+from lazulite.train.checkpoints import saved_identity
 from lazulite.train.run import Run
 from lazulite.train.settings import RunOptions, RunSettings, require_whole
 from lazulite.train.tables.dataset import DataOptions, Dataset
@@ -122,10 +122,8 @@ def train_mlp(
 
 def _format_version(run: Run) -> int:
     """That of the features: the latest, unless the run began with an earlier one."""
-    if (path := run.folder / CHECKPOINT).exists():
-        identity = TrainingCheckpoint.read(path).identity
-        return FORMAT_VERSION if "format_version" in identity else 1
-    return FORMAT_VERSION
+    identity = saved_identity(run.folder)
+    return FORMAT_VERSION if identity is None or "format_version" in identity else 1
 
 
 def _sorted_options(options: TableOptions) -> tuple[DataOptions, RunOptions]:
