@@ -1,15 +1,19 @@
 """LLaMA 1, 2 and 3, the models that share their architecture, and Mistral, Qwen 2 and Qwen 3."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings
-from lazulite.models.cache import KVCache
+from lazulite.models.base import LanguageModel
 from lazulite.models.known_settings import refuse_unknown_settings
-from lazulite.models.rope import Rope
+from lazulite.models.layers.attention import Attention
+from lazulite.models.layers.feed_forward import FeedForward
+from lazulite.models.layers.norms import LayerInputNorm, widened
+from lazulite.models.layers.rope import Rope
+from lazulite.models.state import KVCache
 
 
 @dataclass(frozen=True)
@@ -103,94 +107,37 @@ def _sliding_windows(config: Settings, family: str, layers: int, context: int) -
     return tuple(window if kind == sliding else 0 for kind in kinds)
 
 
-class Attention(nn.Module):
-    """Causal self-attention, in which a group of query heads shares each head of keys."""
-
-    def __init__(self, config: LlamaConfig, window: int = 0) -> None:
-        super().__init__()
-        self.window_size = window or -1
-        self.qk_norm = config.qk_norm
-        self.head_dim = config.head_dim
-        self.scale = config.rope.score_scale * config.head_dim**-0.5
-        self.rope = config.rope
-        query_size = config.num_attention_heads * config.head_dim
-        kv_size = config.num_key_value_heads * config.head_dim
-        bias = config.attention_bias or config.qkv_bias
-        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=bias)
-        self.k_proj = nn.Linear(config.hidden_size, kv_size, bias=bias)
-        self.v_proj = nn.Linear(config.hidden_size, kv_size, bias=bias)
-        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.attention_bias)
-        if config.qk_norm:
-            self.q_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
-            self.k_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
-
-    def __call__(self, x: mx.array, cache: KVCache | None = None) -> mx.array:
-        batch, length, _ = x.shape
-        by_head = (batch, length, -1, self.head_dim)
-        queries = self.q_proj(x).reshape(by_head).swapaxes(1, 2)  # (batch, heads, length, head_dim)
-        keys = self.k_proj(x).reshape(by_head).swapaxes(1, 2)
-        values = self.v_proj(x).reshape(by_head).swapaxes(1, 2)
-        if self.qk_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-
-        offset = 0 if cache is None else cache.offset
-        queries, keys = self.rope(queries, offset), self.rope(keys, offset)
-        if cache is not None:
-            keys, values = cache.append(keys, values)
-
-        attended = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self.scale, mask="causal", window_size=self.window_size
-        )
-        return self.o_proj(attended.swapaxes(1, 2).reshape(batch, length, -1))
-
-
-class FeedForward(nn.Module):
-    """A gated two-layer network, applied to each position."""
-
-    def __init__(self, config: LlamaConfig) -> None:
-        super().__init__()
-        outer, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = nn.Linear(outer, inner, bias=config.mlp_bias)
-        self.up_proj = nn.Linear(outer, inner, bias=config.mlp_bias)
-        self.down_proj = nn.Linear(inner, outer, bias=config.mlp_bias)
-
-    def __call__(self, x: mx.array) -> mx.array:
-        # The backward pass computes the gating again, which costs less than keeping its steps.
-        gated = _recomputed_gated if self.training else _gated
-        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
-
-
-def _gated(gate: mx.array, up: mx.array) -> mx.array:
-    return nn.silu(gate) * up
-
-
-_recomputed_gated = mx.checkpoint(_gated)
-
-
-class LayerInputNorm(nn.RMSNorm):
-    """Hands the float32 sum of the layers so far to the next, in the type of the weights."""
-
-    def __call__(self, x: mx.array) -> mx.array:
-        return super().__call__(x).astype(self.weight.dtype)
-
-
 class Block(nn.Module):
     """Attention and then the feed-forward network, each added to what it was given."""
 
-    def __init__(self, config: LlamaConfig, window: int = 0) -> None:
+    def __init__(self, config: LlamaConfig, window: int) -> None:
         super().__init__()
-        self.input_layernorm = LayerInputNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.self_attn = Attention(config, window)
-        self.post_attention_layernorm = LayerInputNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.mlp = FeedForward(config)
+        dims, eps = config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = LayerInputNorm(dims, eps=eps)
+        self.self_attn = Attention(
+            dims,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            config.head_dim,
+            config.rope,
+            window=window,
+            qkv_bias=config.attention_bias or config.qkv_bias,
+            output_bias=config.attention_bias,
+            head_norm=partial(nn.RMSNorm, eps=eps) if config.qk_norm else None,
+        )
+        self.post_attention_layernorm = LayerInputNorm(dims, eps=eps)
+        self.mlp = FeedForward(dims, config.intermediate_size, bias=config.mlp_bias)
 
-    def __call__(self, x: mx.array, cache: KVCache | None = None) -> mx.array:
+    def make_cache(self) -> KVCache:
+        return self.self_attn.make_cache()
+
+    def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
         x = x + self.self_attn(self.input_layernorm(x), cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
-    """From tokens (batch, length) to hidden states (batch, length, hidden_size)."""
+    """All but the output matrix, under the names that checkpoints give them."""
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
@@ -199,20 +146,9 @@ class Decoder(nn.Module):
         self.layers = [Block(config, window) for window in windows]
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
-    def __call__(self, tokens: mx.array, cache: Sequence[KVCache] | None = None) -> mx.array:
-        # The sum over the layers would lose too much in a half type.
-        x = self.embed_tokens(tokens)
-        x = x if x.dtype == mx.float64 else x.astype(mx.float32)
-        for index, layer in enumerate(self.layers):
-            x = layer(x, None if cache is None else cache[index])
-        return self.norm(x)
 
-
-class Llama(nn.Module):
-    """From tokens (batch, length) to the logits of what follows each (batch, length, vocab_size).
-
-    With a `cache` from `make_cache`, the tokens continue those of the earlier calls.
-    """
+class Llama(LanguageModel):
+    """A language model of LLaMA's architecture."""
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
@@ -221,17 +157,18 @@ class Llama(nn.Module):
         if not config.tie_word_embeddings:
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
-    def __call__(self, tokens: mx.array, cache: Sequence[KVCache] | None = None) -> mx.array:
-        hidden = self.model(tokens, cache)
-        if self.config.tie_word_embeddings:
-            return self.model.embed_tokens.as_linear(hidden)
-        return self.lm_head(hidden)
+    def embed(self, tokens: mx.array) -> mx.array:
+        return widened(self.model.embed_tokens(tokens))
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.model.layers
+
+    def head(self, x: mx.array) -> mx.array:
+        output = self.lm_head if "lm_head" in self else self.model.embed_tokens.as_linear
+        return output(self.model.norm(x))
 
     @property
     def context_length(self) -> int:
         """The most tokens that a sequence may have."""
         return self.config.rope.context_length
-
-    def make_cache(self) -> list[KVCache]:
-        """An empty cache for each layer."""
-        return [KVCache() for _ in self.model.layers]

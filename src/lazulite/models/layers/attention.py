@@ -1,0 +1,67 @@
+"""Causal self-attention with rotary positions."""
+
+from collections.abc import Callable
+
+import lazulite.core as mx
+from lazulite import nn
+from lazulite.models.layers.rope import Rope
+from lazulite.models.state import KVCache, RingCache
+
+
+def split_heads(x: mx.array, head_dim: int) -> mx.array:
+    """From (batch, length, heads * head_dim) to (batch, heads, length, head_dim)."""
+    return x.reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
+
+
+def join_heads(x: mx.array) -> mx.array:
+    """The inverse of `split_heads`."""
+    batch, _, length, _ = x.shape
+    return x.swapaxes(1, 2).reshape(batch, length, -1)
+
+
+class Attention(nn.Module):
+    """Causal self-attention, in which a group of query heads shares each head of keys.
+
+    Args:
+        scale: Multiplies the scores, beside RoPE's own gain. By default, `head_dim**-0.5`.
+        window: How many of the last positions a query sees; 0 is all of them.
+        head_norm: Makes a norm of the size it is given, for each head's queries and for its keys.
+    """
+
+    def __init__(
+        self,
+        dims: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        rope: Rope,
+        *,
+        scale: float | None = None,
+        window: int = 0,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        head_norm: Callable[[int], nn.Module] | None = None,
+    ) -> None:
+        super().__init__()
+        self.head_dim, self.rope, self.window = head_dim, rope, window
+        self.scale = rope.score_scale * (scale or head_dim**-0.5)
+        self.q_proj = nn.Linear(dims, heads * head_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(dims, kv_heads * head_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(dims, kv_heads * head_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(heads * head_dim, dims, bias=output_bias)
+        if head_norm is not None:
+            self.q_norm, self.k_norm = head_norm(head_dim), head_norm(head_dim)
+
+    def make_cache(self) -> KVCache:
+        """An empty cache of the kind that this layer needs."""
+        return RingCache(self.window) if self.window else KVCache()
+
+    def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
+        queries = split_heads(self.q_proj(x), self.head_dim)  # (batch, heads, length, head_dim)
+        keys = split_heads(self.k_proj(x), self.head_dim)
+        values = split_heads(self.v_proj(x), self.head_dim)
+        if "q_norm" in self:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
+        attended = cache.attend(queries, keys, values, scale=self.scale, window=self.window)
+        return self.o_proj(join_heads(attended))
