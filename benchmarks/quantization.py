@@ -18,7 +18,7 @@ import numpy as np
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert
-from lazulite.formats.textfile import read_text
+from lazulite.files.text import read_text
 from lazulite.train.perplexity import perplexity
 
 ROWS = ("unquantized", "Q4_0", "q8", "q4", "calibrated")

@@ -13,11 +13,13 @@ PACKAGE = ROOT / "src/lazulite"
 # A module may import from its own layer and from those before it.
 LAYERS = [
     {"_native"},
+    {"files"},
     {"core"},
     {"utils", "extension"},
     {"nn", "optimizers", "formats"},
     {"ops", "autograd", "compat"},
     {"models"},
+    {"engine"},
     {"text"},
     {"convert"},
     {"loading"},

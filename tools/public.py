@@ -15,9 +15,9 @@ from typing import Any
 import lazulite
 from lazulite import nn
 
-_INTERNAL = {"cli", "commands", "doctor", "loading"}
+_INTERNAL = {"cli", "commands", "doctor", "files", "loading"}
 # In these packages the submodules are public too. The others export all that is public.
-_OPEN = {"core", "nn", "optimizers"}
+_OPEN = {"nn", "optimizers"}
 # These packages export more, for each other. Only what the manual shows of them is public.
 SHOWN = {
     "lazulite.compat": ("install", "is_installed"),
@@ -71,7 +71,7 @@ def modules() -> Iterator[ModuleType]:
 def _with_parts(module: ModuleType, exported_only: bool) -> Iterator[ModuleType]:
     yield module
     for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        exported = found.name in getattr(module, "__all__", [])
+        exported = found.name in getattr(module, "__all__", vars(module))
         if not found.name.startswith("_") and (exported or not exported_only):
             part = importlib.import_module(f"{module.__name__}.{found.name}")
             yield from _with_parts(part, exported_only)

@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from lazulite._native import elementwise_ops
-from lazulite.core import _elementwise
+from lazulite.core.ops import elementwise
 
-STUB = Path(__file__).parents[1] / "src/lazulite/core/_elementwise.pyi"
+STUB = Path(__file__).parents[1] / "src/lazulite/core/ops/elementwise.pyi"
 HEADER = """\
 # Written by tools/write_stubs.py.
 # fmt: off
 # ruff: noqa: E501, RUF022
 
 from lazulite._native import array
-from lazulite.core._op import ScalarOrArray, StreamOrDevice
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice
 
 """
 
@@ -22,7 +22,7 @@ def stub_text() -> str:
     for function in elementwise_ops.values():
         signature, docstring = str(function.__doc__).split("\n\n", 1)
         definitions.append(f'def {signature}:\n    """{docstring}"""\n')
-    names = "".join(f'    "{name}",\n' for name in sorted(_elementwise.__all__))
+    names = "".join(f'    "{name}",\n' for name in sorted(elementwise.__all__))
     return f"{HEADER}__all__ = [\n{names}]\n\n" + "".join(definitions)
 
 

@@ -100,8 +100,8 @@ def _our_llama(adapted: bool) -> Side:
 
     import lazulite
     from lazulite.models.lora import add_lora
-    from lazulite.train.llama.data import TARGET
-    from lazulite.train.llama.loss import collate, next_token_loss
+    from lazulite.train.language.data import TARGET
+    from lazulite.train.language.loss import collate, next_token_loss
 
     # As `train llama` does: frozen weights stay as they are stored.
     model, _ = lazulite.load(_MODEL, dtype=None if adapted else "float32")

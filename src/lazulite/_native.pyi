@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar
 
-from lazulite.core._indexing import ArrayAt
+from lazulite.core.ops.indexing import ArrayAt
 
 _Tree = TypeVar("_Tree")
 _Dims: TypeAlias = Sequence[SupportsIndex]

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 from lazulite import _native
 from lazulite._native import Node, array
-from lazulite.core._op import op
-from lazulite.core._transforms import registry
-from lazulite.core._transforms.building import batch_size, or_zeros, unbroadcast
-from lazulite.core._transforms.rules.patterns import broadcasting, stacked
+from lazulite.core.kit.op import op
+from lazulite.core.transforms import registry
+from lazulite.core.transforms.building import batch_size, or_zeros, unbroadcast
+from lazulite.core.transforms.rules.patterns import broadcasting, stacked
 
 __all__ = ["Node", "broadcasting", "cmake_dir", "op", "register_rules", "stacked", "unbroadcast"]
 

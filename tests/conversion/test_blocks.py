@@ -6,8 +6,8 @@ import pytest
 from conversion import samples
 
 import lazulite.core as mx
-from lazulite.core._files import blocks
-from lazulite.core._files.gguf import GGUFFile
+from lazulite.core.io import blocks
+from lazulite.core.io.gguf import GGUFFile
 
 # Where each type keeps its float16 numbers, and its bits.
 TYPES = {

@@ -14,7 +14,8 @@ from generation import tiny
 
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
-from lazulite.formats import read_checkpoint, staging
+from lazulite.files import staging
+from lazulite.formats import read_checkpoint
 
 PARAMETERS = sum(weight.size for weight in samples.weights().values())
 DESTINATIONS = ["out", "out.gguf", "out.npz"]
@@ -126,7 +127,7 @@ def test_force_replaces_the_model_and_nothing_else(way, folder, tmp_path, monkey
 @pytest.mark.parametrize("way", ["swapped", "renamed", "in place", "out.gguf", "out.npz"])
 def test_a_loaded_model_outlives_its_replacement(way, folder, tmp_path, monkeypatch):
     """Writing a shorter file in place would make a read of the mapped weights a SIGBUS."""
-    monkeypatch.setattr("lazulite.core._files.source.LARGE_FILE", 1)
+    monkeypatch.setattr("lazulite.files.source.LARGE_FILE", 1)
     path = convert(folder, tmp_path / way).path if "." in way else folder
     if way == "in place":
         monkeypatch.chdir(folder)

@@ -6,7 +6,8 @@ import pytest
 
 import lazulite
 from lazulite.convert import convert, save_model
-from lazulite.formats import read_checkpoint, staging
+from lazulite.files import staging
+from lazulite.formats import read_checkpoint
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf", "out.npz"])

@@ -13,10 +13,10 @@ import pytest
 import safetensors.numpy
 
 import lazulite.core as mx
-from lazulite.core._files import source
-from lazulite.core._files.atomic import atomic_write
-from lazulite.core._files.errors import FileFormatError
-from lazulite.core._files.gguf import GGUFFile
+from lazulite.core.io.gguf import GGUFFile
+from lazulite.files import source
+from lazulite.files.atomic import atomic_write
+from lazulite.files.errors import FileFormatError
 
 FORMATS = ["npy", "npz", "safetensors", "gguf"]
 GGUF_DTYPES = ["int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]

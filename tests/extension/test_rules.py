@@ -3,7 +3,7 @@
 import pytest
 
 import lazulite.core as mx
-from lazulite.core._transforms.registry import RULES
+from lazulite.core.transforms.registry import RULES
 from lazulite.extension import broadcasting, register_rules, unbroadcast
 
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from fuzz.caps import memory_cap, time_cap
 from fuzz.targets import TARGETS
 
-from lazulite.core._files import source
-from lazulite.core._files.errors import abridged
+from lazulite.files import source
+from lazulite.files.errors import abridged
 
 MEGABYTES, SECONDS = 256, 5
 # Making a file there takes a fraction of the time that it does on a disk.

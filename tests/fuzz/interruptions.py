@@ -25,7 +25,8 @@ from generation import tiny
 from tables import samples
 
 from lazulite.cli import main
-from lazulite.formats import read_checkpoint, staging
+from lazulite.files import staging
+from lazulite.formats import read_checkpoint
 from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
 
 FILE_CALLS = {"open", "write", "flush", "close", "__exit__", "fsync", "chmod", "utime"}
@@ -288,6 +289,6 @@ def interrupt(name, numbers, seed=0):
 
 
 def _import_commands():
-    for module in ("convert", "train.llama.training", "train.tables.training", "text.template"):
+    for module in ("convert", "train.language.training", "train.tables.training", "text.template"):
         importlib.import_module(f"lazulite.{module}")
     importlib.import_module("rich.progress")

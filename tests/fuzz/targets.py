@@ -31,15 +31,15 @@ from training import toy
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
-from lazulite.core._files import blocks, gguf
-from lazulite.core._files.errors import FileFormatError
-from lazulite.core._files.source import open_source
+from lazulite.core.io import blocks, gguf
+from lazulite.files.errors import FileFormatError
+from lazulite.files.source import open_source
 from lazulite.formats import adapters, read_tokenizer
 from lazulite.formats.pytorch import read_pytorch
 from lazulite.text import read_prompts
 from lazulite.text.messages import read_messages
 from lazulite.train import RunSettings, predict, train_mlp
-from lazulite.train.llama.documents import Documents
+from lazulite.train.language.documents import Documents
 from lazulite.train.loop import Loop
 from lazulite.train.tables.dataset import Dataset
 from lazulite.train.tables.sources import read_rows

@@ -23,16 +23,17 @@ from training import toy
 import lazulite
 import lazulite.core as mx
 from lazulite.cli import main
-from lazulite.core._files import gguf, limits
-from lazulite.core._files.errors import abridged
-from lazulite.core._files.source import open_source
+from lazulite.core.io import gguf
+from lazulite.files import limits
+from lazulite.files.errors import abridged
+from lazulite.files.source import open_source
+from lazulite.files.text import parse_object
 from lazulite.formats import Settings, pickles, read_checkpoint, read_tokenizer
 from lazulite.formats.adapters import read_adapter
 from lazulite.formats.pytorch import read_pytorch
-from lazulite.formats.textfile import parse_object
 from lazulite.models import Rope
 from lazulite.train import predict, train_mlp
-from lazulite.train.llama.documents import Documents
+from lazulite.train.language.documents import Documents
 from lazulite.train.order import Order
 from lazulite.train.tables.encodings import Classes
 from lazulite.train.tables.sources import read_rows

@@ -12,7 +12,7 @@ from fuzz import fuzzing, torch_files
 from fuzz.mutations import zipped
 from fuzz.targets import TARGETS, Npy
 
-from lazulite.core._files.source import open_source
+from lazulite.files.source import open_source
 from lazulite.formats.pytorch import read_pytorch
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lazulite.formats.textfile import decode_text
+from lazulite.files.text import decode_text
 
 WORDS = {
     "cp1252": ["Köln München Zürich", "café thé crème", "España Málaga niño", "£5 €6"],

@@ -9,7 +9,7 @@ from runtime.child import run_python
 
 import lazulite.core as mx
 from lazulite import _native
-from lazulite.core._files import source
+from lazulite.files import source
 
 COUNT = 50_000
 

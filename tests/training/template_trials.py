@@ -23,8 +23,8 @@ import transformers
 
 from lazulite.formats import read_tokenizer
 from lazulite.text import Tokenizer
-from lazulite.train.llama.data import TARGET, TOKEN, Tokenization
-from lazulite.train.llama.documents import Documents
+from lazulite.train.language.data import TARGET, TOKEN, Tokenization
+from lazulite.train.language.documents import Documents
 
 # A template comes without its tokenizer, so the usual names of end tokens are recognised.
 END = re.compile(

@@ -8,12 +8,12 @@ from generation import tiny
 import lazulite
 from lazulite.text import Tokenizer
 from lazulite.train import evaluate_llama
-from lazulite.train.llama import documents
-from lazulite.train.llama.data import TARGET, TOKEN, Tokenization
-from lazulite.train.llama.documents import Documents
-from lazulite.train.llama.encoding import encode_row
-from lazulite.train.llama.loss import collate
-from lazulite.train.llama.scratch import train_tokenizer
+from lazulite.train.language import documents
+from lazulite.train.language.data import TARGET, TOKEN, Tokenization
+from lazulite.train.language.documents import Documents
+from lazulite.train.language.encoding import encode_row
+from lazulite.train.language.loss import collate
+from lazulite.train.language.scratch import train_tokenizer
 
 ROWS = [{"prompt": "Café?", "completion": "Oui."}, {"prompt": "2 + 2", "completion": "4"}]
 TURNS = [

@@ -10,7 +10,7 @@ from training.toy import fit, metrics
 import lazulite
 from lazulite.formats.adapters import read_adapter
 from lazulite.train import Run, RunSettings
-from lazulite.train.llama import train_llama
+from lazulite.train.language import train_llama
 from lazulite.train.tables import Predictor
 
 NAMES = [

@@ -17,8 +17,8 @@ from training.toy import arrays, metrics, same_bits
 import lazulite
 import lazulite.core as mx
 from lazulite.train import evaluate_llama, settings, train_llama
-from lazulite.train.llama.data import TARGET, TOKEN
-from lazulite.train.llama.task import LlamaTask
+from lazulite.train.language.data import TARGET, TOKEN
+from lazulite.train.language.task import LlamaTask
 
 SMALL = ["--hidden-size", 32, "--layers", 1, "--context", 32, "--batch-size", 4]
 

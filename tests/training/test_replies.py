@@ -9,8 +9,8 @@ from generation import tiny
 
 from lazulite.formats import read_tokenizer
 from lazulite.text import Tokenizer
-from lazulite.train.llama.encoding import encode_row
-from lazulite.train.llama.rows import checked_row
+from lazulite.train.language.encoding import encode_row
+from lazulite.train.language.rows import checked_row
 
 CALLS = (
     "{% if 'tool_calls' in m %}<calls>{% for c in m.tool_calls %}"

@@ -11,8 +11,8 @@ import lazulite
 from lazulite.text import read_messages, read_prompts
 from lazulite.train import evaluate_llama, train_llama
 from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
-from lazulite.train.llama import evaluation, training
-from lazulite.train.llama.rows import checked_row
+from lazulite.train.language import evaluation, training
+from lazulite.train.language.rows import checked_row
 
 SYSTEM, USER, REPLY = MESSAGES = [
     {"role": "system", "content": "Be brief."},

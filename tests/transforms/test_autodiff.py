@@ -12,7 +12,7 @@ from transforms.checks import assert_close, like, normal
 
 import lazulite.core as mx
 from lazulite import _native as native
-from lazulite.core._transforms.registry import RULES
+from lazulite.core.transforms.registry import RULES
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -5,7 +5,7 @@ from transforms.checks import assert_close, check_rules, check_vmap, like, norma
 
 import lazulite.core as mx
 from lazulite import _native as native
-from lazulite.core._transforms.rules import composites
+from lazulite.core.transforms.rules import composites
 
 TOLERANCES = {mx.float64: 1e-10, mx.float32: 3e-5, mx.float16: 8e-3, mx.bfloat16: 6e-2}
 

@@ -16,7 +16,7 @@ from transforms.checks import (
 
 import lazulite.core as mx
 from lazulite import _native as native
-from lazulite.core._transforms.registry import RULES
+from lazulite.core.transforms.registry import RULES
 
 STEPPED = {"floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient"}
 SOURCES = {"arange", "placeholder"}

@@ -10,8 +10,8 @@ from lazulite import _native as native
 from lazulite._native import array
 from lazulite.autograd._leaves import ArgumentError, add_to_gradient, owner_of
 from lazulite.autograd._modes import enable_grad
-from lazulite.core._transforms import walks
-from lazulite.core._transforms.building import or_zeros
+from lazulite.core.transforms import walks
+from lazulite.core.transforms.building import or_zeros
 
 # Passes on several threads may share a history or a leaf. They build their graphs in turn.
 _lock = threading.RLock()

@@ -114,7 +114,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    from lazulite.formats.textfile import decode_text
+    from lazulite.files.text import decode_text
 
     # A program at the other end may wait for each reply, so lines are taken as they come.
     for line in sys.stdin.buffer if sys.stdin is not None else ():

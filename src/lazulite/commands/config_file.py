@@ -83,7 +83,7 @@ def _parse_yaml(text: str) -> Any:
 def _parse_config(path: Path) -> dict[Any, Any]:
     import tomllib
 
-    from lazulite.formats.textfile import parse_object, read_text
+    from lazulite.files.text import parse_object, read_text
 
     yaml = importlib.import_module("yaml")
     try:

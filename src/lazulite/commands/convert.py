@@ -95,7 +95,7 @@ def convert(
         raise click.UsageError("A GGUF file takes only --q-bits 4 or 8, and --q-group-size 32.")
 
     from lazulite import convert as library
-    from lazulite.core._files.errors import format_size
+    from lazulite.files.errors import format_size
 
     use_hardware(threads, device)
     with _exiting_on_termination(), progress_bar("Converting") as progress:

@@ -36,7 +36,7 @@ def inspect(model: str, as_json: bool) -> None:
     MODEL is a Hugging Face name, a folder or a file. No weights are read.
     """
     from lazulite import convert
-    from lazulite.core._files.errors import format_size
+    from lazulite.files.errors import format_size
 
     summary = convert.inspect(model)
     if as_json:

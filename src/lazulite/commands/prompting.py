@@ -44,7 +44,7 @@ class Text(click.types.StringParamType):
         try:
             value.encode()
         except UnicodeEncodeError:
-            from lazulite.formats.textfile import decode_text
+            from lazulite.files.text import decode_text
 
             return decode_text(os.fsencode(value), param.opts[0] if param else "An argument")
         return value
@@ -53,7 +53,7 @@ class Text(click.types.StringParamType):
 def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any]:
     if text is None:
         return {}
-    from lazulite.formats.textfile import parse_object
+    from lazulite.files.text import parse_object
 
     try:
         variables = parse_object(text, "It")
@@ -260,7 +260,7 @@ class Request:
 
 def read_stdin() -> str:
     """All of standard input, as text."""
-    from lazulite.formats.textfile import decode_text, read_stream
+    from lazulite.files.text import decode_text, read_stream
 
     if sys.stdin is None:
         raise ValueError("There is no stdin to read.")

@@ -46,7 +46,7 @@ def describe(error: Exception) -> str:
     """An exception as a line for a user. It may quote a stranger's file, so it is made safe."""
     if isinstance(error, ImportError):  # It may be the core that cannot be imported.
         return _plain(error)
-    from lazulite.core._files.errors import abridged
+    from lazulite.files.errors import abridged
 
     return inert(abridged(_plain(error)))
 

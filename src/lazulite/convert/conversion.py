@@ -10,12 +10,12 @@ import lazulite.core as mx
 from lazulite.convert.fusing import Fuser
 from lazulite.convert.gguf_export import export_gguf
 from lazulite.convert.recipe import Progress, Recipe
+from lazulite.files.staging import claimed, is_draft
+from lazulite.files.text import read_text
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
 from lazulite.formats.adapters import read_adapter
 from lazulite.formats.folder import preferred_weights, weight_files
 from lazulite.formats.sources import Source
-from lazulite.formats.staging import claimed, is_draft
-from lazulite.formats.textfile import read_text
 from lazulite.models import Llama, LlamaConfig, Rope
 from lazulite.models.loading import (
     float_dtype,

@@ -10,7 +10,7 @@ import lazulite.core as mx
 from lazulite import _native
 from lazulite.convert.grids import Scheme as Scheme
 from lazulite.convert.grids import fit_grid
-from lazulite.core._quantization import GROUP_SIZES, read_layout
+from lazulite.core.ops.quantization import GROUP_SIZES, read_layout
 
 Packed: TypeAlias = tuple[mx.array, mx.array, mx.array]
 """Words, scales and biases, as `mx.quantize` returns them."""

@@ -8,8 +8,8 @@ from typing import Literal, Self, TypeAlias
 import lazulite.core as mx
 from lazulite.convert.fusing import Fuser
 from lazulite.convert.quantization import Scheme, choose_schemes, quantize_matrix
-from lazulite.core._files import blocks
-from lazulite.core._quantization import GROUP_SIZES
+from lazulite.core.io import blocks
+from lazulite.core.ops.quantization import GROUP_SIZES
 from lazulite.formats import Checkpoint, Quantized, Tensor
 from lazulite.models import build_model
 from lazulite.models.loading import prevailing_dtype

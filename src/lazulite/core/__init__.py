@@ -16,33 +16,37 @@ from lazulite.core import linalg as linalg
 from lazulite.core import metal as metal
 from lazulite.core import random as random
 from lazulite.core._array_api import *
-from lazulite.core._convolution import *
-from lazulite.core._creation import *
-from lazulite.core._devices import *
-from lazulite.core._dot import *
 from lazulite.core._dtypes import *
-from lazulite.core._einsum import *
-from lazulite.core._elementwise import *
-from lazulite.core._files import *
-from lazulite.core._gather import *
-from lazulite.core._hadamard import *
-from lazulite.core._indexing import *
-from lazulite.core._joining import *
-from lazulite.core._math import *
-from lazulite.core._matrices import *
-from lazulite.core._memory import *
 from lazulite.core._methods import *
-from lazulite.core._minifloats import *
 from lazulite.core._printing import *
-from lazulite.core._products import *
-from lazulite.core._profile import *
-from lazulite.core._quantization import *
-from lazulite.core._reductions import *
-from lazulite.core._scans import *
-from lazulite.core._searching import *
-from lazulite.core._shapes import *
-from lazulite.core._sorting import *
-from lazulite.core._sparse_products import *
-from lazulite.core._transforms import *
+from lazulite.core.io import *
+from lazulite.core.ops.convolution import *
+from lazulite.core.ops.creation import *
+from lazulite.core.ops.einsum import *
+from lazulite.core.ops.elementwise import *
+from lazulite.core.ops.gather import *
+from lazulite.core.ops.hadamard import *
+from lazulite.core.ops.indexing import *
+from lazulite.core.ops.joining import *
+from lazulite.core.ops.math import *
+from lazulite.core.ops.matrices import *
+from lazulite.core.ops.minifloats import *
+from lazulite.core.ops.products import *
+from lazulite.core.ops.quantization import *
+from lazulite.core.ops.reductions import *
+from lazulite.core.ops.scans import *
+from lazulite.core.ops.searching import *
+from lazulite.core.ops.shapes import *
+from lazulite.core.ops.sorting import *
+from lazulite.core.ops.sparse_products import *
+from lazulite.core.runtime.devices import *
+from lazulite.core.runtime.graphviz import *
+from lazulite.core.runtime.memory import *
+from lazulite.core.runtime.profile import *
+from lazulite.core.transforms import *
 
 matrix_norm = linalg.norm
+
+# Importing a subpackage binds its name here, but these are not part of MLX's namespace.
+for _name in ("io", "kit", "ops", "runtime", "transforms"):
+    del globals()[_name]

@@ -2,8 +2,8 @@
 
 from lazulite import _native
 from lazulite._native import Device, DeviceType, Dtype, complex64, float32, int32
-from lazulite.core import _elementwise, _scans
 from lazulite.core._dtypes import DTYPES, isdtype
+from lazulite.core.ops import elementwise, scans
 
 __all__ = [
     "__array_api_version__",
@@ -25,19 +25,19 @@ __all__ = [
 
 __array_api_version__ = "2025.12"
 
-acos = _elementwise.arccos
-acosh = _elementwise.arccosh
-asin = _elementwise.arcsin
-asinh = _elementwise.arcsinh
-atan = _elementwise.arctan
-atan2 = _elementwise.arctan2
-atanh = _elementwise.arctanh
-bitwise_left_shift = _elementwise.left_shift
-bitwise_right_shift = _elementwise.right_shift
-conj = _elementwise.conjugate
-cumulative_prod = _scans.cumprod
-cumulative_sum = _scans.cumsum
-pow = _elementwise.power
+acos = elementwise.arccos
+acosh = elementwise.arccosh
+asin = elementwise.arcsin
+asinh = elementwise.arcsinh
+atan = elementwise.arctan
+atan2 = elementwise.arctan2
+atanh = elementwise.arctanh
+bitwise_left_shift = elementwise.left_shift
+bitwise_right_shift = elementwise.right_shift
+conj = elementwise.conjugate
+cumulative_prod = scans.cumprod
+cumulative_sum = scans.cumsum
+pow = elementwise.power
 
 
 def _require_device(name: str, device: object) -> None:

@@ -24,7 +24,7 @@ from lazulite._native import (
     uint32,
     uint64,
 )
-from lazulite.core._op import ArgumentError
+from lazulite.core.kit.op import ArgumentError
 
 __all__ = [
     "Dtype",
@@ -114,16 +114,6 @@ _KINDS_OF_NAME = {
 }
 # The bits of the fraction, and the largest exponent.
 _FLOAT_FORMATS = {float16: (10, 15), bfloat16: (7, 127), float32: (23, 127), float64: (52, 1023)}
-
-
-def inexact_dtype(dtype: Dtype) -> Dtype:
-    """The dtype of a result that has fractions."""
-    return dtype if dtype.kind in "fc" else float32
-
-
-def accumulation_dtype(dtype: Dtype) -> Dtype:
-    """The dtype in which a composite op with fractions works."""
-    return dtype if dtype is float64 or dtype is complex64 else float32
 
 
 def _dtype_of(name: str, value: object) -> Dtype:

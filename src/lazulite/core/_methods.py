@@ -7,13 +7,13 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from lazulite import _native
 from lazulite._native import Dtype, array, bfloat16, uint8, uint16
-from lazulite.core import _joining, _math, _matrices, _reductions, _scans, _shapes
-from lazulite.core._arguments import flatten_all, new_handle, private_copy
 from lazulite.core._array_api import __array_api_version__
-from lazulite.core._creation import zeros
-from lazulite.core._indexing import ArrayAt
-from lazulite.core._op import StreamOrDevice
 from lazulite.core._printing import array_format, array_repr
+from lazulite.core.kit.arguments import flatten_all, new_handle, private_copy
+from lazulite.core.kit.op import StreamOrDevice
+from lazulite.core.ops import joining, math, matrices, reductions, scans, shapes
+from lazulite.core.ops.creation import zeros
+from lazulite.core.ops.indexing import ArrayAt
 
 __all__ = ["ArrayIterator", "ArrayLike"]
 
@@ -104,32 +104,32 @@ def _elementwise_method(name: str) -> Callable[..., array]:
 
 
 _OPS: list[Callable[..., object]] = [
-    _joining.split,
-    _math.reciprocal,
-    _math.round,
-    _matrices.diag,
-    _matrices.diagonal,
-    _reductions.all,
-    _reductions.any,
-    _reductions.argmax,
-    _reductions.argmin,
-    _reductions.logsumexp,
-    _reductions.max,
-    _reductions.mean,
-    _reductions.min,
-    _reductions.prod,
-    _reductions.std,
-    _reductions.sum,
-    _reductions.var,
-    _scans.cummax,
-    _scans.cummin,
-    _scans.cumprod,
-    _scans.cumsum,
-    _scans.logcumsumexp,
-    _shapes.flatten,
-    _shapes.moveaxis,
-    _shapes.squeeze,
-    _shapes.view,
+    joining.split,
+    math.reciprocal,
+    math.round,
+    matrices.diag,
+    matrices.diagonal,
+    reductions.all,
+    reductions.any,
+    reductions.argmax,
+    reductions.argmin,
+    reductions.logsumexp,
+    reductions.max,
+    reductions.mean,
+    reductions.min,
+    reductions.prod,
+    reductions.std,
+    reductions.sum,
+    reductions.var,
+    scans.cummax,
+    scans.cummin,
+    scans.cumprod,
+    scans.cumsum,
+    scans.logcumsumexp,
+    shapes.flatten,
+    shapes.moveaxis,
+    shapes.squeeze,
+    shapes.view,
 ]
 _ELEMENTWISE = [
     "abs",
@@ -150,10 +150,10 @@ _MEMBERS: dict[str, object] = {
     "conj": _elementwise_method("conjugate"),
     "real": property(_elementwise_method("real")),
     "imag": property(_elementwise_method("imag")),
-    "mT": property(_shapes.matrix_transpose),
+    "mT": property(shapes.matrix_transpose),
     "at": property(ArrayAt),
     "__iter__": lambda a: ArrayIterator(a),
-    "__contains__": lambda a, value: bool(_reductions.any(a == value)),
+    "__contains__": lambda a, value: bool(reductions.any(a == value)),
     "__repr__": array_repr,
     "__format__": array_format,
     "__complex__": lambda a: complex(a.item()),

@@ -9,7 +9,7 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import array
-from lazulite.core._arguments import slice_axis
+from lazulite.core.kit.arguments import slice_axis
 
 __all__ = ["PrintOptions", "get_printoptions", "printoptions", "set_printoptions"]
 

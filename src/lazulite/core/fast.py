@@ -5,10 +5,10 @@ from operator import index
 
 from lazulite import _native
 from lazulite._native import Dtype, array, as_array, float32, float64
-from lazulite.core._delta_rule import gated_delta_update
-from lazulite.core._filled import filled_length
-from lazulite.core._metal_kernel import metal_kernel
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.op import StreamOrDevice, op
+from lazulite.core.ops.delta_rule import gated_delta_update
+from lazulite.core.ops.filled import filled_length
+from lazulite.core.ops.metal_kernel import metal_kernel
 
 __all__ = [
     "cross_entropy",

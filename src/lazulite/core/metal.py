@@ -3,8 +3,8 @@
 import os
 
 from lazulite import _native
-from lazulite.core import _devices
-from lazulite.core._memory import (
+from lazulite.core.runtime import devices as _devices
+from lazulite.core.runtime.memory import (
     clear_cache,
     get_active_memory,
     get_cache_memory,

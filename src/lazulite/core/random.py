@@ -24,8 +24,10 @@ from lazulite._native import (
     uint32,
     uint64,
 )
-from lazulite.core._arguments import as_dtype, normalize_axis
-from lazulite.core._elementwise import (
+from lazulite.core.kit.arguments import as_dtype, normalize_axis
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.linalg._spectral import SquareRoot
+from lazulite.core.ops.elementwise import (
     abs,
     erf,
     erfinv,
@@ -38,10 +40,8 @@ from lazulite.core._elementwise import (
     sign,
     where,
 )
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.core._searching import searchsorted
-from lazulite.core._shapes import broadcast_shapes
-from lazulite.core.linalg._spectral import SquareRoot
+from lazulite.core.ops.searching import searchsorted
+from lazulite.core.ops.shapes import broadcast_shapes
 
 __all__ = [
     "bernoulli",

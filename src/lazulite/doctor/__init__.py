@@ -8,10 +8,10 @@ from typing import TypedDict
 
 import lazulite.core as mx
 from lazulite import __version__
-from lazulite.core._files.atomic import atomic_write
-from lazulite.core._gpu_approval import current_record, record_path
+from lazulite.core.runtime.gpu_approval import current_record, record_path
 from lazulite.doctor.basics import basic_checks
 from lazulite.doctor.gpu import gpu_checks
+from lazulite.files.atomic import atomic_write
 
 __all__ = ["Report", "diagnose", "record_gpu_verdict"]
 

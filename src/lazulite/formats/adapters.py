@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import lazulite.core as mx
-from lazulite.core._files.atomic import atomic_write
+from lazulite.files.atomic import atomic_write
+from lazulite.files.text import regular
 from lazulite.formats import runs
 from lazulite.formats.adapter_settings import check_mlx_settings, check_peft_settings
 from lazulite.formats.settings import Settings, read_settings
-from lazulite.formats.textfile import regular
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapters.safetensors"

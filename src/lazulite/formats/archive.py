@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import lazulite.core as mx
+from lazulite.files.text import LARGEST_FILE, decode_text, parse_object
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.generation_config import GENERATION_CONFIG
 from lazulite.formats.settings import Settings
-from lazulite.formats.textfile import LARGEST_FILE, decode_text, parse_object
 
 
 def take_documents(

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import lazulite.core as mx
-from lazulite.core._files.quantized import Quantized
-from lazulite.core._files.source import Source
+from lazulite.core.io.quantized import Quantized
+from lazulite.files.source import Source
 from lazulite.formats.settings import Settings
 
 __all__ = ["Checkpoint", "Quantized", "Settings", "Tensor", "TokenizerData"]

@@ -7,8 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 import lazulite.core as mx
-from lazulite.core._files import safetensors
-from lazulite.core._files.source import Source, open_source
+from lazulite.core.io import safetensors
+from lazulite.files.source import Source, open_source
+from lazulite.files.text import regular
 from lazulite.formats import adapters, meta, runs
 from lazulite.formats.archive import take_documents
 from lazulite.formats.checkpoint import Checkpoint
@@ -16,7 +17,6 @@ from lazulite.formats.folder_tokenizer import read_folder_tokenizer
 from lazulite.formats.generation_config import GENERATION_CONFIG, read_generation_config
 from lazulite.formats.mlx_layout import join_quantized
 from lazulite.formats.settings import read_settings
-from lazulite.formats.textfile import regular
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -144,7 +144,7 @@ def _read_file(file: Path, source: Source) -> dict[str, mx.array]:
     if file.suffix.lower() == ".safetensors":
         return safetensors.read(source)[0]
     # The others need zipfile, which is slow to import.
-    from lazulite.core._files import npz
+    from lazulite.core.io import npz
     from lazulite.formats.pytorch import read_pytorch
 
     return npz.read(source) if file.suffix.lower() == ".npz" else read_pytorch(source)

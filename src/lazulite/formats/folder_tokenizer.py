@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lazulite.files.text import decode_text, read_bytes, read_text, regular
 from lazulite.formats import meta, tokenizer_config
 from lazulite.formats.byte_pairs import from_tiktoken, is_tiktoken
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.settings import Settings, read_settings
-from lazulite.formats.textfile import decode_text, read_bytes, read_text, regular
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model")

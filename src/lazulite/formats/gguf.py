@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import lazulite.core as mx
-from lazulite.core._files.gguf import GGUFFile
+from lazulite.core.io.gguf import GGUFFile
+from lazulite.files.text import regular
 from lazulite.formats.checkpoint import Checkpoint, Quantized, Tensor
 from lazulite.formats.gguf_keys import SIZE_KEYS, as_written, check_model_keys
 from lazulite.formats.gguf_sampling import read_sampling
 from lazulite.formats.gguf_tokenizer import read_gguf_tokenizer
 from lazulite.formats.rotary import to_halves
 from lazulite.formats.settings import Settings
-from lazulite.formats.textfile import regular
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 ROPE_FACTORS = "rope_freqs.weight"

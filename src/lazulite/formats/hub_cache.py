@@ -7,7 +7,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from lazulite.core._files.atomic import atomic_write
+from lazulite.files.atomic import atomic_write
 
 # Folders of listings, by commit: ours, and the one that `hf download` fills.
 _OUR_LISTINGS = "lazulite"

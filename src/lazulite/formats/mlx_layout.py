@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import lazulite.core as mx
-from lazulite.core._quantization import BITS, GROUP_SIZES
+from lazulite.core.ops.quantization import BITS, GROUP_SIZES
 from lazulite.formats.checkpoint import Quantized, Tensor
 from lazulite.formats.settings import Settings
 

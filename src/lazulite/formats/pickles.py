@@ -9,7 +9,7 @@ import pickletools
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
 
-from lazulite.core._files.source import Source
+from lazulite.files.source import Source
 
 MAX_INSTRUCTIONS = 2_000_000
 LONGEST_KEY = 10_000

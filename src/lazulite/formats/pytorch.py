@@ -9,10 +9,11 @@ import math
 from typing import Any, NamedTuple
 
 import lazulite.core as mx
-from lazulite.core._files import limits, tensors
-from lazulite.core._files.errors import FileFormatError
-from lazulite.core._files.source import Source
-from lazulite.core._files.zips import Archive
+from lazulite.core.io import tensors
+from lazulite.files import limits
+from lazulite.files.errors import FileFormatError
+from lazulite.files.source import Source
+from lazulite.files.zips import Archive
 from lazulite.formats.pickles import LONGEST_KEY, Unpickler, plain_entries
 
 _STORAGES = {

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, cast
 
 import lazulite.core as mx
-from lazulite.core._files import blocks, gguf, npy, safetensors
+from lazulite.core.io import blocks, gguf, npy, safetensors
+from lazulite.files.staging import staged_file, staged_folder
 from lazulite.formats import folder
 from lazulite.formats.checkpoint import Checkpoint, Quantized, Tensor
 from lazulite.formats.folder_tokenizer import (
@@ -25,7 +26,6 @@ from lazulite.formats.folder_tokenizer import (
 )
 from lazulite.formats.generation_config import GENERATION_CONFIG
 from lazulite.formats.mlx_layout import quantization_entries
-from lazulite.formats.staging import staged_file, staged_folder
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 

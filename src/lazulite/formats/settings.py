@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from lazulite.formats.textfile import parse_object, read_text, regular
+from lazulite.files.text import parse_object, read_text, regular
 
 # Settings are often divisors, and the quotients must be finite.
 _SMALLEST = 1e-30

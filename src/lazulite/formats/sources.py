@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
+from lazulite.files.staging import finish_replacement
 from lazulite.formats import folder, gguf, hub
 from lazulite.formats.checkpoint import Checkpoint, TokenizerData
 from lazulite.formats.folder_tokenizer import VOCABULARIES, read_folder_tokenizer
 from lazulite.formats.gguf_tokenizer import read_gguf_tokenizer
-from lazulite.formats.staging import finish_replacement
 
 Source: TypeAlias = str | os.PathLike[str]
 

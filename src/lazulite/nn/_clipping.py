@@ -3,7 +3,7 @@
 from typing import Any
 
 import lazulite.core as mx
-from lazulite.nn._precision import widen
+from lazulite.core.kit.precision import widen
 from lazulite.utils import tree_flatten, tree_map
 
 _EPS = 1e-6

@@ -8,7 +8,7 @@ import math
 from typing import Literal, TypeAlias
 
 import lazulite.core as mx
-from lazulite.nn._precision import narrow, widen
+from lazulite.core.kit.precision import narrow, widen
 from lazulite.nn.layers.activations import log_softmax, softplus
 
 __all__ = [

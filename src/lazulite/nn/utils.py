@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import lazulite.core as mx
-from lazulite.core._transforms.claims import Claim
+from lazulite.core.kit.precision import widen
+from lazulite.core.transforms.claims import Claim
 from lazulite.nn._clipping import clip_by_norm
-from lazulite.nn._precision import widen
 from lazulite.nn.layers.base import Module
 from lazulite.utils import tree_flatten, tree_map
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import lazulite.core as mx
 from lazulite import nn
 from lazulite._native import as_array
-from lazulite.core._arguments import normalize_axis
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.arguments import normalize_axis
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.ops._common import widened
 
 __all__ = ["geglu", "hardsigmoid", "reglu", "safe_softmax", "swiglu", "threshold"]

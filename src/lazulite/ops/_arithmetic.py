@@ -4,8 +4,8 @@ import math
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.core._arguments import as_arrays, flatten_all
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.kit.arguments import as_arrays, flatten_all
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
 from lazulite.ops._common import at_least, widened
 
 __all__ = [

@@ -5,8 +5,8 @@ from typing import Literal
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.core._arguments import axis_or_flat, normalize_axes, normalize_axis, slice_axis
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.kit.arguments import axis_or_flat, normalize_axes, normalize_axis, slice_axis
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
 from lazulite.ops._common import at_least, evaluated, integers, require_choice
 
 __all__ = ["diag_embed", "hstack", "pad", "repeat", "sliding_window_view", "vstack"]

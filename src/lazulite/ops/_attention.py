@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 import lazulite.core as mx
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.ops import _sampling
 from lazulite.ops._activations import safe_softmax
 from lazulite.ops._common import (

@@ -6,8 +6,8 @@ from typing import Any
 
 import lazulite.core as mx
 from lazulite._native import as_array, is_traced
-from lazulite.core._arguments import as_dtype
-from lazulite.core._dtypes import accumulation_dtype, inexact_dtype
+from lazulite.core.kit.arguments import as_dtype
+from lazulite.core.kit.precision import accumulation_dtype, inexact_dtype
 
 
 def float_dtype(name: str, *operands: object) -> mx.Dtype:

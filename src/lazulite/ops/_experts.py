@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 import lazulite.core as mx
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.ops._common import (
     at_least,
     integers,

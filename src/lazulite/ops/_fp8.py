@@ -1,8 +1,8 @@
 """Quantization to fp8 (E4M3, held as uint8), with a float32 scale for each block of elements."""
 
 import lazulite.core as mx
-from lazulite.core._arguments import Ints, as_ints
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.arguments import Ints, as_ints
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.ops._common import at_least, float_dtype, require_rank, require_shape, wide
 
 __all__ = ["dequantize_fp8", "fp8_matmul", "quantize_fp8"]

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.core._arguments import Ints, as_ints, slice_axis
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.arguments import Ints, as_ints, slice_axis
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.ops._common import along, at_least, require_choice, widened
 
 __all__ = ["avg_pool", "interpolate", "max_pool", "pixel_shuffle", "pixel_unshuffle"]

@@ -4,9 +4,9 @@ from typing import Literal
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.core._arguments import as_dtype, new_handle, normalize_axis
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.nn._precision import widen
+from lazulite.core.kit.arguments import as_dtype, new_handle, normalize_axis
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.kit.precision import widen
 from lazulite.ops._common import (
     along,
     at_least,

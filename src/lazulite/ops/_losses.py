@@ -3,8 +3,8 @@
 import lazulite.core as mx
 from lazulite import nn
 from lazulite._native import as_array
-from lazulite.core._arguments import normalize_axis
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.arguments import normalize_axis
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.nn.losses import Reduction
 from lazulite.ops._common import (
     float_dtype,

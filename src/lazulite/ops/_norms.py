@@ -3,8 +3,8 @@
 import math
 
 import lazulite.core as mx
-from lazulite.core._arguments import normalize_axis
-from lazulite.core._op import Axes, StreamOrDevice, op
+from lazulite.core.kit.arguments import normalize_axis
+from lazulite.core.kit.op import Axes, StreamOrDevice, op
 from lazulite.ops._common import at_least, float_dtype, require_shape, wide, widened
 
 __all__ = ["batch_norm", "group_norm", "normalize", "weight_norm"]

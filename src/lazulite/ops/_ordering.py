@@ -8,15 +8,15 @@ import numpy as np
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.core._arguments import (
+from lazulite.core.kit.arguments import (
     as_arrays,
     axis_or_flat,
     flatten_all,
     normalize_axis,
     slice_axis,
 )
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
-from lazulite.core._sizes import index_dtype
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.kit.sizes import index_dtype
 from lazulite.ops._arithmetic import lerp
 from lazulite.ops._common import (
     along,

@@ -8,8 +8,8 @@ import itertools
 from typing import Unpack
 
 import lazulite.core as mx
-from lazulite.core._arguments import as_dtype, new_handle
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.arguments import as_dtype, new_handle
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.ops._attention import Options, attend
 from lazulite.ops._common import (
     at_least,

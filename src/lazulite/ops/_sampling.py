@@ -2,7 +2,7 @@
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
 from lazulite.ops._common import at_least, float_dtype, wide, widened
 from lazulite.ops._ordering import topk
 

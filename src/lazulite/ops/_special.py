@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import lazulite.core as mx
-from lazulite.core._op import ScalarOrArray, StreamOrDevice, op
+from lazulite.core.kit.op import ScalarOrArray, StreamOrDevice, op
 from lazulite.ops._common import widened
 
 __all__ = ["digamma", "i0", "i0e", "i1", "i1e", "logit"]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import lazulite.core as mx
-from lazulite.core._transforms.assumptions import assume
-from lazulite.core._transforms.claims import Claim
+from lazulite.core.transforms.assumptions import assume
+from lazulite.core.transforms.claims import Claim
 from lazulite.nn.layers.base import Module
 from lazulite.optimizers.schedulers import Schedule
 from lazulite.utils import tree_flatten, tree_map, tree_map_with_path

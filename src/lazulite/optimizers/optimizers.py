@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 import lazulite.core as mx
-from lazulite.nn._precision import narrow, widen
+from lazulite.core.kit.precision import narrow, widen
 from lazulite.optimizers._base import MultiOptimizer, Optimizer, OptimizerState, Rate, State
 from lazulite.optimizers._clipping import clip_grad_norm
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from lazulite.formats.textfile import parse_json, read_text
+from lazulite.files.text import parse_json, read_text
 
 Message: TypeAlias = Mapping[str, Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lazulite.formats.textfile import parse_json, read_text
+from lazulite.files.text import parse_json, read_text
 from lazulite.text.messages import (
     MESSAGE_LISTS,
     Message,

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import lazulite.core as mx
+from lazulite.files.text import parse_object
 from lazulite.formats.runs import CHECKPOINT as CHECKPOINT
-from lazulite.formats.textfile import parse_object
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lazulite.core._files.atomic import atomic_write
+from lazulite.files.atomic import atomic_write
 
 METRICS = "metrics.jsonl"
 _FIELDS = {"step", "epoch", "train_loss", "learning_rate", "seconds"}

@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from lazulite.core._files.atomic import atomic_write
+from lazulite.files.atomic import atomic_write
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 # In the picture's metadata, where it tells a later run that the file may be replaced.

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import lazulite.core as mx
-from lazulite.core.distributed._groups import abort_at_exit
+from lazulite.core.runtime.groups import abort_at_exit
+from lazulite.files.staging import finish_replacement, try_lock
 from lazulite.formats import adapters, meta, runs
 from lazulite.formats.saving import is_model_part
-from lazulite.formats.staging import finish_replacement, try_lock
 from lazulite.train.checkpoints import CHECKPOINT
 from lazulite.train.loop import Loop
 from lazulite.train.metrics import METRICS, is_metrics_file

@@ -4,7 +4,6 @@ The ops are lazy like any other, so every process must build and evaluate them i
 A program that runs alone is a group of one, and needs no MPI.
 """
 
-from lazulite.core.distributed._groups import Group, init, is_available
 from lazulite.core.distributed._ops import (
     all_gather,
     all_max,
@@ -15,6 +14,7 @@ from lazulite.core.distributed._ops import (
     send,
     sum_scatter,
 )
+from lazulite.core.runtime.groups import Group, init, is_available
 
 __all__ = [
     "Group",

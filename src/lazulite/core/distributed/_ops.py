@@ -12,10 +12,10 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Dtype, Node, array, bfloat16, bool_, float16, float32, int32, uint8
-from lazulite.core._host import ArrayType, HostRoutine, Tangents, anchors
-from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._shapes import moveaxis
-from lazulite.core.distributed._groups import Group, init
+from lazulite.core.kit.host import ArrayType, HostRoutine, Tangents, anchors
+from lazulite.core.kit.op import StreamOrDevice, op
+from lazulite.core.ops.shapes import moveaxis
+from lazulite.core.runtime.groups import Group, init
 
 # MPI has no sums of these.
 _SUMMED_AS = {float16: float32, bfloat16: float32, bool_: int32}

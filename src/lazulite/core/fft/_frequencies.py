@@ -4,9 +4,9 @@ import operator
 
 from lazulite import _native
 from lazulite._native import array, float32
-from lazulite.core._arguments import as_ints, new_handle, normalize_axis
-from lazulite.core._joining import roll
-from lazulite.core._op import Axes, StreamOrDevice, op
+from lazulite.core.kit.arguments import as_ints, new_handle, normalize_axis
+from lazulite.core.kit.op import Axes, StreamOrDevice, op
+from lazulite.core.ops.joining import roll
 
 
 def _bin_width(caller: str, n: int, d: float) -> float:

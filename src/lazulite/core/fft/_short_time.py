@@ -4,11 +4,11 @@ from typing import Literal
 
 from lazulite import _native
 from lazulite._native import array, float32, int64
-from lazulite.core._creation import ones, zeros
-from lazulite.core._elementwise import maximum, real
-from lazulite.core._joining import pad
-from lazulite.core._op import StreamOrDevice, op
 from lazulite.core.fft._transforms import fft, ifft, irfft, resize, rfft
+from lazulite.core.kit.op import StreamOrDevice, op
+from lazulite.core.ops.creation import ones, zeros
+from lazulite.core.ops.elementwise import maximum, real
+from lazulite.core.ops.joining import pad
 
 # Samples that no window covers come out as zero, not as a division by zero.
 _LEAST_ENVELOPE = 1e-8

@@ -7,10 +7,10 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Node, OutOfRangeError, array, complex64, float32
-from lazulite.core._arguments import new_handle, normalize_axes
-from lazulite.core._elementwise import real, where
-from lazulite.core._host import ArrayType, HostRoutine, Tangents
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.arguments import new_handle, normalize_axes
+from lazulite.core.kit.host import ArrayType, HostRoutine, Tangents
+from lazulite.core.kit.op import StreamOrDevice, op
+from lazulite.core.ops.elementwise import real, where
 
 _Ints = Sequence[int] | None
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import array, float32
-from lazulite.core._host import ArrayType
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.host import ArrayType
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.core.linalg._matrices import MatrixRoutine, adjoint, check_shape, finite_only
 from lazulite.core.linalg._solve import Inverse
 

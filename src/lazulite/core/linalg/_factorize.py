@@ -5,10 +5,8 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import array, uint32
-from lazulite.core._elementwise import where
-from lazulite.core._host import ArrayType, HostRoutine
-from lazulite.core._matrices import tril, triu
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.host import ArrayType, HostRoutine
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.core.linalg._matrices import (
     MatrixRoutine,
     adjoint,
@@ -17,6 +15,8 @@ from lazulite.core.linalg._matrices import (
     hermitian,
     on_diagonal,
 )
+from lazulite.core.ops.elementwise import where
+from lazulite.core.ops.matrices import tril, triu
 
 
 class _Cholesky(MatrixRoutine):

@@ -5,9 +5,9 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Dtype, Node, array, complex64, float32, float64
-from lazulite.core._elementwise import conjugate, real, where
-from lazulite.core._host import ArrayType, HostRoutine, Tangents
-from lazulite.core._matrices import diagonal, eye, tril, triu
+from lazulite.core.kit.host import ArrayType, HostRoutine, Tangents
+from lazulite.core.ops.elementwise import conjugate, real, where
+from lazulite.core.ops.matrices import diagonal, eye, tril, triu
 
 
 class LinAlgError(RuntimeError, ValueError):

@@ -5,16 +5,16 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import Node, array
-from lazulite.core._host import ArrayType, Tangents
-from lazulite.core._matrices import eye
-from lazulite.core._op import StreamOrDevice, op
-from lazulite.core._shapes import broadcast_shapes, moveaxis
+from lazulite.core.kit.host import ArrayType, Tangents
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.core.linalg._matrices import (
     MatrixRoutine,
     adjoint,
     check_array,
     check_matrices,
 )
+from lazulite.core.ops.matrices import eye
+from lazulite.core.ops.shapes import broadcast_shapes, moveaxis
 
 
 class Inverse(MatrixRoutine):

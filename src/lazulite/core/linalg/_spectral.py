@@ -5,9 +5,8 @@ from typing import Any
 
 from lazulite import _native
 from lazulite._native import array, complex64
-from lazulite.core._elementwise import conjugate, imag, real, sqrt, where
-from lazulite.core._host import ArrayType
-from lazulite.core._op import StreamOrDevice, op
+from lazulite.core.kit.host import ArrayType
+from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.core.linalg._matrices import (
     LinAlgError,
     MatrixRoutine,
@@ -21,6 +20,7 @@ from lazulite.core.linalg._matrices import (
     real_dtype,
 )
 from lazulite.core.linalg._solve import Solve
+from lazulite.core.ops.elementwise import conjugate, imag, real, sqrt, where
 
 
 def _require_finite(caller: str, a: Any) -> Any:

@@ -4,9 +4,12 @@ import math
 
 from lazulite import _native
 from lazulite._native import array, float32, float64, uint32, uint64
-from lazulite.core._arguments import normalize_axes, normalize_axis, slice_axis
-from lazulite.core._creation import zeros_like
-from lazulite.core._elementwise import (
+from lazulite.core.kit.arguments import normalize_axes, normalize_axis, slice_axis
+from lazulite.core.kit.op import Axes, StreamOrDevice, op
+from lazulite.core.linalg._matrices import check_array
+from lazulite.core.linalg._spectral import svd
+from lazulite.core.ops.creation import zeros_like
+from lazulite.core.ops.elementwise import (
     abs,
     imag,
     isfinite,
@@ -17,9 +20,6 @@ from lazulite.core._elementwise import (
     square,
     where,
 )
-from lazulite.core._op import Axes, StreamOrDevice, op
-from lazulite.core.linalg._matrices import check_array
-from lazulite.core.linalg._spectral import svd
 
 _Axes = tuple[int, ...]
 

@@ -4,7 +4,7 @@ import math
 
 import lazulite.core as mx
 from lazulite._native import as_array
-from lazulite.nn._precision import narrow, widen
+from lazulite.core.kit.precision import narrow, widen
 from lazulite.nn.layers.base import Module
 
 _SELU_ALPHA = 1.6732632423543772

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 import lazulite.core as mx
-from lazulite.core._transforms.assumptions import assume
-from lazulite.core._transforms.claims import Claim
+from lazulite.core.transforms.assumptions import assume
+from lazulite.core.transforms.claims import Claim
 from lazulite.utils import tree_flatten, tree_map_with_path
 
 _Filter: TypeAlias = Callable[["Module", str, Any], bool]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 import lazulite.core as mx
+from lazulite.core.kit.precision import narrow, widen
 from lazulite.nn._checks import require_positive
-from lazulite.nn._precision import narrow, widen
 from lazulite.nn.layers.base import Module
 
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import lazulite.core as mx
 from lazulite import _native
+from lazulite.core.kit.precision import narrow, widen
 from lazulite.nn._checks import Sizes, per_axis
-from lazulite.nn._precision import narrow, widen
 from lazulite.nn.layers.base import Module
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import lazulite.core as mx
-from lazulite.core._packing import Layout, check_packed, multiply_packed
+from lazulite.core.ops.packing import Layout, check_packed, multiply_packed
 from lazulite.nn._checks import require_positive
 from lazulite.nn.layers.base import Module
 from lazulite.utils import tree_map_with_path

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import lazulite.core as mx
-from lazulite.nn._precision import narrow, widen
+from lazulite.core.kit.precision import narrow, widen
 from lazulite.nn.layers.base import Module
 
 _MODES = ("nearest", "linear", "cubic")

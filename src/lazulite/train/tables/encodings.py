@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
 import lazulite.core as mx
-from lazulite.core._files.limits import MAX_RANK
+from lazulite.files.limits import MAX_RANK
 from lazulite.train.tables.dates import DateStyle, read_dates, show_date
 from lazulite.train.tables.labels import as_integers, find_labels
 from lazulite.train.tables.numerals import NumberHabit, NumberStyle, read_numbers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lazulite.core._files.atomic import atomic_write
+from lazulite.files.atomic import atomic_write
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _HARMLESS = re.compile(r"-\d+(\.\d+)?|[+-]")

@@ -10,10 +10,10 @@ from typing import Any, Self, cast
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.core._files.atomic import atomic_write
+from lazulite.files.atomic import atomic_write
+from lazulite.files.text import regular
 from lazulite.formats import runs
 from lazulite.formats.settings import read_settings
-from lazulite.formats.textfile import regular
 from lazulite.models.mlp import MLP
 from lazulite.models.regression import Regression
 from lazulite.train.tables.encodings import Classes, floats

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias, cast
 
 import lazulite.core as mx
-from lazulite.core._files import limits, tensors
-from lazulite.core._files.source import Source
-from lazulite.formats.textfile import decode_text, read_bytes, read_stream
+from lazulite.core.io import tensors
+from lazulite.files import limits
+from lazulite.files.source import Source
+from lazulite.files.text import decode_text, read_bytes, read_stream
 from lazulite.train.tables.delimited import parse_table
 from lazulite.train.tables.table import MOST_VALUES, Column, Notation, Table, fold, listing
 

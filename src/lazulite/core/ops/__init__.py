@@ -1,0 +1,1 @@
+"""The ops of `lazulite.core`, a file for each family."""

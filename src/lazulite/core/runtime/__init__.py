@@ -1,0 +1,1 @@
+"""Where and when arrays are evaluated: devices, memory, processes, and views of the work."""

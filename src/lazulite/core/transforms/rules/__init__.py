@@ -1,0 +1,27 @@
+"""The rules of the built-in primitives, by family. Importing a family registers it."""
+
+from lazulite.core.transforms.rules import (
+    convolution,
+    custom,
+    elementwise,
+    fused,
+    indexing,
+    matrices,
+    quantized,
+    reductions,
+    scans,
+    views,
+)
+
+__all__ = [
+    "convolution",
+    "custom",
+    "elementwise",
+    "fused",
+    "indexing",
+    "matrices",
+    "quantized",
+    "reductions",
+    "scans",
+    "views",
+]

@@ -1,0 +1,91 @@
+"""How well a model predicts a text, or the answers in a JSONL file."""
+
+import logging
+import tempfile
+import time
+from array import array
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from lazulite.formats.sources import Source
+from lazulite.loading import load
+from lazulite.models import Llama
+from lazulite.text import Tokenizer
+from lazulite.train.display import SECONDS_BETWEEN_LINES
+from lazulite.train.language.data import Tokenization
+from lazulite.train.language.documents import Documents
+from lazulite.train.language.encoding import encode_blocks
+from lazulite.train.language.loss import score
+from lazulite.train.perplexity import DEFAULT_CONTEXT, perplexity
+from lazulite.train.settings import require_whole
+
+VALIDATION_NAMES = ("valid", "validation", "val", "dev")
+
+_ROW_CONTEXT = 2048
+
+
+def evaluate_llama(
+    model: Source,
+    data: Source,
+    *,
+    adapter_path: Source | None = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    mask_prompt: bool = True,
+    tokenizer: Source | None = None,
+    quantize: str | None = None,
+    dtype: str | None = None,
+) -> dict[str, Any]:
+    """The model's "perplexity" and "loss" on `data`, and how many "tokens" were scored.
+
+    A plain text's first `max_tokens` are cut into windows of `context`, and every token of a window
+    but its first is scored. JSONL is scored as in training. Of a folder, the test file is taken, or
+    else the validation file.
+    """
+    require_whole("context", context, 2)
+    require_whole("max_tokens", max_tokens, 2)
+    documents = Documents.find(data, ["test", *VALIDATION_NAMES])
+    if documents.has_rows and max_tokens is not None:
+        raise ValueError(f"--max-tokens is for plain text, and {documents.path} has rows.")
+    network, words = load(
+        model, tokenizer=tokenizer, dtype=dtype, quantize=quantize, adapter_path=adapter_path
+    )
+    limit, context = context or network.context_length, choose_context(network, context, documents)
+    if not documents.has_rows:
+        return _score_text(network, words, documents, context, max_tokens)
+    with tempfile.TemporaryDirectory() as cache:
+        size = network.config.vocab_size
+        tokenization = Tokenization(words, "", size, context, mask_prompt, Path(cache), limit)
+        if not (examples := tokenization.examples(documents)):
+            raise ValueError(f"{documents.path} has nothing to score.")
+        return score(network, examples, None)
+
+
+def choose_context(model: Llama, context: int | None, documents: Documents) -> int:
+    """`context` if the model allows it, or else the length of the pieces of a plain text."""
+    if context is None:
+        return min(model.context_length, _ROW_CONTEXT if documents.has_rows else DEFAULT_CONTEXT)
+    if context > model.context_length:
+        raise ValueError(
+            f"--context {context:,} is longer than the model's {model.context_length:,} tokens."
+        )
+    return context
+
+
+def _score_text(
+    model: Llama, tokenizer: Tokenizer, documents: Documents, context: int, max_tokens: int | None
+) -> dict[str, Any]:
+    encoded = (tokens for _, tokens in encode_blocks(tokenizer, documents.blocks()))
+    tokens = array("I", islice(chain.from_iterable(encoded), max_tokens))
+    if len(tokens) < 2:
+        raise ValueError(f"{documents.path} has nothing to score.")
+    shown = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if time.monotonic() > shown + SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            logging.getLogger(__name__).info(f"Read {done:,} of {total:,} tokens.")
+
+    return perplexity(model, tokens, context, progress=show)._asdict()

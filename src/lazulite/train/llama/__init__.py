@@ -1,6 +1,0 @@
-"""LLaMA models: from scratch, fine-tuned in full, or with LoRA."""
-
-from lazulite.train.llama.evaluation import evaluate_llama
-from lazulite.train.llama.training import train_llama
-
-__all__ = ["evaluate_llama", "train_llama"]
