@@ -1,0 +1,154 @@
+"""Mixtures of experts: stacks of matrices, of which each token uses the few chosen for it."""
+
+import math
+from collections.abc import Sequence
+
+import lazulite.core as mx
+from lazulite import nn
+from lazulite.core.ops import routing
+from lazulite.core.ops.packing import Layout, check_packed, multiply_packed
+from lazulite.models.layers.feed_forward import Activation, gated
+
+
+class Router(nn.Module):
+    """Scores the experts for each token, in float32.
+
+    It is no `nn.Linear`, so it is neither quantized nor adapted: it is small, and a slight change
+    of its scores would send a token to other experts.
+    """
+
+    def __init__(self, dims: int, experts: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = mx.random.uniform(-(dims**-0.5), dims**-0.5, (experts, dims))
+        if bias:
+            self.bias = mx.zeros((experts,))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        scores = x.astype(mx.float32) @ self.weight.T
+        return scores + self.bias if "bias" in self else scores
+
+
+def expert_products(x: mx.array, weight: mx.array, chosen: mx.array) -> mx.array:
+    """`x[..., i, :] @ weight[chosen[..., i]].T`, as one product for each expert in use."""
+    return mx.gather_mm(x[..., None, :], weight.swapaxes(1, 2), rhs_indices=chosen).squeeze(-2)
+
+
+class ExpertLinear(nn.Module):
+    """A linear layer for each expert, with `weight` of shape (experts, output_dims, input_dims).
+
+    It is called with `chosen` (..., k), the experts of each token, and with `x` of shape
+    (..., k, input_dims), or (..., 1, input_dims) if they share it. It gives (..., k, output_dims).
+    """
+
+    def __init__(self, experts: int, input_dims: int, output_dims: int, bias: bool = False) -> None:
+        super().__init__()
+        bound = math.sqrt(1 / input_dims)
+        self.weight = mx.random.uniform(-bound, bound, (experts, output_dims, input_dims))
+        if bias:
+            self.bias = mx.random.uniform(-bound, bound, (experts, output_dims))
+
+    def _extra_repr(self) -> str:
+        experts, output_dims, input_dims = self.weight.shape
+        return f"{experts=}, {input_dims=}, {output_dims=}, bias={'bias' in self}"
+
+    def __call__(self, x: mx.array, chosen: mx.array) -> mx.array:
+        y = expert_products(x, self.weight, chosen)
+        return y + self.bias[chosen] if "bias" in self else y
+
+    def to_quantized(
+        self, group_size: int | None = None, bits: int | None = None, mode: str = "affine"
+    ) -> "QuantizedExpertLinear":
+        """The layer with its matrices quantized, for `nn.quantize`."""
+        if mode != "affine":
+            raise ValueError(f"[ExpertLinear] Experts are quantized in affine mode, not {mode}.")
+        group_size, bits, _ = Layout.read("ExpertLinear", group_size, bits, mode)
+        weight, scales, biases = mx.quantize(self.weight, group_size, bits)
+        return QuantizedExpertLinear(self, weight, scales, biases, group_size, bits)
+
+
+class _PackedExperts(routing.Quantized):
+    """`mx.gather_qmm`'s matrices, multiplied as a `QuantizedLinear` multiplies its own."""
+
+    def multiply(self, x: mx.array, parts: Sequence[mx.array]) -> mx.array:
+        weight, scales, biases = parts
+        group_size, bits, _ = self.layout
+        return multiply_packed(x, weight, scales, biases, True, group_size, bits, refine=False)
+
+
+class QuantizedExpertLinear(nn.Module):
+    """An `ExpertLinear` with packed matrices in place of those of `layer`. It starts frozen."""
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        weight: mx.array,
+        scales: mx.array,
+        biases: mx.array,
+        group_size: int,
+        bits: int,
+    ) -> None:
+        super().__init__()
+        check_packed("QuantizedExpertLinear", weight, scales, biases, group_size, bits)
+        self.weight, self.scales, self.biases = weight, scales, biases
+        self.group_size, self.bits = group_size, bits
+        if "bias" in layer:
+            self.bias = layer.bias
+        self.train(layer.training).freeze()
+
+    def _statistics(self) -> tuple[str, ...]:
+        return ("weight",)
+
+    def _extra_repr(self) -> str:
+        experts, output_dims, groups = self.scales.shape
+        return (
+            f"{experts=}, input_dims={groups * self.group_size}, {output_dims=}, "
+            f"bias={'bias' in self}, group_size={self.group_size}, bits={self.bits}"
+        )
+
+    def __call__(self, x: mx.array, chosen: mx.array) -> mx.array:
+        matrices = _PackedExperts(Layout(self.group_size, self.bits, "affine"), transpose=True)
+        parts = self.weight, self.scales, self.biases
+        y = routing.route("gather_qmm", matrices, x[..., None, :], parts, None, chosen).squeeze(-2)
+        return y + self.bias[chosen] if "bias" in self else y
+
+
+def top_experts(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """The `count` experts that score highest for each token, best first, and their scores."""
+    chosen = mx.stop_gradient(mx.argsort(-scores, axis=-1)[..., :count])
+    return chosen, mx.take_along_axis(scores, chosen, axis=-1)
+
+
+def mixed(outputs: mx.array, weights: mx.array) -> mx.array:
+    """The sum of the experts' `outputs` (..., k, dims), each times its weight (..., k)."""
+    # One after the other: a reduction may order its sum by the number of tokens.
+    total, *terms = mx.unstack(outputs * weights[..., None], axis=-2)
+    return sum(terms, total).astype(outputs.dtype)
+
+
+class Experts(nn.Module):
+    """Gated feed-forward networks, of which each token takes a weighted few.
+
+    It is called with `x` (..., dims), and with `chosen` and `weights` (..., k) from the family's
+    own routing rule.
+    """
+
+    def __init__(
+        self,
+        experts: int,
+        dims: int,
+        hidden_dims: int,
+        *,
+        activation: Activation = nn.silu,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.gate_proj = ExpertLinear(experts, dims, hidden_dims, bias)
+        self.up_proj = ExpertLinear(experts, dims, hidden_dims, bias)
+        self.down_proj = ExpertLinear(experts, hidden_dims, dims, bias)
+
+    def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> mx.array:
+        x = x[..., None, :]
+        gate, up = self.gate_proj(x, chosen), self.up_proj(x, chosen)  # (..., k, hidden_dims)
+        hidden = gated(self.activation, gate, up, training=self.training)
+        return mixed(self.down_proj(hidden, chosen), weights)
