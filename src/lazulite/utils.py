@@ -5,7 +5,7 @@ A leaf's path joins its keys and indices with dots, as in `layers.0.weight`.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 __all__ = [
@@ -19,13 +19,41 @@ __all__ = [
 
 _IsLeaf = Callable[[Any], bool]
 
+BRANCHES = (dict, list, tuple)
+
 # Paths come from files, so a single large number in one must not make a huge list.
 _MAX_LIST_GAPS = 65_536
 
 
-def _like(template: list[Any] | tuple[Any, ...], items: Iterable[Any]) -> Any:
-    kind: Any = type(template)
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+def children(branch: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys or indices of a dict, list or tuple, each with its entry."""
+    return branch.items() if isinstance(branch, dict) else enumerate(branch)
+
+
+def with_children(branch: Any, entries: list[Any]) -> Any:
+    """A branch like this one that holds `entries`. Any dict, even a module, gives a plain dict."""
+    if isinstance(branch, dict):
+        return dict(zip(branch, entries))  # noqa: B905 (`strict` would double the cost.)
+    if isinstance(branch, tuple):
+        try:  # Past its constructor, which may take anything, as those of named tuples do.
+            return tuple.__new__(type(branch), entries)
+        except TypeError:  # Subclasses that are written in C forbid that.
+            pass
+    return type(branch)(entries)
+
+
+def subtrees(tree: Any) -> list[Any]:
+    """`tree` and every branch and leaf in it, each before its own children."""
+    found = [tree]
+    if isinstance(tree, BRANCHES):
+        for _, child in children(tree):
+            found += subtrees(child)
+    return found
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of `tree`, in the order of `tree_flatten`."""
+    return [part for part in subtrees(tree) if not isinstance(part, BRANCHES)]
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf | None = None) -> Any:
@@ -37,13 +65,26 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf | N
     return _map(fn, tree, rest, is_leaf)
 
 
-def _map(fn: Callable[..., Any], tree: Any, rest: Iterable[Any], is_leaf: _IsLeaf | None) -> Any:
-    if not isinstance(tree, (dict, list, tuple)) or (is_leaf is not None and is_leaf(tree)):
+def _map(fn: Callable[..., Any], tree: Any, rest: Sequence[Any], is_leaf: _IsLeaf | None) -> Any:
+    if not isinstance(tree, BRANCHES) or (is_leaf is not None and is_leaf(tree)):
         return fn(tree, *rest)
-    if isinstance(tree, dict):
-        return {k: _map(fn, v, [other[k] for other in rest], is_leaf) for k, v in tree.items()}
-    items = [_map(fn, v, [other[i] for other in rest], is_leaf) for i, v in enumerate(tree)]
-    return _like(tree, items)
+    entries = [
+        _map(fn, child, rest and [other[key] for other in rest], is_leaf)
+        for key, child in children(tree)
+    ]
+    return with_children(tree, entries)
+
+
+class _Path:
+    """Stands for a tree of any shape, which has at each place the path to that place."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: Any) -> None:
+        self.text = text
+
+    def __getitem__(self, key: Any) -> "_Path":
+        return _Path(f"{self.text}.{key}" if self.text else str(key))
 
 
 def tree_map_with_path(
@@ -54,25 +95,17 @@ def tree_map_with_path(
     path: Any = None,
 ) -> Any:
     """Like `tree_map`, but calls `fn(path, leaf, *others)`. Every path starts with `path`."""
-    if not isinstance(tree, (dict, list, tuple)) or (is_leaf is not None and is_leaf(tree)):
-        return fn(path, tree, *rest)
-
-    def child(key: Any) -> Any:
-        others = [other[key] for other in rest]
-        child_path = f"{path}.{key}" if path else str(key)
-        return tree_map_with_path(fn, tree[key], *others, is_leaf=is_leaf, path=child_path)
-
-    if isinstance(tree, dict):
-        return {key: child(key) for key in tree}
-    return _like(tree, map(child, range(len(tree))))
+    companions = (_Path(path), *rest)
+    return _map(lambda leaf, at, *others: fn(at.text, leaf, *others), tree, companions, is_leaf)
 
 
-def _leaves(tree: Any, path: str, is_leaf: _IsLeaf | None) -> Iterator[tuple[str, Any]]:
-    if not isinstance(tree, (dict, list, tuple)) or (is_leaf is not None and is_leaf(tree)):
-        yield path[1:], tree
-        return
-    for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        yield from _leaves(child, f"{path}.{key}", is_leaf)
+def _flatten(tree: Any, path: str, is_leaf: _IsLeaf | None) -> list[tuple[str, Any]]:
+    if not isinstance(tree, BRANCHES) or (is_leaf is not None and is_leaf(tree)):
+        return [(path[1:], tree)]
+    pairs = []
+    for key, child in children(tree):
+        pairs += _flatten(child, f"{path}.{key}", is_leaf)
+    return pairs
 
 
 @overload
@@ -96,13 +129,13 @@ def tree_flatten(
 
     `prefix` starts each path, without its first character: pass ".model" to get "model.weight".
     """
-    leaves = _leaves(tree, prefix, is_leaf)
+    pairs = _flatten(tree, prefix, is_leaf)
     if destination is None:
-        return list(leaves)
+        return pairs
     if isinstance(destination, list):
-        destination.extend(leaves)
+        destination.extend(pairs)
     elif isinstance(destination, dict):
-        destination.update(leaves)
+        destination.update(pairs)
     else:
         raise ValueError(
             "[tree_flatten] The destination must be a list, a dict or None, "
@@ -116,21 +149,21 @@ def tree_unflatten(tree: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> Any:
 
     Keys that are all indices make a list, with `{}` at each index that no path names.
     """
-    leaves = dict(tree)
-    if leaves.keys() == {""}:
-        return leaves[""]
+    by_path = dict(tree)
+    if by_path.keys() == {""}:
+        return by_path[""]
 
     branches: dict[str, dict[str, Any]] = {}
-    for path, leaf in leaves.items():
+    for path, leaf in by_path.items():
         key, _, remainder = path.partition(".")
         branches.setdefault(key, {})[remainder] = leaf
-    children = {key: tree_unflatten(branch) for key, branch in branches.items()}
+    entries = {key: tree_unflatten(branch) for key, branch in branches.items()}
 
-    if all(key.isdecimal() and str(int(key)) == key for key in children):
-        length = max(map(int, children), default=-1) + 1
-        if length - len(children) <= _MAX_LIST_GAPS:
-            return [children.get(str(index), {}) for index in range(length)]
-    return children
+    if all(key.isdecimal() and str(int(key)) == key for key in entries):
+        length = max(map(int, entries), default=-1) + 1
+        if length - len(entries) <= _MAX_LIST_GAPS:
+            return [entries.get(str(index), {}) for index in range(length)]
+    return entries
 
 
 def tree_reduce(
@@ -140,8 +173,8 @@ def tree_reduce(
     is_leaf: _IsLeaf | None = None,
 ) -> Any:
     """Folds the leaves with `fn(total, leaf)`, starting from `initializer` or the first leaf."""
-    leaves = (leaf for _, leaf in _leaves(tree, "", is_leaf))
-    return functools.reduce(fn, leaves, next(leaves, None) if initializer is None else initializer)
+    values = (leaf for _, leaf in _flatten(tree, "", is_leaf))
+    return functools.reduce(fn, values, next(values, None) if initializer is None else initializer)
 
 
 def tree_merge(tree_a: Any, tree_b: Any, merge_fn: Callable[[Any, Any], Any] | None = None) -> Any:
@@ -150,7 +183,7 @@ def tree_merge(tree_a: Any, tree_b: Any, merge_fn: Callable[[Any, Any], Any] | N
     Where both have a leaf, the result has `merge_fn(a, b)`; without `merge_fn` that is an error.
     """
     for kept, other in ((tree_a, tree_b), (tree_b, tree_a)):
-        is_empty = isinstance(other, (dict, list, tuple)) and not other
+        is_empty = isinstance(other, BRANCHES) and not other
         if other is None or (is_empty and kept is not None):
             return kept
 
@@ -158,7 +191,7 @@ def tree_merge(tree_a: Any, tree_b: Any, merge_fn: Callable[[Any, Any], Any] | N
         return {k: tree_merge(tree_a.get(k), tree_b.get(k), merge_fn) for k in {**tree_a, **tree_b}}
     if isinstance(tree_a, (list, tuple)) and isinstance(tree_b, (list, tuple)):
         pairs = itertools.zip_longest(tree_a, tree_b)
-        return _like(tree_a, [tree_merge(a, b, merge_fn) for a, b in pairs])
+        return with_children(tree_a, [tree_merge(a, b, merge_fn) for a, b in pairs])
     if merge_fn is None:
         raise ValueError(
             "[tree_merge] Both trees have a value at the same place. Pass merge_fn to combine them."

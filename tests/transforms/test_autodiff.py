@@ -11,6 +11,7 @@ import pytest
 from transforms.checks import assert_close, like, normal
 
 import lazulite.core as mx
+import lazulite.core.transforms.rules  # noqa: F401 (It fills RULES.)
 from lazulite import _native as native
 from lazulite.core.transforms.registry import RULES
 

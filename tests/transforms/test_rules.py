@@ -15,6 +15,7 @@ from transforms.checks import (
 )
 
 import lazulite.core as mx
+import lazulite.core.transforms.rules  # noqa: F401 (It fills RULES.)
 from lazulite import _native as native
 from lazulite.core.transforms.registry import RULES
 

@@ -7,6 +7,7 @@ from lazulite import _native as native
 from lazulite._native import array
 from lazulite.autograd import _leaves
 from lazulite.autograd._modes import no_grad
+from lazulite.core.transforms.functions import arrays_of
 from lazulite.nn import Module
 from lazulite.optimizers import Optimizer
 from lazulite.utils import tree_flatten, tree_map, tree_map_with_path
@@ -60,7 +61,7 @@ def gradients(model: Any) -> Any:
 
 def zero_grad(model: Any) -> None:
     """Set the `.grad` of every array in a module or a tree to None."""
-    for a in native.flatten_tree(model, False)[0]:
+    for a in arrays_of(model):
         _leaves.set_gradient(a, None)
 
 

@@ -9,7 +9,7 @@ from lazulite.core.kit.precision import widen
 from lazulite.core.transforms.claims import Claim
 from lazulite.nn._clipping import clip_by_norm
 from lazulite.nn.layers.base import Module
-from lazulite.utils import tree_flatten, tree_map
+from lazulite.utils import leaves, tree_map
 
 __all__ = ["average_gradients", "checkpoint", "clip_grad_norm_sharded", "value_and_grad"]
 
@@ -80,19 +80,19 @@ def average_gradients(
     group = group or mx.distributed.init()
     if group.size() == 1:
         return gradients
-    leaves = [leaf for _, leaf in tree_flatten(gradients)]
+    arrays = leaves(gradients)
     means: dict[int, mx.array] = {}
-    for members in _messages(leaves, all_reduce_size):
-        joined = widen(mx.concatenate([leaves[index].reshape(-1) for index in members]))
+    for members in _messages(arrays, all_reduce_size):
+        joined = widen(mx.concatenate([arrays[index].reshape(-1) for index in members]))
         total = mx.distributed.all_sum(joined, group=group, stream=communication_stream)
         mean = total / group.size()
-        if mx.issubdtype(dtype := leaves[members[0]].dtype, mx.inexact):
+        if mx.issubdtype(dtype := arrays[members[0]].dtype, mx.inexact):
             mean = mean.astype(dtype)
         start = 0
         for index in members:
-            means[index] = mean[start : start + leaves[index].size].reshape(leaves[index].shape)
-            start += leaves[index].size
-    in_order = (means[index] for index in range(len(leaves)))
+            means[index] = mean[start : start + arrays[index].size].reshape(arrays[index].shape)
+            start += arrays[index].size
+    in_order = (means[index] for index in range(len(arrays)))
     return tree_map(lambda _: next(in_order), gradients)
 
 
@@ -108,11 +108,11 @@ def clip_grad_norm_sharded(
     )
 
 
-def _messages(leaves: list[mx.array], limit: int) -> list[list[int]]:
+def _messages(arrays: list[mx.array], limit: int) -> list[list[int]]:
     """The indices of the arrays that make up each message."""
     messages: list[list[int]] = []
     filling: dict[mx.Dtype, tuple[list[int], int]] = {}
-    for index, leaf in enumerate(leaves):
+    for index, leaf in enumerate(arrays):
         members, size = filling.get(leaf.dtype, ([], limit))
         if size >= limit:
             members, size = [], 0

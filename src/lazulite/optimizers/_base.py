@@ -125,32 +125,18 @@ class Optimizer:
                     f"[{type(self).__name__}] The optimizer's state has its own '{name}', so no "
                     "parameter or submodule at the top level may have that name."
                 )
-        return self._visit_branch(apply, gradients, parameters, self._state)
 
-    def _visit_branch(
-        self, apply: Callable[..., Any], gradients: Any, parameters: Any, state: Any
-    ) -> Any:
-        if isinstance(gradients, dict):
-            return {
-                key: self._visit_branch(apply, branch, parameters[key], _branch(state, key, branch))
-                for key, branch in gradients.items()
-            }
-        if isinstance(gradients, (list, tuple)):
-            state.extend({} for _ in range(len(gradients) - len(state)))
-            results = [
-                self._visit_branch(apply, branch, parameters[index], _branch(state, index, branch))
-                for index, branch in enumerate(gradients)
-            ]
-            kind: Any = type(gradients)
-            return kind(*results) if hasattr(kind, "_fields") else kind(results)
-        if gradients.shape != parameters.shape and gradients.ndim:
-            raise ValueError(
-                f"[{type(self).__name__}] A parameter of shape {parameters.shape} was given a "
-                f"gradient of shape {gradients.shape}."
-            )
-        if not state:
-            self.init_single(parameters, state)
-        return apply(gradients, parameters, state)
+        def visit(gradient: mx.array, parameter: mx.array, place: _StatePlace) -> Any:
+            if gradient.shape != parameter.shape and gradient.ndim:
+                raise ValueError(
+                    f"[{type(self).__name__}] A parameter of shape {parameter.shape} was given a "
+                    f"gradient of shape {gradient.shape}."
+                )
+            if not place.state:
+                self.init_single(parameter, place.state)
+            return apply(gradient, parameter, place.state)
+
+        return tree_map(visit, gradients, parameters, _StatePlace(self._state, gradients))
 
 
 def _constant_names(optimizer: Optimizer) -> Iterator[str]:
@@ -166,18 +152,28 @@ def _as_setting(value: Any) -> mx.array:
     return mx.array(value if isinstance(value, mx.array) else float(value))
 
 
-def _branch(state: Any, key: Any, gradients: Any) -> Any:
-    """The state for a branch of the gradients, made or mended in place.
+class _StatePlace:
+    """A branch of the state, beside that of the gradients. Indexing makes or mends a child.
 
     A state that was saved has lost its empty branches, and has lists for dicts of digits.
     """
-    branch = state.get(key) if isinstance(state, dict) else state[key]
-    if isinstance(gradients, (list, tuple)):
-        if not isinstance(branch, list):
-            branch = state[key] = list(branch or ())
-    elif not isinstance(branch, dict):
-        branch = state[key] = {str(index): item for index, item in enumerate(branch or ())}
-    return branch
+
+    __slots__ = ("gradients", "state")
+
+    def __init__(self, state: Any, gradients: Any) -> None:
+        self.state = state
+        self.gradients = gradients
+
+    def __getitem__(self, key: Any) -> "_StatePlace":
+        state, gradients = self.state, self.gradients[key]
+        child = state.get(key) if isinstance(state, dict) else state[key]
+        if isinstance(gradients, (list, tuple)):
+            if not isinstance(child, list):
+                child = state[key] = list(child or ())
+            child.extend({} for _ in range(len(gradients) - len(child)))
+        elif not isinstance(child, dict):
+            child = state[key] = {str(index): item for index, item in enumerate(child or ())}
+        return _StatePlace(child, gradients)
 
 
 def _pruned(tree: Any) -> Any:

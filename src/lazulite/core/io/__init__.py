@@ -1,6 +1,7 @@
-"""Loading and saving arrays. Each format has a module of its own."""
+"""Loading and saving arrays. Each format has a module of its own, imported on first use."""
 
 import contextlib
+import importlib
 import io
 import os
 from collections.abc import Mapping
@@ -8,7 +9,6 @@ from typing import Any, BinaryIO, TypeAlias
 
 from lazulite import _native
 from lazulite._native import array
-from lazulite.core.io import gguf, npy, safetensors
 from lazulite.core.io.tensors import check_named_arrays
 from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.files.atomic import atomic_write
@@ -50,16 +50,15 @@ def load(
         name = os.fspath(label) if isinstance(label, str | os.PathLike) else "The file object"
         format = _choose_format(name, format, file, return_metadata)
         if format == "npy":
+            from lazulite.core.io import npy
+
             return npy.read_stream(name, file)
         source = Snapshot(name, read_up_to(file))
 
-    if format == "npy":
-        return npy.read(source)
-    if format == "npz":
-        from lazulite.core.io import npz  # zipfile is slow to import.
-
-        return npz.read(source)
-    arrays, metadata = (gguf if format == "gguf" else safetensors).read(source)
+    contents = importlib.import_module(f"{__name__}.{format}").read(source)
+    if format in ("npy", "npz"):
+        return contents
+    arrays, metadata = contents
     return (arrays, metadata) if return_metadata else arrays
 
 
@@ -82,6 +81,8 @@ def _choose_format(
 
 
 def _guess_format(file: BinaryIO) -> str | None:
+    from lazulite.core.io import gguf, npy
+
     if not (hasattr(file, "seekable") and file.seekable()):
         return None
     position = file.tell()
@@ -123,6 +124,8 @@ def _check_metadata(caller: str, metadata: object) -> None:
 
 def save(file: File, arr: array) -> None:
     """Save one array in NumPy's npy format. A path gains ".npy" if it lacks it."""
+    from lazulite.core.io import npy
+
     if not isinstance(arr, array):
         raise TypeError(f"[save] Expected an array, got {type(arr).__name__}.")
     with _destination("save", file, ".npy", arr) as output:
@@ -160,6 +163,8 @@ def save_safetensors(
     file: File, arrays: Mapping[str, array], metadata: Mapping[str, str] | None = None
 ) -> None:
     """Save named arrays, and metadata of strings. A path gains ".safetensors" if it lacks it."""
+    from lazulite.core.io import safetensors
+
     check_named_arrays("save_safetensors", arrays)
     _check_metadata("save_safetensors", metadata)
     header = safetensors.make_header(arrays, metadata)
@@ -176,6 +181,8 @@ def save_gguf(
 
     A metadata value is a string, a list of strings, or an array with at most one axis.
     """
+    from lazulite.core.io import gguf
+
     check_named_arrays("save_gguf", arrays)
     _check_metadata("save_gguf", metadata)
     header = gguf.make_header(arrays, metadata or {})

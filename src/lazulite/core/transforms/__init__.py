@@ -1,6 +1,5 @@
 """Function transforms: each records a graph, and walks it with one rule for each primitive."""
 
-from lazulite.core.transforms import rules as rules
 from lazulite.core.transforms.autodiff import grad, jvp, stop_gradient, value_and_grad, vjp
 from lazulite.core.transforms.compiling import compile, disable_compile, enable_compile
 from lazulite.core.transforms.custom import checkpoint, custom_function, depends

@@ -9,8 +9,9 @@ from lazulite._native import Trace, array, rebuild_tree
 from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.core.transforms.building import convert, fresh_handle, zeros_like
 from lazulite.core.transforms.claims import Claim
+from lazulite.core.transforms.functions import arrays_of, wraps
+from lazulite.core.transforms.loans import Loan, lent_in_place
 from lazulite.core.transforms.registry import Tangents
-from lazulite.core.transforms.trees import Loan, arrays_of, lent_in_place, wraps
 from lazulite.core.transforms.walks import backward, differentiable_steps, forward
 
 P = ParamSpec("P")

@@ -24,16 +24,10 @@ from lazulite.core.kit.sizes import ShapelessTrace, fix_sizes
 from lazulite.core.transforms.assumptions import Assumptions
 from lazulite.core.transforms.building import fresh_handle
 from lazulite.core.transforms.claims import Claim
-from lazulite.core.transforms.trees import (
-    arrays_of,
-    containers,
-    contents,
-    leaves,
-    set_contents,
-    skeleton,
-    wraps,
-)
+from lazulite.core.transforms.functions import arrays_of, skeleton, wraps
+from lazulite.core.transforms.loans import Snapshot
 from lazulite.core.transforms.walks import current_stream
+from lazulite.utils import leaves
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,6 +38,9 @@ _CONSTANTS = (
     *(type(None), numbers.Number, str, bytes, enum.Enum),
     *(native.Dtype, native.Device, native.Stream),
 )
+
+# Pickles that version 0.1 wrote look for `Compiled` under this name.
+sys.modules["lazulite.core._transforms.compiling"] = sys.modules[__name__]
 
 _enabled = not {"LAZULITE_DISABLE_COMPILE", "MLX_DISABLE_COMPILE"} & os.environ.keys()
 
@@ -98,23 +95,6 @@ class _State:
 
     def tree(self) -> list[object]:
         return [self.given, *[part.tree() for part in self._parts]]
-
-
-class _Snapshot:
-    """What a tree's lists, dicts and array handles hold at one moment."""
-
-    def __init__(self, tree: object) -> None:
-        self._contents = [(container, contents(container)) for container in containers(tree)]
-        self._values = [(handle, fresh_handle(handle)) for handle in arrays_of(tree)]
-
-    def restore_containers(self) -> None:
-        for container, entries in self._contents:
-            set_contents(container, entries)
-
-    def restore(self) -> None:
-        self.restore_containers()
-        for handle, value in self._values:
-            native.rebind(handle, value)
 
 
 class Compiled:
@@ -192,7 +172,7 @@ class Compiled:
         arrays, tree_key = flatten_tree((arguments, inputs), not self._shapeless)
         arrays = [fresh_handle(a) for a in arrays]
         count = len(arrays_of(arguments))
-        before = _Snapshot((inputs, outputs))
+        before = Snapshot((inputs, outputs))
         sizes = ShapelessTrace()
         try:
             with Claim(), Trace() as trace, sizes if self._shapeless else nullcontext():
@@ -214,7 +194,7 @@ class Compiled:
             recording = _Recording(
                 plan, skeleton(result), returned, _structure(outputs), fixes_sizes, assumptions
             )
-            after = _Snapshot(outputs)
+            after = Snapshot(outputs)
         finally:
             before.restore()
         after.restore_containers()

@@ -1,6 +1,6 @@
 """Functions that steer the transforms: rules of one's own, checkpoints and dependencies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from lazulite import _native as native
@@ -14,16 +14,9 @@ from lazulite.core.transforms.building import (
     or_zeros,
     unbroadcast,
 )
-from lazulite.core.transforms.registry import Tangents
-from lazulite.core.transforms.rules.custom import RECOMPUTED, TRANSPARENT, Overrides
-from lazulite.core.transforms.trees import (
-    arrays_of,
-    entries_at_arrays,
-    leaves,
-    map_arrays,
-    skeleton,
-    wraps,
-)
+from lazulite.core.transforms.functions import arrays_of, entries_at_arrays, skeleton, wraps
+from lazulite.core.transforms.registry import RECOMPUTED, TRANSPARENT, Overrides, Tangents
+from lazulite.utils import leaves, tree_map
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,7 +111,7 @@ class _Call:
     def jvp(self, inputs: list[array], tangents: Tangents) -> Tangents:
         primals, _ = self._primals(inputs, "jvp")
         seeds = (None if tangent is None else fresh_handle(tangent) for tangent in tangents)
-        answer = self._rules["jvp"](primals, map_arrays(lambda _: next(seeds), primals))
+        answer = self._rules["jvp"](primals, _at_arrays(primals, seeds))
         return [
             None if tangent is None else convert(_expanded("jvp", tangent, shape), dtype)
             for tangent, (shape, dtype) in zip(
@@ -129,7 +122,7 @@ class _Call:
     def vmap(self, inputs: list[array], batched: list[bool]) -> list[array]:
         primals, _ = self._primals(inputs, "vmap")
         in_axes = (0 if has_batch else None for has_batch in batched)
-        answer = self._rules["vmap"](primals, map_arrays(lambda _: next(in_axes), primals))
+        answer = self._rules["vmap"](primals, _at_arrays(primals, in_axes))
         if not isinstance(answer, tuple) or len(answer) != 2:
             raise ValueError("[custom_function] A vmap rule must return (outputs, axes).")
         outputs = self._for_outputs("vmap", answer[0])
@@ -158,11 +151,16 @@ class _Call:
         return found
 
 
+def _at_arrays(tree: Any, values: Iterator[Any]) -> Any:
+    """A tree like `tree`, with `values` in place of its arrays, and None for each other leaf."""
+    return tree_map(lambda leaf: next(values) if isinstance(leaf, array) else None, tree)
+
+
 def _entries(mode: str, tree: Any, answer: Any) -> list[Any]:
     """A rule's answer for each array of `tree`: by place if it has that structure, or in order."""
     found = entries_at_arrays(tree, answer, spread=False)
     if found is None:
-        found = list(leaves(answer))
+        found = leaves(answer)
     for entry in found:
         if entry is not None and not isinstance(entry, array):
             raise ValueError(

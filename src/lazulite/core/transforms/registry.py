@@ -5,6 +5,7 @@ cotangent, so that nothing is built for it. Cotangents of complex values are con
 the adjoint of the jvp.
 """
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -47,8 +48,30 @@ class Rules(NamedTuple):
     vmap: VmapRule
 
 
+CustomVjp: TypeAlias = Callable[[list[array], Tangents, list[array], list[bool]], Tangents]
+CustomJvp: TypeAlias = Callable[[list[array], Tangents], Tangents]
+
+
+class Overrides(NamedTuple):
+    """The rules of a custom node, which see its arguments and not the body."""
+
+    vjp: CustomVjp | None = None  # (arguments, cotangents, outputs, needed)
+    jvp: CustomJvp | None = None  # (arguments, tangents)
+    vmap: Callable[[list[array], list[bool]], list[array]] | None = None  # (arguments, batched)
+    recompute: bool = False
+
+
+TRANSPARENT = Overrides()
+RECOMPUTED = Overrides(recompute=True)
+
+
 class _Table(dict[str, Rules]):
     def __missing__(self, op: str) -> Rules:
+        # The built-in rules register themselves on first use. Generating text needs none.
+        importlib.import_module("lazulite.core.transforms.rules")
+        if op in self:
+            return self[op]
+
         # The error waits until a rule is called, since many nodes never meet a derivative.
         def refuse(*args: object) -> NoReturn:
             raise ValueError(

@@ -8,8 +8,9 @@ from lazulite import _native as native
 from lazulite._native import OutOfRangeError, array, rebuild_tree
 from lazulite.core.kit.op import ArgumentError
 from lazulite.core.transforms.building import fresh_handle, move_axis
-from lazulite.core.transforms.trees import arrays_of, entries_at_arrays, leaves, wraps
+from lazulite.core.transforms.functions import arrays_of, entries_at_arrays, skeleton, wraps
 from lazulite.core.transforms.walks import map_over_batch
+from lazulite.utils import BRANCHES, children, leaves
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,26 +53,27 @@ def _axes_of(parameter: str, tree: Any, axes: Any) -> list[int | None]:
     for axis in leaves(axes):
         if axis is not None and not hasattr(axis, "__index__"):
             raise ValueError(f"[vmap] {parameter} may hold ints and None, but holds {axis!r}.")
-    matched, found = tree, entries_at_arrays(tree, axes, spread=True)
+    template = skeleton(tree)
+    found = entries_at_arrays(template, axes, spread=True)
     if found is None and isinstance(tree, array):  # Its axis may be in a tuple of one.
-        matched = (tree,)
-        found = entries_at_arrays(matched, axes, spread=True)
+        template = (template,)
+        found = entries_at_arrays(template, axes, spread=True)
     if found is None:
         role = "arguments" if parameter == "in_axes" else "results"
         raise ValueError(f"[vmap] {parameter} {axes!r} does not match the structure of the {role}.")
-    _require_arrays(parameter, matched, axes)
+    _require_arrays(parameter, template, axes)
     return [None if axis is None else operator.index(axis) for axis in found]
 
 
 def _require_arrays(parameter: str, tree: Any, axes: Any) -> None:
-    if isinstance(axes, list | tuple | dict):
+    if isinstance(axes, BRANCHES):
         if isinstance(axes, list) != isinstance(tree, list):
             raise ValueError(
                 f"[vmap] {parameter} has a {type(axes).__name__} where the arrays are in a "
                 f"{type(tree).__name__}. Give it the same structure."
             )
-        for key in axes if isinstance(axes, dict) else range(len(axes)):
-            _require_arrays(parameter, tree[key], axes[key])
+        for key, child in children(axes):
+            _require_arrays(parameter, tree[key], child)
     elif axes is not None:
         for leaf in leaves(tree):
             if not isinstance(leaf, array):

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 import lazulite.core as mx
 from lazulite.core.transforms.assumptions import assume
 from lazulite.core.transforms.claims import Claim
-from lazulite.utils import tree_flatten, tree_map_with_path
+from lazulite.utils import children, tree_flatten, tree_map_with_path
 
 _Filter: TypeAlias = Callable[["Module", str, Any], bool]
 _Keys: TypeAlias = str | Iterable[str] | None
@@ -116,8 +116,8 @@ class Module(dict[str, Any]):
         return ""
 
     def __repr__(self) -> str:
-        children = "".join(f"({path}): {child!r}\n" for path, child in self._named_children())
-        body = "\n" + textwrap.indent(children, "  ") if children else ""
+        lines = "".join(f"({path}): {child!r}\n" for path, child in self._named_children())
+        body = "\n" + textwrap.indent(lines, "  ") if lines else ""
         return f"{type(self).__name__}({self._extra_repr()}{body})"
 
     # Reading parameters and submodules
@@ -351,7 +351,7 @@ def _select(
         return value.filter_and_map(keep, map_fn, is_leaf)
 
     selected = {}
-    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+    for key, child in children(value):
         child_path = f"{path}.{key}"
         kept = keep(module, child_path, child)
         selected[key] = _select(module, child_path, child, keep, map_fn, is_leaf) if kept else {}
@@ -366,7 +366,7 @@ def _assign(target: Any, source: Any, leaf: type, strict: bool, path: tuple[Any,
             raise _misfit(leaf, path, f"is of type {found}, and cannot take the given {given}")
         return
 
-    for key, new in source.items() if isinstance(source, dict) else enumerate(source):
+    for key, new in children(source):
         if isinstance(target, list):
             present = isinstance(key, int) and 0 <= key < len(target)
         else:

@@ -4,8 +4,8 @@ A custom node has the inputs [*results, *arguments]. It passes on `results`, whi
 function computed from `arguments`. Where it has no rule, a transform goes through that body.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from lazulite import _native as native
 from lazulite._native import Node, array, value_id
@@ -16,24 +16,16 @@ from lazulite.core.transforms.building import (
     or_zeros,
     unbroadcast,
 )
-from lazulite.core.transforms.registry import Detour, Tangents, register
+from lazulite.core.transforms.registry import (
+    TRANSPARENT,
+    CustomJvp,
+    CustomVjp,
+    Detour,
+    Overrides,
+    Tangents,
+    register,
+)
 from lazulite.core.transforms.walks import map_over_batch
-
-_Vjp = Callable[[list[array], Tangents, list[array], list[bool]], Tangents]
-_Jvp = Callable[[list[array], Tangents], Tangents]
-
-
-class Overrides(NamedTuple):
-    """The rules of a custom node, which see its arguments and not the body."""
-
-    vjp: _Vjp | None = None  # (arguments, cotangents, outputs, needed)
-    jvp: _Jvp | None = None  # (arguments, tangents)
-    vmap: Callable[[list[array], list[bool]], list[array]] | None = None  # (arguments, batched)
-    recompute: bool = False
-
-
-TRANSPARENT = Overrides()
-RECOMPUTED = Overrides(recompute=True)
 
 
 def _parts(node: Node) -> tuple[Overrides, int]:
@@ -73,7 +65,7 @@ def _custom_jvp(node: Node, tangents: list[Any]) -> Tangents:
     return rules.jvp(node.inputs[count:], tangents[count:])
 
 
-def _batched_vjp(rule: _Vjp, batched: list[bool]) -> _Vjp:
+def _batched_vjp(rule: CustomVjp, batched: list[bool]) -> CustomVjp:
     def vjp(
         arguments: list[array], cotangents: Tangents, outputs: list[array], needed: list[bool]
     ) -> Tangents:
@@ -91,7 +83,7 @@ def _batched_vjp(rule: _Vjp, batched: list[bool]) -> _Vjp:
     return vjp
 
 
-def _batched_jvp(rule: _Jvp, batched: list[bool], blanks: list[array]) -> _Jvp:
+def _batched_jvp(rule: CustomJvp, batched: list[bool], blanks: list[array]) -> CustomJvp:
     def jvp(arguments: list[array], tangents: Tangents) -> Tangents:
         given = [i for i, tangent in enumerate(tangents) if tangent is not None]
 
