@@ -4,21 +4,11 @@ python benchmarks/activations.py MODEL TEXT_FILE
 """
 
 import argparse
-import math
 from pathlib import Path
 
 import lazulite
 import lazulite.core as mx
-
-WINDOW = 512
-
-
-def perplexity(model, tokens: list[int]) -> float:
-    losses = []
-    for first in range(0, len(tokens) - 1, WINDOW):
-        window = mx.array(tokens[first : first + WINDOW])
-        losses += mx.fast.cross_entropy(model(window[None, :-1])[0], window[1:]).tolist()
-    return math.exp(sum(losses) / len(losses))
+from lazulite.train.language.scoring import perplexity
 
 
 def main() -> None:
@@ -34,7 +24,7 @@ def main() -> None:
     figures = {}
     for bits in (16, 8):
         mx.set_quantized_activation_bits(bits)
-        figures[bits] = perplexity(model, tokens)
+        figures[bits] = perplexity(model, tokens).perplexity
         print(f"{bits} bits: {figures[bits]:.3f} ({figures[bits] / figures[16] - 1:+.2%})")
 
 

@@ -19,7 +19,7 @@ import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert
 from lazulite.files.text import read_text
-from lazulite.train.perplexity import perplexity
+from lazulite.train.language.scoring import perplexity
 
 ROWS = ("unquantized", "Q4_0", "q8", "q4", "calibrated")
 

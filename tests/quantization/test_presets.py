@@ -14,7 +14,7 @@ from lazulite import _native
 from lazulite.convert import convert
 from lazulite.convert.calibration import calibrate, plan_feedback, round_with_feedback
 from lazulite.convert.quantization import Scheme, choose_schemes, quantize_matrix
-from lazulite.train.perplexity import perplexity
+from lazulite.train.language.scoring import perplexity
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}

@@ -18,7 +18,7 @@ import lazulite
 import lazulite.core as mx
 from lazulite.train import evaluate_llama, settings, train_llama
 from lazulite.train.language.data import TARGET, TOKEN
-from lazulite.train.language.task import LlamaTask
+from lazulite.train.language.task import LanguageTask
 
 SMALL = ["--hidden-size", 32, "--layers", 1, "--context", 32, "--batch-size", 4]
 
@@ -28,13 +28,13 @@ def test_fifty_steps_follow_pytorch(base, answers, reference, tmp_path, monkeypa
     # On a busy machine its threads wait for each other far longer than this model computes.
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)
-    batches, batch = [], LlamaTask.batch
+    batches, batch = [], LanguageTask.batch
 
     def recorded(task, indices, epoch):
         batches.append([task.training.example(index, epoch) for index in indices])
         return batch(task, indices, epoch)
 
-    monkeypatch.setattr(LlamaTask, "batch", recorded)
+    monkeypatch.setattr(LanguageTask, "batch", recorded)
     options = {"learning_rate": 3e-3, "warmup_steps": 4, "weight_decay": 0.1, "log_every": 1}
     train_llama(answers, tmp_path, model=base, steps=50, mask_prompt=False, **options)
 

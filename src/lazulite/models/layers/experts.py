@@ -63,6 +63,12 @@ class ExpertLinear(nn.Module):
             raise ValueError(f"[ExpertLinear] Experts are quantized in affine mode, not {mode}.")
         group_size, bits, _ = Layout.read("ExpertLinear", group_size, bits, mode)
         weight, scales, biases = mx.quantize(self.weight, group_size, bits)
+        return self.with_packed_weight(weight, scales, biases, group_size, bits)
+
+    def with_packed_weight(
+        self, weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int
+    ) -> "QuantizedExpertLinear":
+        """The layer with matrices that are quantized already in place of its own."""
         return QuantizedExpertLinear(self, weight, scales, biases, group_size, bits)
 
 

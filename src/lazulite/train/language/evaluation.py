@@ -10,14 +10,13 @@ from typing import Any
 
 from lazulite.formats.sources import Source
 from lazulite.loading import load
-from lazulite.models import Llama
+from lazulite.models import LanguageModel
 from lazulite.text import Tokenizer
 from lazulite.train.display import SECONDS_BETWEEN_LINES
 from lazulite.train.language.data import Tokenization
 from lazulite.train.language.documents import Documents
 from lazulite.train.language.encoding import encode_blocks
-from lazulite.train.language.loss import score
-from lazulite.train.perplexity import DEFAULT_CONTEXT, perplexity
+from lazulite.train.language.scoring import DEFAULT_CONTEXT, perplexity, score_examples
 from lazulite.train.settings import require_whole
 
 VALIDATION_NAMES = ("valid", "validation", "val", "dev")
@@ -59,10 +58,10 @@ def evaluate_llama(
         tokenization = Tokenization(words, "", size, context, mask_prompt, Path(cache), limit)
         if not (examples := tokenization.examples(documents)):
             raise ValueError(f"{documents.path} has nothing to score.")
-        return score(network, examples, None)
+        return score_examples(network, examples)
 
 
-def choose_context(model: Llama, context: int | None, documents: Documents) -> int:
+def choose_context(model: LanguageModel, context: int | None, documents: Documents) -> int:
     """`context` if the model allows it, or else the length of the pieces of a plain text."""
     if context is None:
         return min(model.context_length, _ROW_CONTEXT if documents.has_rows else DEFAULT_CONTEXT)
@@ -74,7 +73,11 @@ def choose_context(model: Llama, context: int | None, documents: Documents) -> i
 
 
 def _score_text(
-    model: Llama, tokenizer: Tokenizer, documents: Documents, context: int, max_tokens: int | None
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    documents: Documents,
+    context: int,
+    max_tokens: int | None,
 ) -> dict[str, Any]:
     encoded = (tokens for _, tokens in encode_blocks(tokenizer, documents.blocks()))
     tokens = array("I", islice(chain.from_iterable(encoded), max_tokens))

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.models import Llama
-from lazulite.train.language.data import TARGET, TOKEN, Examples, Words
+from lazulite.models import LanguageModel
+from lazulite.train.language.data import TARGET, TOKEN, Words
 from lazulite.train.task import Batch
-
-_SCORED_TOGETHER = 1024  # Tokens. Their logits take 4 bytes for each word of the vocabulary.
 
 
 def collate(examples: Sequence[Words], context: int) -> Batch:
@@ -32,7 +30,7 @@ def collate(examples: Sequence[Words], context: int) -> Batch:
 
 
 def next_token_loss(
-    model: Llama,
+    model: LanguageModel,
     inputs: mx.array,
     targets: mx.array,
     counted: mx.array,
@@ -40,47 +38,41 @@ def next_token_loss(
     *,
     recompute: bool = False,
 ) -> tuple[mx.array, mx.array]:
-    """The sum of the counted targets' losses, and their number.
+    """The sum of the counted targets' losses, and their number."""
+    states = final_states(model, inputs, places, recompute=recompute)
+    return summed_loss(model, states, targets, counted), counted.sum()
 
-    The output layer, often the largest, runs only at `places` of the flattened batch.
+
+def final_states(
+    model: LanguageModel,
+    inputs: mx.array,
+    places: mx.array | None = None,
+    *,
+    recompute: bool = False,
+) -> mx.array:
+    """The last block's output (positions, dims), at all or some `places` of the flattened batch.
+
+    The head, often the largest layer, then runs only there. With `recompute`, the backward pass
+    computes each block again.
     """
-    decoder, blocks = model.model, model.model.layers
-    try:
-        if recompute:
-            decoder["layers"] = [nn.utils.checkpoint(block) for block in blocks]
-        x = decoder(inputs).flatten(0, 1)  # (batch * length, hidden_size)
-    finally:
-        decoder["layers"] = blocks
-    output = decoder.embed_tokens.as_linear if model.config.tie_word_embeddings else model.lm_head
-    losses = mx.fast.cross_entropy(output(x if places is None else x[places]), targets)
-    return mx.where(counted, losses, 0).sum(), counted.sum()
+    x = model.embed(inputs)
+    for block in model.blocks:
+        run = partial(_from_the_start, block)
+        x = (nn.utils.checkpoint(block, run) if recompute else run)(x)
+    return x.flatten(0, 1) if places is None else x.flatten(0, 1)[places]
 
 
-def score(
-    model: Llama, examples: Examples, limit: int | None, group: mx.distributed.Group | None = None
-) -> dict[str, Any]:
-    """The loss on all the examples, or on `limit` evenly spaced ones. `group` shares the work."""
-    count = min(len(examples), limit or len(examples))
-    chosen = np.arange(count) * len(examples) // count
-    if group is not None:
-        chosen = chosen[group.rank() :: group.size()]
-    # Like lengths go together, so that there is little padding.
-    waiting = sorted(chosen.tolist(), key=lambda index: len(examples.example(index, None)))
-    total, tokens = 0.0, 0.0
-    while waiting:
-        size = max(1, _SCORED_TOGETHER // (len(examples.example(waiting[-1], None)) - 1))
-        batch = collate([examples.example(i, None) for i in waiting[-size:]], examples.context)
-        losses, counted = next_token_loss(model, *batch)
-        total, tokens = total + float(losses), tokens + float(counted)
-        del waiting[-size:]
-    if group is not None:
-        totals = mx.array([total, tokens], mx.float64)
-        total, tokens = mx.distributed.all_sum(totals, group=group).tolist()
-    loss = total / tokens
-    metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(tokens)}
-    if examples.characters_per_target:
-        metrics["bits_per_character"] = loss / math.log(2) / examples.characters_per_target
-    return metrics
+def summed_loss(
+    model: LanguageModel, states: mx.array, targets: mx.array, counted: mx.array
+) -> mx.array:
+    """The cross-entropy of the head's predictions from `states`, over the counted targets."""
+    logits = model.head(states[None]).squeeze(0)
+    return mx.where(counted, mx.fast.cross_entropy(logits, targets), 0).sum()
+
+
+def _from_the_start(block: nn.Module, x: mx.array) -> mx.array:
+    y: mx.array = block(x, block.make_cache())
+    return y
 
 
 def _rounded_up(length: int) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 import lazulite.core as mx
-from lazulite.models import Llama
+from lazulite.models import LanguageModel
 from lazulite.train.language.data import Examples
-from lazulite.train.language.loss import collate, next_token_loss, score
+from lazulite.train.language.loss import collate, next_token_loss
+from lazulite.train.language.scoring import score_examples
 from lazulite.train.task import Batch, Task
 
 # With as many steps between them, validations take at most a quarter of a run's time.
@@ -18,10 +19,10 @@ VALIDATION_BATCHES = 25
 
 
 @dataclass
-class LlamaTask(Task):
+class LanguageTask(Task):
     """A model and its examples. With `recompute`, the blocks' activations are not kept."""
 
-    model: Llama
+    model: LanguageModel
     training: Examples
     validation: Examples | None
     validation_limit: int | None
@@ -44,7 +45,8 @@ class LlamaTask(Task):
     def validate(self) -> dict[str, Any] | None:
         if not self.validation:
             return None
-        return score(self.model, self.validation, self.validation_limit, mx.distributed.init())
+        group = mx.distributed.init()
+        return score_examples(self.model, self.validation, self.validation_limit, group)
 
     def weights(self) -> dict[str, Any]:
         return self.model.trainable_parameters()

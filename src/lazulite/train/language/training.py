@@ -23,7 +23,7 @@ from lazulite.train.language.data import Examples, Tokenization
 from lazulite.train.language.documents import Documents, find_file
 from lazulite.train.language.evaluation import VALIDATION_NAMES, choose_context
 from lazulite.train.language.scratch import Architecture, new_model, train_tokenizer
-from lazulite.train.language.task import VALIDATION_BATCHES, LlamaTask
+from lazulite.train.language.task import VALIDATION_BATCHES, LanguageTask
 from lazulite.train.run import Run
 from lazulite.train.settings import RunOptions, RunSettings, require_whole
 from lazulite.train.task import digest
@@ -178,7 +178,7 @@ def train_llama(
             f"Training {trained:,} parameters on {len(training):,} examples of up to "
             f"{training.longest:,} tokens, and validating on {len(held_out or ()):,}."
         )
-        task = LlamaTask(
+        task = LanguageTask(
             network, training, held_out, scored, checkpoint_activations, identity, write
         )
         return run.fit(task) | {"trainable_parameters": trained}
