@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lazulite.formats import Quantized, Tensor, gguf
 from lazulite.formats.folder import read_folder
-from lazulite.formats.gguf_keys import SIZE_KEYS
+from lazulite.formats.gguf.keys import SIZE_KEYS
 from lazulite.formats.sources import Source, locate_model
 
 
@@ -72,10 +72,10 @@ def inspect(model: Source) -> Summary:
         has_template = tokenizer is not None and "chat_template" in tokenizer.config
 
     # Frequencies follow from the settings, and a tied matrix counts once.
-    derived = [".inv_freq", gguf.ROPE_FACTORS]
-    if config.get("tie_word_embeddings") and any("embed_tokens" in t.name for t in tensors):
-        derived.append("lm_head.weight")
-    parameters = sum(math.prod(t.shape) for t in tensors if not t.name.endswith(tuple(derived)))
+    learned = [t for t in tensors if not t.name.endswith((".inv_freq", gguf.ROPE_FACTORS))]
+    parameters = sum(math.prod(tensor.shape) for tensor in learned)
+    if config.get("tie_word_embeddings"):
+        parameters -= _second_copy(tensors, config.get("vocab_size"))
     size = sum(tensor.bytes for tensor in tensors)
     return Summary(
         path,
@@ -88,6 +88,13 @@ def inspect(model: Source) -> Summary:
         has_chat_template=has_template,
         tensors=tensors,
     )
+
+
+def _second_copy(tensors: list[TensorSummary], vocab_size: object) -> int:
+    """The size of a tied table if it is stored twice, outside the numbered blocks, or else 0."""
+    outside = [t.shape for t in tensors if not any(map(str.isdecimal, t.name.split(".")))]
+    tables = [shape for shape in outside if len(shape) == 2 and shape[0] == vocab_size]
+    return next((math.prod(shape) for shape in tables if tables.count(shape) > 1), 0)
 
 
 def _type_name(tensor: Tensor) -> str:
