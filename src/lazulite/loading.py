@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import lazulite.core as mx
 from lazulite.formats.sources import Source
-from lazulite.models import Llama, build_model
-from lazulite.models.loading import checked, float_dtype, read_model
+from lazulite.models import LanguageModel
+from lazulite.models.loading import float_dtype, load_weights, read_model
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
@@ -18,8 +18,9 @@ def load(
     dtype: mx.Dtype | str | None = None,
     quantize: str | None = None,
     adapter_path: Source | None = None,
+    model_code: Source | None = None,
     progress: Callable[[int, int], None] | None = None,
-) -> tuple[Llama, Tokenizer]:
+) -> tuple[LanguageModel, Tokenizer]:
     """Load a model and its tokenizer from a Hugging Face name, a folder or a file.
 
     Args:
@@ -29,6 +30,8 @@ def load(
             straight from their files.
         quantize: "q4" or "q8", to quantize each matrix as it is read, as `convert` would.
         adapter_path: A LoRA adapter to apply.
+        model_code: A Python file to run, which defines the model's architecture. No other code is
+            run, and none from the model's folder.
         progress: Called while quantizing, with the number of values done and their total.
     """
     dtype, adapter = float_dtype(dtype), None
@@ -36,14 +39,13 @@ def load(
         from lazulite.formats.adapters import read_adapter
 
         adapter = read_adapter(adapter_path)
-    checkpoint = read_model(model, tokenizer)
+    network, checkpoint = read_model(model, tokenizer, model_code)
     if quantize is not None:
         from lazulite.convert.recipe import Recipe
 
-        checkpoint = checked(checkpoint)
-        quantized = Recipe(dtype=dtype, preset=quantize).apply(checkpoint, progress)
+        quantized = Recipe(dtype=dtype, preset=quantize).apply(network, checkpoint, progress)
         checkpoint = replace(checkpoint, tensors=dict(quantized))
-    network = build_model(checkpoint, dtype)
+    load_weights(network, checkpoint, dtype)
     if adapter is not None:
         from lazulite.models.lora import apply_adapter
 

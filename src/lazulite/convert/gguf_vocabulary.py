@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lazulite.formats import Settings, TokenizerData, byte_pairs
-from lazulite.formats import gguf_special_tokens as special
-from lazulite.formats.gguf_tokenizer import TEMPLATE_KEY, TOKEN_KEYS, read_gguf_tokenizer
+from lazulite.formats.gguf import special_tokens as special
+from lazulite.formats.gguf.tokenizer import TEMPLATE_KEY, TOKEN_KEYS, read_gguf_tokenizer
 from lazulite.formats.pieces import Kind
 from lazulite.formats.tokenizer_config import USUAL_TOKENS
 from lazulite.text import Tokenizer

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import lazulite.core as mx
 from lazulite.formats import Settings
-from lazulite.models import Llama, LlamaConfig
+from lazulite.models import default_settings, new_model
 
 _Rows: TypeAlias = list[list[float]]
 
@@ -96,7 +96,7 @@ def _check_random_bits() -> None:
 def _check_cached_decoding() -> None:
     sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    model = Llama(LlamaConfig.from_settings(Settings("doctor", sizes | heads)))
+    model = new_model(Settings("doctor", default_settings(**sizes, **heads)))
     tokens = mx.array([[3, 14, 15, 9, 26, 5]])
     cache = model.make_cache()
     steps = [model(tokens[:, index : index + 1], cache) for index in range(tokens.size)]

@@ -32,10 +32,13 @@ class TokenizerData:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's settings, tensors and tokenizer, under the names that Hugging Face gives them.
+    """A model's settings, tensors and tokenizer.
 
     The tensors are lazy or mapped: reading a checkpoint reads no weights. A quantized matrix is one
     entry, under the name of its weight.
+
+    `layout` says whose names `config` and `tensors` have: those of transformers, of GGUF, of Meta's
+    consolidated files, or, once they are fitted to a model, that model's own.
     """
 
     path: Path
@@ -44,6 +47,7 @@ class Checkpoint:
     tensors: dict[str, Tensor] = field(repr=False)
     tokenizer: TokenizerData | None
     sources: tuple[Source, ...] = field(default=(), repr=False)
+    layout: Literal["transformers", "gguf", "consolidated", "model"] = "transformers"
 
     def release(self) -> None:
         """Give back the memory of the mapped pages read so far. They are read again if needed."""

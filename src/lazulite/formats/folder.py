@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import lazulite.core as mx
@@ -67,11 +68,12 @@ def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
     else:
         raise _not_a_model(folder)
     config, tensors = join_quantized(arrays, config)
-    if meta.has_meta_names(tensors):
-        has_params = (folder / meta.PARAMS).exists() or not has_config
-        params = read_settings(folder / meta.PARAMS) if has_params else config
-        config, tensors = meta.from_meta(tensors, params)
-    return Checkpoint(path, config, generation_config, tensors, tokenizer, sources)
+    checkpoint = Checkpoint(path, config, generation_config, tensors, tokenizer, sources)
+    if not meta.has_meta_names(tensors):
+        return checkpoint
+    if (folder / meta.PARAMS).exists() or not (has_config or documents):
+        config = read_settings(folder / meta.PARAMS)
+    return replace(checkpoint, config=config, layout="consolidated")
 
 
 def preferred_weights(names: Collection[str]) -> list[str]:

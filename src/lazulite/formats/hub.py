@@ -35,7 +35,7 @@ def is_hub_name(name: str) -> bool:
 def fetch(name: str, *, with_weights: bool, check: Check | None = None) -> Path:
     """The cached folder or GGUF file of a model, or of its tokenizer, downloaded if not whole.
 
-    Before any weights are downloaded, `check` is given the model's config.
+    Before any weights are downloaded, `check` is given the model's config, or GGUF's architecture.
     """
     name, _, tag = name.partition(":")
     snapshot = hub_cache.cached_snapshot(name)
@@ -144,10 +144,8 @@ class _Download:
     def gguf_model(self, file: str, check: Check | None) -> Path:
         """The first of the files of a GGUF model."""
         parts = self._listed(gguf.split_names(file))
-        if check and (architecture := self._architecture(file)) not in (None, *gguf.ARCHITECTURES):
-            raise Settings(f"{file} of {self._name}", {"general.architecture": architecture}).error(
-                "general.architecture", f"only {', '.join(gguf.ARCHITECTURES)} are supported"
-            )
+        if check and (architecture := self._architecture(file)) is not None:
+            check(Settings(f"{file} of {self._name}", {"general.architecture": architecture}))
         _log.info("Downloading %s from %s", file, self._name)
         return self._fetch(parts) / file
 

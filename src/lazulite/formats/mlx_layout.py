@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import lazulite.core as mx
-from lazulite.core.ops.quantization import BITS, GROUP_SIZES
+from lazulite.core.ops.packing import BITS, GROUP_SIZES
 from lazulite.formats.checkpoint import Quantized, Tensor
 from lazulite.formats.settings import Settings
 
@@ -58,8 +58,9 @@ def _matrix(
         case [mx.array() as weight, mx.array() as scales, mx.array() as biases] if (
             weight.dtype == mx.uint32
             and scales.dtype in (mx.float32, mx.float16, mx.bfloat16)
-            and (biases.dtype, biases.shape, scales.ndim) == (scales.dtype, scales.shape, 2)
-            and weight.shape == (scales.shape[0], scales.shape[1] * group_size * bits // 32)
+            and (biases.dtype, biases.shape) == (scales.dtype, scales.shape)
+            and scales.ndim >= 2
+            and weight.shape == (*scales.shape[:-1], scales.shape[-1] * group_size * bits // 32)
         ):
             return Quantized(weight, scales, biases, group_size, bits)
     raise ValueError(

@@ -17,13 +17,17 @@ _SMALLEST = 1e-30
 class Settings:
     """Named values from a file, with getters that check them and blame that file.
 
-    A null counts as absent. A getter with no `default` requires its value.
+    A null counts as absent. A getter with no `default` requires its value. The file spells each
+    name with `prefix` before it. `asked` gathers the names that were looked up.
     """
 
     origin: str
     values: Mapping[str, Any] = field(default_factory=dict)
+    prefix: str = ""
+    asked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __contains__(self, name: str) -> bool:
+        self.asked.add(name)
         return self.values.get(name) is not None
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -96,11 +100,11 @@ class Settings:
         value = json.dumps(self.get(name), ensure_ascii=False)
         if len(value) > 60:
             value = value[:57] + "..."
-        return ValueError(f"{self.origin} sets {name} to {value}, but {reason}.")
+        return ValueError(f"{self.origin} sets {self.prefix}{name} to {value}, but {reason}.")
 
     def _require(self, name: str, default: object) -> Any:
         if name not in self and default is None:
-            raise ValueError(f"{self.origin} lacks the setting {name}.")
+            raise ValueError(f"{self.origin} lacks the setting {self.prefix}{name}.")
         return self.get(name, default)
 
 

@@ -9,33 +9,26 @@ from lazulite.files.staging import finish_replacement
 from lazulite.formats import folder, gguf, hub
 from lazulite.formats.checkpoint import Checkpoint, TokenizerData
 from lazulite.formats.folder_tokenizer import VOCABULARIES, read_folder_tokenizer
-from lazulite.formats.gguf_tokenizer import read_gguf_tokenizer
+from lazulite.formats.gguf.tokenizer import read_gguf_tokenizer
 
 Source: TypeAlias = str | os.PathLike[str]
 
 _SUFFIXES = (".gguf", *folder.SUFFIXES)
 
 
-def read_checkpoint(
-    source: Source, tokenizer: Source | None = None, *, check_config: hub.Check | None = None
-) -> Checkpoint:
-    """The model in a folder or a file, or under a name on the Hugging Face Hub.
+def read_checkpoint(source: Source, tokenizer: Source | None = None) -> Checkpoint:
+    """The model in a folder or a file, or under a name on the Hugging Face Hub, as it is stored.
 
-    `tokenizer` is where to take the tokenizer from, if not from the model. `check_config` is
-    given a model's settings before its weights are downloaded, and may raise.
+    `tokenizer` is where to take the tokenizer from, if not from the model.
     """
-    path = locate_model(source, check_config)
-    if gguf.is_gguf(path):
-        checkpoint = gguf.read_gguf(path, with_tokenizer=tokenizer is None)
-    else:
-        checkpoint = folder.read_folder(path)
-    if tokenizer is None:
-        return checkpoint
-    return replace(checkpoint, tokenizer=read_tokenizer(tokenizer))
+    return with_tokenizer(read_weights(locate_model(source)), tokenizer)
 
 
 def locate_model(source: Source, check_config: hub.Check | None = None) -> Path:
-    """The model's folder or file, downloaded if need be."""
+    """The model's folder or file, downloaded if need be.
+
+    `check_config` is given a model's settings before its weights are downloaded, and may raise.
+    """
     path = _locate(source, with_weights=True, check=check_config)
     if not path.is_dir():
         if path.suffix.lower() not in _SUFFIXES:
@@ -47,6 +40,20 @@ def locate_model(source: Source, check_config: hub.Check | None = None) -> Path:
     if folder.preferred_weights(os.listdir(path)) or not (names := gguf.models_in(path)):
         return path
     return path / gguf.choose_file(names, str(path), "Give the path of one")
+
+
+def read_weights(path: Path) -> Checkpoint:
+    """The model that `locate_model` found. A GGUF file's tokenizer is left to `with_tokenizer`."""
+    return gguf.read_gguf(path) if gguf.is_gguf(path) else folder.read_folder(path)
+
+
+def with_tokenizer(stored: Checkpoint, source: Source | None) -> Checkpoint:
+    """The result of `read_weights` with the tokenizer in `source`, or else with its own."""
+    if source is not None:
+        return replace(stored, tokenizer=read_tokenizer(source))
+    if stored.layout == "gguf":
+        return replace(stored, tokenizer=read_gguf_tokenizer(stored.path, stored.config))
+    return stored
 
 
 def read_tokenizer(source: Source) -> TokenizerData:

@@ -1,19 +1,19 @@
-"""Every setting that a config.json may have. Any other might make it another model."""
+"""The settings that any config.json may have, though no model asks for them."""
+
+from collections.abc import Collection, Mapping
 
 from lazulite.formats import Settings, generation_config
 from lazulite.formats.settings import names
 
-_READ = names("""
-    model_type architectures auto_map vocab_size hidden_size intermediate_size num_hidden_layers
-    num_attention_heads num_key_value_heads head_dim hidden_act rms_norm_eps tie_word_embeddings
-    attention_bias mlp_bias sliding_window use_sliding_window max_window_layers layer_types
-    max_position_embeddings max_sequence_length original_max_position_embeddings
-    rope_theta rope_scaling rope_parameters rope_traditional rope_interleaved partial_rotary_factor
-    quantization quantization_config
+# With these, other programs run code from a model's folder.
+CODE_SETTINGS = ("auto_map", "model_file")
+
+_READ_BY_LOADING = names("""
+    model_type architectures auto_map tie_word_embeddings quantization quantization_config
 """)
 _ABOUT_THE_FILE = names("""
     _* *_version version *_name name *name_or_path base_model author* license description notes
-    unsloth* mergekit* transformers.js_config is_llama_config tokenizer_* *_token_id *_token_ids
+    unsloth* mergekit* transformers.js_config tokenizer_* *_token_id *_token_ids
     *_token format metadata tags num_parameters padding_side
     dtype *_dtype bf16 fp16 fp32 use_bfloat16
 """)
@@ -27,38 +27,31 @@ _ABOUT_RUNNING = names("""
     output_past output_router_logits return_dict torchscript chunk_size_feed_forward is_decoder
     tie_encoder_decoder keys_to_ignore_at_inference *_plan device_map pipeline_*
 """)
-# The tensors show these, and are checked.
-_RESTATED = names("""
-    bias use_bias *qkv_bias attention_out_bias o_proj_bias lm_head_bias kv_channels
-    num_key_value_groups num_kv_heads shared_input_output_embedding *_vocab_size
-    pad_vocab_size_multiple make_vocab_size_divisible_by multiple_of ffn_dim_multiplier
-    num_experts num_local_experts num_nextn_predict_layers
-""")
-# Left by other programs, and read by neither transformers nor mlx-lm for these families.
-_LEFT_OVER = names("""
-    model_max_length max_model_len max_seq_len max_seq_length seq_length n_positions n_ctx
-    layer_norm_eps layer_norm_epsilon dual_chunk_attention_config
-""")
-_KNOWN = _READ.union(
-    *(_ABOUT_THE_FILE, _ABOUT_TRAINING, _ABOUT_RUNNING, _RESTATED, _LEFT_OVER),
+_HARMLESS = _READ_BY_LOADING.union(
+    *(_ABOUT_THE_FILE, _ABOUT_TRAINING, _ABOUT_RUNNING),
     *(generation_config.INHERITED, generation_config.HARMLESS),
 )
-_OFF = {
-    **dict.fromkeys(["is_causal", "causal", "use_rope"], True),
+_NEUTRAL = {
+    **dict.fromkeys(["is_causal", "causal"], True),
     **dict.fromkeys(["is_encoder_decoder", "add_cross_attention", "quantize_activations"], False),
-    **dict.fromkeys(["alibi", "use_alibi", "use_mrope", "use_qk_norm", "qk_layernorm"], False),
-    **dict.fromkeys(["use_bidirectional_attention", "use_logn_attn", "use_dynamic_ntk"], False),
-    **dict.fromkeys(["logit_scale", "scale_emb", "rope_ratio", "rotary_pct"], 1),
-    "hidden_activation": "silu",
-    "position_embedding_type": "rope",
-    "rope_type": "default",
+    **dict.fromkeys(["use_bidirectional_attention", "rope_traditional"], False),
 }
 
 
-def refuse_unknown_settings(config: Settings) -> None:
-    """Raise for a setting that is neither read nor known to leave the logits as they are."""
-    config.refuse_unknown(_KNOWN, _OFF)
-    if "AutoModelForCausalLM" in config.section("auto_map"):
-        raise config.error(
-            "auto_map", "a model's own code is never run. If it is not needed, remove that setting"
+def refuse_unknown_settings(
+    settings: Settings, known: Collection[str], neutral: Mapping[str, object]
+) -> None:
+    """Raise for a setting that is not `known`, harmless to any model, or at its `neutral` value."""
+    settings.refuse_unknown(_HARMLESS.union(known), {**_NEUTRAL, **neutral})
+
+
+def refuse_other_models(settings: Settings) -> None:
+    """Raise if the settings ask for another class than the causal language model of their type."""
+    if settings.get("architectures") and "ForCausalLM" not in str(settings.get("architectures")):
+        raise settings.error("architectures", "only causal language models generate text")
+    if "AutoModelForCausalLM" in settings.section("auto_map"):
+        raise settings.error(
+            "auto_map",
+            "a model's own code is never run. If it is not needed, remove that setting. "
+            "If it is, name a file that defines the model with --model-code",
         )

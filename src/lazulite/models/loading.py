@@ -1,81 +1,133 @@
-"""From a checkpoint to the model that it describes."""
+"""Loading flows one way: from a source to its settings, to an empty model, to that model's tensors.
 
+`read_model` takes those steps and computes no weights. `load_weights` then fills the model.
+"""
+
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Checkpoint, Quantized, Settings, Tensor
 from lazulite.formats.mlx_layout import quantization_of
-from lazulite.formats.rotary import to_halves, to_neighbours
-from lazulite.formats.sources import Source, read_checkpoint
-from lazulite.models.llama import Llama, LlamaConfig
+from lazulite.formats.sources import Source, locate_model, read_weights, with_tokenizer
+from lazulite.models.base import LanguageModel
+from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.registry import (
+    DEFAULT_TYPE,
+    Family,
+    family_of,
+    gguf_spelling_of,
+    run_model_code,
+)
+from lazulite.models.spelling import Tensors, read_by, written_by
 from lazulite.nn.layers.quantized import with_packed_weight
 from lazulite.utils import tree_flatten, tree_unflatten
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+ModelCode: TypeAlias = str | os.PathLike[str] | None
+
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
 
 
-def read_model(source: Source, tokenizer: Source | None = None) -> Checkpoint:
-    """`read_checkpoint`, which downloads no weights for a model that could not be built."""
-    return read_checkpoint(source, tokenizer, check_config=_parsed)
+def read_model(
+    source: Source, tokenizer: Source | None = None, model_code: ModelCode = None
+) -> tuple[LanguageModel, Checkpoint]:
+    """A model whose weights are not loaded yet, and a checkpoint of exactly its parameters.
+
+    No weights are downloaded for a model that could not be built.
+    """
+    own = run_model_code(model_code)
+    stored = read_weights(locate_model(source, partial(_require_support, own)))
+    model, checkpoint = _prepared(stored, own)
+    # Last, so that a model that is not supported is not blamed on its tokenizer.
+    return model, replace(checkpoint, tokenizer=with_tokenizer(stored, tokenizer).tokenizer)
 
 
-def build_model(checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None) -> Llama:
-    """The checkpoint's model, computing in `dtype` or else in the type of most of its weights.
+def load_weights(
+    model: LanguageModel, checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None
+) -> LanguageModel:
+    """Fill the model of `read_model`, to compute in `dtype` or else in that of most weights.
 
     Weights that already have that type stay mapped from their files, and quantized ones stay so.
     """
-    dtype = float_dtype(dtype)
-    checkpoint, model = _checked(checkpoint)
-    checkpoint = _in_halves(checkpoint, model.config)
-    dtype = dtype or prevailing_dtype(checkpoint.tensors)
+    dtype = float_dtype(dtype) or prevailing_dtype(checkpoint.tensors)
     layers = dict(model.named_modules())
     arrays, packed = [], []
     for name, tensor in checkpoint.tensors.items():
-        if isinstance(tensor, Quantized):
-            path = name.removesuffix(".weight")
-            layer = with_packed_weight(layers[path], *tensor.parts, tensor.group_size, tensor.bits)
+        path, _, kind = name.rpartition(".")
+        if isinstance(tensor, mx.array):
+            arrays.append((name, tensor.astype(dtype)))
+            mx.eval(arrays[-1][1])
+        elif kind == "weight" and (layer := _packed(layers.get(path), tensor)) is not None:
             packed.append((path, layer))
             mx.eval(tensor.parts)
         else:
-            arrays.append((name, tensor.astype(dtype)))
+            arrays.append((name, tensor.dense(dtype)))
             mx.eval(arrays[-1][1])
         # What had to be copied out of its file would otherwise be in memory twice.
         checkpoint.release()
     if packed:
         model.update_modules(tree_unflatten(packed))
     model.load_weights(arrays, strict=False)
-    model.eval()
-    return model
+    return model.eval()
 
 
-def checked(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with just its model's tensors, checked and in order."""
-    return _checked(checkpoint)[0]
+def build_model(checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None) -> LanguageModel:
+    """The model of a checkpoint in any layout, with its weights loaded."""
+    return load_weights(*_prepared(checkpoint, ()), dtype)
 
 
-def normalized(checkpoint: Checkpoint) -> tuple[Checkpoint, LlamaConfig]:
-    """A `checked` checkpoint that needs no `rope_traditional`, and its parsed config."""
-    checkpoint, model = _checked(checkpoint)
-    return _in_halves(checkpoint, model.config), model.config
+def new_model(settings: Settings, model_code: ModelCode = None) -> LanguageModel:
+    """The model that `settings` describe, with random weights."""
+    return family_of(settings, run_model_code(model_code)).build(settings)
 
 
-def model_tensors(model: Llama) -> dict[str, Tensor]:
-    """A model's parameters as the checkpoint that it came from holds them."""
+def default_settings(**sizes: object) -> dict[str, object]:
+    """The config.json of a new model of the usual architecture, with these `sizes`."""
+    about = {"architectures": ["LlamaForCausalLM"], "model_type": DEFAULT_TYPE}
+    return {**about, "hidden_act": "silu", **sizes}
+
+
+def checkpoint_of(model: LanguageModel, source: Checkpoint) -> tuple[LanguageModel, Checkpoint]:
+    """What `read_model` would give for the settings of `source` and the weights of `model`."""
+    own = [type(model)] if model.model_types and not model.is_built_in() else []
+    settings = _described(source, own)[0].config
+    if model.tied_weights:
+        paths = model.paths()
+        settings = _with_tying(settings, paths.output == paths.embedding)
+    tensors = model_tensors(model)
+    return _prepared(
+        replace(source, config=settings, tensors=tensors, layout="model", sources=()), own
+    )
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """A model's parameters, with each quantized matrix as one."""
     tensors: dict[str, Tensor] = dict(tree_flatten(model.parameters()))
     for path, layer in model.named_modules():
-        if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
+        if "scales" in layer and "biases" in layer and hasattr(layer, "group_size"):
             parts = layer.weight, layer.scales, layer.biases
             tensors[f"{path}.weight"] = Quantized(*parts, layer.group_size, layer.bits)
             del tensors[f"{path}.scales"], tensors[f"{path}.biases"]
-    if model.config.stored_traditional:
-        return {name: to_neighbours(name, t, model.config.head_dim) for name, t in tensors.items()}
     return tensors
+
+
+def stored_tensors(model: LanguageModel, tensors: Tensors) -> Tensors:
+    """The tensors of `model`, one at a time, as a folder has them."""
+    return written_by(model.spelling(), tensors)
+
+
+def stored_names(model: LanguageModel) -> list[str]:
+    """Every name that `stored_tensors` may give. Quantized matrices may keep the model's own."""
+    dense = tree_flatten(model.parameters())
+    # Only the types of these stand-ins matter.
+    packed = [(name, Quantized(t, t, t, 1, 32) if t.ndim > 1 else t) for name, t in dense]
+    names = (name for tensors in (dense, packed) for name, _ in stored_tensors(model, tensors))
+    return list(dict.fromkeys(names))
 
 
 def float_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype | None:
@@ -87,62 +139,70 @@ def float_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype | None:
 
 
 def prevailing_dtype(tensors: Mapping[str, Tensor]) -> mx.Dtype:
-    """The type of most values; or, if most are quantized, the type of the norms."""
+    """The type of most values; or, if most are quantized, the type of most norms."""
     # One float32 norm among bfloat16 matrices would otherwise widen every product after it.
     sizes: Counter[mx.Dtype | None] = Counter()
+    vectors: Counter[mx.Dtype] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype if isinstance(tensor, mx.array) else None] += tensor.size
-    norm = tensors["model.norm.weight"]
-    assert isinstance(norm, mx.array)
-    return sizes.most_common(1)[0][0] or norm.dtype
+        if isinstance(tensor, mx.array) and tensor.ndim == 1:
+            vectors[tensor.dtype] += 1
+    usual = max(sizes, key=sizes.__getitem__, default=None)
+    return usual or max(vectors, key=vectors.__getitem__, default=mx.float32)
 
 
-def _checked(checkpoint: Checkpoint) -> tuple[Checkpoint, Llama]:
-    """`checked`'s result, and the model, whose own weights are never computed."""
-    settings = checkpoint.config
-    config = _parsed(settings)
-    # Older files keep RoPE's frequencies, which follow from the settings.
-    tensors = {name: t for name, t in checkpoint.tensors.items() if not name.endswith(".inv_freq")}
-    tied = settings.flag("tie_word_embeddings", _HEAD not in tensors)
-    if tied and _HEAD in tensors:
+def _require_support(own: Sequence[Family], settings: Settings) -> None:
+    """Given what is known of a model before its weights are downloaded."""
+    if "general.architecture" in settings:
+        gguf_spelling_of(settings, own)
+    else:
+        family_of(settings, own).build(settings)
+        quantization_of(settings)
+
+
+def _prepared(stored: Checkpoint, own: Sequence[Family]) -> tuple[LanguageModel, Checkpoint]:
+    checkpoint, gguf = _described(stored, own)
+    family = family_of(checkpoint.config, own)
+    if checkpoint.layout == "transformers" and family.tied_weights:
+        checkpoint = _tied(checkpoint, *(f"{path}.weight" for path in family.tied_weights))
+    model = family.build(checkpoint.config)
+
+    tensors: Tensors = checkpoint.tensors.items()
+    if gguf is not None:
+        tensors = gguf.read_tensors(model, checkpoint).items()
+    elif checkpoint.layout != "model":
+        tensors = read_by([*model.other_spellings(), *model.spelling()], tensors)
+    return model, replace(checkpoint, tensors=_checked(model, tensors, checkpoint), layout="model")
+
+
+def _described(stored: Checkpoint, own: Sequence[Family]) -> tuple[Checkpoint, GGUFSpelling | None]:
+    """The checkpoint with the settings of a config.json, and what reads it if it is GGUF."""
+    if stored.layout == "gguf":
+        gguf = gguf_spelling_of(stored.config, own)
+        return replace(stored, config=gguf.config_of(stored)), gguf
+    if stored.layout == "consolidated":
+        model_type = stored.config.text("model_type", DEFAULT_TYPE)
+        family = family_of(Settings(stored.config.origin, {"model_type": model_type}), own)
+        stored = replace(family.from_consolidated(stored), layout="transformers")
+    return stored, None
+
+
+def _tied(checkpoint: Checkpoint, output: str, embedding: str) -> Checkpoint:
+    """The checkpoint with `tie_word_embeddings` stated, and a shared matrix under one name."""
+    tensors = dict(checkpoint.tensors)
+    tied = checkpoint.config.flag("tie_word_embeddings", output not in tensors)
+    if tied and output in tensors:
         # Writers keep a shared tensor under either of its names, or under both. As in
         # transformers, two that differ are both used.
-        tied = _EMBEDDING not in tensors or _are_equal(tensors[_EMBEDDING], tensors[_HEAD])
+        tied = embedding not in tensors or _are_equal(tensors[embedding], tensors[output])
         checkpoint.release()
         if tied:
-            tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
-
-    model = Llama(replace(config, tie_word_embeddings=tied))
-    expected = dict(tree_flatten(model.parameters()))
-    _check_tensors(expected, tensors, checkpoint)
-    settings = replace(settings, values={**settings.values, "tie_word_embeddings": tied})
-    return replace(checkpoint, config=settings, tensors={n: tensors[n] for n in expected}), model
+            tensors.setdefault(embedding, tensors.pop(output))
+    return replace(checkpoint, config=_with_tying(checkpoint.config, tied), tensors=tensors)
 
 
-def _in_halves(checkpoint: Checkpoint, config: LlamaConfig) -> Checkpoint:
-    tensors = checkpoint.tensors
-    if config.stored_traditional:
-        tensors = {name: to_halves(name, t, config.head_dim) for name, t in tensors.items()}
-    return replace(checkpoint, config=_untraditional(checkpoint.config), tensors=tensors)
-
-
-def _parsed(settings: Settings) -> LlamaConfig:
-    if settings.text("model_type") in ("mlp", "regression"):
-        raise settings.error("model_type", "that is no language model. Use `lazulite predict`")
-    if settings.text("model_type") not in _MODEL_TYPES:
-        raise settings.error("model_type", f"only {', '.join(_MODEL_TYPES)} are supported")
-    if settings.get("architectures") and "ForCausalLM" not in str(settings.get("architectures")):
-        raise settings.error("architectures", "only causal language models generate text")
-    quantization_of(settings)
-    # Only mlx-lm knows this setting, and its Qwen 3 does not.
-    traditional = settings.flag("rope_traditional", False) and settings.get("model_type") != "qwen3"
-    config = LlamaConfig.from_settings(_untraditional(settings))
-    return replace(config, stored_traditional=traditional)
-
-
-def _untraditional(settings: Settings) -> Settings:
-    values = {name: value for name, value in settings.values.items() if name != "rope_traditional"}
-    return replace(settings, values=values)
+def _with_tying(settings: Settings, tied: bool) -> Settings:
+    return Settings(settings.origin, {**settings.values, "tie_word_embeddings": tied})
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
@@ -153,9 +213,9 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     return bool(mx.array_equal(first, second))
 
 
-def _check_tensors(
-    expected: dict[str, mx.array], tensors: dict[str, Tensor], checkpoint: Checkpoint
-) -> None:
+def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors in the order of the model's parameters, which they must match."""
+
     def mismatch(fault: str) -> ValueError:
         return ValueError(
             f"The weights in {checkpoint.path} do not match {checkpoint.config.origin}: {fault}. "
@@ -165,6 +225,14 @@ def _check_tensors(
     def some(names: set[str]) -> str:
         return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
+    expected = dict(tree_flatten(model.parameters()))
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in given:
+        if name in tensors:
+            raise mismatch(f"they hold {name} twice, in two spellings")
+        # Older files keep RoPE's frequencies, which follow from the settings.
+        if name in expected or not name.endswith(".inv_freq"):
+            tensors[name] = tensor
     if missing := expected.keys() - tensors.keys():
         raise mismatch(f"they lack {some(missing)}")
     if surplus := tensors.keys() - expected.keys():
@@ -175,3 +243,17 @@ def _check_tensors(
             raise mismatch(f"{name} has shape {tensor.shape}, not {parameter.shape}")
         if isinstance(tensor, mx.array) and not mx.issubdtype(tensor.dtype, mx.floating):
             raise mismatch(f"{name} holds {tensor.dtype}, not floating-point numbers")
+    return {name: tensors[name] for name in expected}
+
+
+def _packed(layer: nn.Module | None, matrix: Quantized) -> nn.Module | None:
+    """What takes the place of `layer` to multiply by `matrix` as it is, if anything can."""
+    arguments = *matrix.parts, matrix.group_size, matrix.bits
+    if layer is not None and hasattr(layer, "with_packed_weight"):
+        packed: nn.Module = layer.with_packed_weight(*arguments)
+        return packed
+    # A subclass may compute something else, which its quantized twin would lose.
+    if type(layer) in (nn.Linear, nn.Embedding):
+        assert layer is not None
+        return with_packed_weight(layer, *arguments)
+    return None

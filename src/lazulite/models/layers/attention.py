@@ -5,6 +5,7 @@ from collections.abc import Callable
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.models.layers.rope import Rope
+from lazulite.models.spelling import Interleaved
 from lazulite.models.state import KVCache, RingCache
 
 
@@ -65,3 +66,15 @@ class Attention(nn.Module):
         queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
         attended = cache.attend(queries, keys, values, scale=self.scale, window=self.window)
         return self.o_proj(join_heads(attended))
+
+
+def interleaved(model: nn.Module) -> Interleaved:
+    """The rule for a file in which every `Attention` of `model` pairs neighbouring features."""
+    return Interleaved(
+        {
+            f"{path}.{name}": layer.head_dim
+            for path, layer in model.named_modules()
+            if isinstance(layer, Attention)
+            for name in ("q_proj", "k_proj", "q_norm", "k_norm")
+        }
+    )

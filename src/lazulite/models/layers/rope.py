@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import lazulite.core as mx
 from lazulite.formats import Settings
@@ -38,11 +38,8 @@ class Rope:
     def from_settings(cls, config: Settings, head_dim: int) -> Self:
         """The embedding that a model's config.json describes."""
         scaling, kind, theta = cls.parameters(config)
-        rope = cls(
-            tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2)),
-            _stated_context(config),
-            config.flag("rope_traditional", False),
-        )
+        frequencies = tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2))
+        rope = cls(frequencies, _stated_context(config))
         if kind == "linear":
             return rope._slowed([1.0] * len(rope.frequencies), scaling.number("factor"))
         if kind == "llama3":
@@ -129,6 +126,23 @@ class Rope:
         )
 
 
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """What YaRN usually multiplies queries and keys by, when it stretches by `factor`."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def with_plain_rope(config: Settings) -> dict[str, Any]:
+    """The values of `config` with `rope_theta` and `rope_scaling`, which all programs look at."""
+    scaling, kind, theta = Rope.parameters(config)
+    values = {
+        k: v for k, v in config.values.items() if k not in ("rope_parameters", "rope_scaling")
+    }
+    values["rope_theta"] = theta
+    if kind != "default":
+        values["rope_scaling"] = {k: v for k, v in scaling.values.items() if k != "rope_theta"}
+    return values
+
+
 def _stated_context(config: Settings) -> int:
     return config.integer("max_position_embeddings", config.integer("max_sequence_length", 2048))
 
@@ -139,13 +153,10 @@ def _magnitude(scaling: Settings, factor: float) -> float:
     transformers' `attention_factor` is that number itself. `attn_factor`, of YaRN's own code and
     of vLLM, multiplies the usual one.
     """
-
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
-    usual = gain(1)
+    usual = yarn_gain(factor)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        usual = gain(scaling.number("mscale")) / gain(scaling.number("mscale_all_dim"))
+        usual = yarn_gain(factor, scaling.number("mscale"))
+        usual /= yarn_gain(factor, scaling.number("mscale_all_dim"))
     return scaling.number("attention_factor", usual * scaling.number("attn_factor", 1))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lazulite.formats.gguf_keys import as_written
+from lazulite.formats.gguf.keys import as_written
 from lazulite.formats.settings import Settings
 
 _KEYS = {

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lazulite.formats import gguf_special_tokens as special
 from lazulite.formats.byte_pairs import SPLITTINGS, Splitting, byte_pair_json
 from lazulite.formats.checkpoint import TokenizerData
-from lazulite.formats.gguf_keys import check_tokenizer_keys
+from lazulite.formats.gguf import special_tokens as special
+from lazulite.formats.gguf.keys import check_tokenizer_keys
 from lazulite.formats.pieces import Kind, Piece, byte_pair_model
 from lazulite.formats.settings import Settings
 from lazulite.formats.tokenizer_config import USUAL_TOKENS, AddedToken, chat_template_setting

@@ -5,33 +5,13 @@ from typing import Any
 
 from lazulite.formats.settings import Settings
 
+ROPE_FACTORS = "rope_freqs.weight"
 SIZE_KEYS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
     "num_hidden_layers": "block_count",
     "num_attention_heads": "attention.head_count",
-}
-_MODEL_KEYS = {
-    *SIZE_KEYS.values(),
-    *(f"attention.{name}" for name in ("head_count_kv", "key_length", "value_length")),
-    *("attention.layer_norm_rms_epsilon", "attention.sliding_window", "expert_count"),
-    *("attention.sliding_window_pattern", "rope.dimension_count", "rope.freq_base"),
-    *("rope.scale_linear", "rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"),
-    *("rope.scaling.original_context_length", "rope.scaling.yarn_attn_factor"),
-    # Converters write these, and llama.cpp does not use them for these architectures.
-    *("vocab_size", "tensor_data_layout", "use_parallel_residual", "rope.scaling.finetuned"),
-    *("attention.layer_norm_epsilon", "expert_used_count"),
-}
-_NEUTRAL_MODEL_VALUES = {
-    "attention.causal": True,
-    "rope.scaling.yarn_beta_fast": 32,
-    "rope.scaling.yarn_beta_slow": 1,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_truncate": True,
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "pooling_type"), 0),
-    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale"), 0),
-    **dict.fromkeys(("nextn_predict_layers", "rope.scaling.yarn_log_multiplier"), 0),
 }
 _TOKENIZER_KEYS = {
     *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token"),
@@ -54,9 +34,17 @@ _NEUTRAL_SAMPLING_VALUES = {"xtc_probability": 0, "mirostat": 0}
 _DESCRIPTIONS = ("general", "split", "quantize", "training")
 
 
-def check_model_keys(metadata: Settings, architecture: str) -> None:
-    """Refuses a key of the model or of its sampling that is not known to be handled or harmless."""
-    _check(metadata, f"{architecture}.", _MODEL_KEYS, _NEUTRAL_MODEL_VALUES)
+def model_keys(metadata: Settings) -> Settings:
+    """The keys of the file's architecture, without that prefix. They are its family's."""
+    prefix = metadata.text("general.architecture") + "."
+    own = {key: value for key, value in metadata.values.items() if key.startswith(prefix)}
+    values = {key.removeprefix(prefix): as_written(value) for key, value in own.items()}
+    return Settings(metadata.origin, values, prefix)
+
+
+def check_general_keys(metadata: Settings) -> None:
+    """Refuses a key of sampling, or of no known group, that is not handled or harmless."""
+    architecture = metadata.text("general.architecture")
     _check(metadata, "general.sampling.", _SAMPLING_KEYS, _NEUTRAL_SAMPLING_VALUES)
     for key, value in metadata.values.items():
         # Publishers leave notes under names of their own, but settings are numbers.

@@ -1,0 +1,115 @@
+"""Finding the class of a model: among the user's, or in the file of this package that has it."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TypeAlias
+
+from lazulite.formats import Settings
+from lazulite.models.base import FAMILIES, LanguageModel
+from lazulite.models.gguf_spelling import GGUFSpelling
+
+Family: TypeAlias = type[LanguageModel]
+
+# For new models, and for files whose layout is older than `model_type`.
+DEFAULT_TYPE = "llama"
+_TABLE_MODELS = ("mlp", "regression")
+_PACKAGE = Path(__file__).parent
+
+
+def family_of(settings: Settings, own: Sequence[Family] = ()) -> Family:
+    """The class for the settings' `model_type`. If `own` classes are given, it is one of them."""
+    name = settings.text("model_type")
+    if name in _TABLE_MODELS and not own:
+        raise settings.error("model_type", "that is no language model. Use `lazulite predict`")
+    if family := next((f for f in own or _families(name) if name in f.model_types), None):
+        return family
+    if own:
+        raise settings.error("model_type", f"--model-code defines only {_listed(own, _types)}")
+    raise settings.error(
+        "model_type",
+        f"only {_listed(list(_families(name)), _types)} are supported. "
+        "To run another architecture, name a file that defines it with --model-code",
+    )
+
+
+def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpelling:
+    """What reads a GGUF file of the metadata's architecture."""
+    key = "general.architecture"
+    name = metadata.text(key)
+    for families in (own, _families(name)):
+        for family in families:
+            if family.gguf is not None and name in family.gguf.architectures:
+                return family.gguf
+    known = _listed([*own, *_families(name)], _architectures)
+    raise metadata.error(key, f"only {known} are supported")
+
+
+def built_in_families() -> list[Family]:
+    """Every family of this package. It imports them all."""
+    return [family for family in _families("") if family.is_built_in()]
+
+
+def run_model_code(file: str | os.PathLike[str] | None) -> list[Family]:
+    """Run a user's file, if one is named, and return its models. They are not registered."""
+    if file is None:
+        return []
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"--model-code names {path}, which is not a Python file.")
+    # Importing would prefer cached bytecode beside the file, which the user has not named.
+    module = ModuleType(f"lazulite_model_code_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    registered = len(FAMILIES)
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise ValueError(_failure(path, error)) from error
+    finally:
+        FAMILIES[registered:] = [
+            family for family in FAMILIES[registered:] if family.__module__ != module.__name__
+        ]
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    families = [c for c in classes if issubclass(c, LanguageModel) and "model_types" in vars(c)]
+    if own := [family for family in reversed(families) if not family.is_built_in()]:
+        return own
+    raise ValueError(
+        f"{path} defines no model. It needs a subclass of lazulite.models.LanguageModel "
+        'with a line such as model_types = ("my_model",).'
+    )
+
+
+def _failure(path: Path, error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    where = f" at line {lines[-1]}" if lines else ""
+    return f"{path} failed{where}: {type(error).__name__}: {error}"
+
+
+def _families(wanted: str) -> Iterator[Family]:
+    """All registered classes, the user's latest first. Files are imported only when needed."""
+    yield from (family for family in reversed(FAMILIES) if not family.is_built_in())
+    yield from (family for family in list(FAMILIES) if family.is_built_in())
+    files = sorted(_PACKAGE.glob("[!_.]*.py"))
+    # Reading every file costs less than importing one. The likely ones are tried first.
+    files.sort(key=lambda file: f'"{wanted}"' not in file.read_text(encoding="utf-8"))
+    for file in files:
+        module = import_module(f"{__package__}.{file.stem}")
+        yield from (family for family in list(FAMILIES) if family.__module__ == module.__name__)
+
+
+def _types(family: Family) -> Sequence[str]:
+    return family.model_types
+
+
+def _architectures(family: Family) -> Sequence[str]:
+    return [] if family.gguf is None else list(family.gguf.architectures)
+
+
+def _listed(families: Sequence[Family], names: Callable[[Family], Sequence[str]]) -> str:
+    return ", ".join(sorted({name for family in families for name in names(family)}))
