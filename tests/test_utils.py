@@ -1,9 +1,12 @@
+import os
 import random
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import pytest
 
+import lazulite.core as mx
 from lazulite import utils
+from lazulite.core.transforms.functions import arrays_of
 from lazulite.utils import (
     tree_flatten,
     tree_map,
@@ -27,6 +30,42 @@ def test_map_keeps_the_containers():
     mapped = tree_map(lambda x: -x, {"a": [1, (2, 3)], "p": Point(4, 5), "empty": {}})
     assert mapped == {"a": [-1, (-2, -3)], "p": Point(-4, -5), "empty": {}}
     assert type(mapped["p"]) is Point
+
+
+def test_map_keeps_subclasses_of_sequences_and_the_order_of_a_dict():
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    class Row(list):
+        pass
+
+    for branch in (Pair(1, 2), Row([1, 2]), os.terminal_size((1, 2))):
+        mapped = tree_map(lambda x: -x, branch)
+        assert (type(mapped), list(mapped)) == (type(branch), [-1, -2])
+    moved = OrderedDict(a=1, b=2)
+    moved.move_to_end("a")
+    assert list(tree_map(lambda x: -x, moved).items()) == [("b", -2), ("a", -1)]
+
+
+def test_vmap_matches_axes_by_key_whatever_the_order_of_a_dict():
+    moved = OrderedDict(a=mx.ones((2, 3)), b=mx.ones((4, 2)))
+    moved.move_to_end("a")
+    outer = mx.vmap(lambda d: d["a"][:, None] * d["b"], in_axes={"a": 0, "b": 1})
+    assert outer(moved).shape == (2, 3, 4)
+
+
+def test_every_walk_meets_the_leaves_in_one_order():
+    rng = random.Random(1)
+    for _ in range(50):
+        tree = tree_map(mx.array, (random_tree(rng), Point(random_tree(rng), [])))
+        mapped, with_paths = [], {}
+        tree_map(mapped.append, tree)
+        tree_map_with_path(with_paths.__setitem__, tree)
+        flat = dict(tree_flatten(tree))
+        assert list(with_paths) == list(flat)
+        for found in (mapped, with_paths.values(), utils.leaves(tree), arrays_of(tree)):
+            assert list(map(id, found)) == list(map(id, flat.values()))
 
 
 def test_map_takes_from_trees_that_hold_more():

@@ -20,6 +20,7 @@ __all__ = [
 _IsLeaf = Callable[[Any], bool]
 
 BRANCHES = (dict, list, tuple)
+_NO_PATH = object()
 
 # Paths come from files, so a single large number in one must not make a huge list.
 _MAX_LIST_GAPS = 65_536
@@ -30,16 +31,14 @@ def children(branch: Any) -> Iterable[tuple[Any, Any]]:
     return branch.items() if isinstance(branch, dict) else enumerate(branch)
 
 
-def with_children(branch: Any, entries: list[Any]) -> Any:
-    """A branch like this one that holds `entries`. Any dict, even a module, gives a plain dict."""
-    if isinstance(branch, dict):
-        return dict(zip(branch, entries))  # noqa: B905 (`strict` would double the cost.)
-    if isinstance(branch, tuple):
+def sequence_like(model: list[Any] | tuple[Any, ...], entries: list[Any]) -> Any:
+    """A list or tuple of `model`'s own type that holds `entries`."""
+    if isinstance(model, tuple):
         try:  # Past its constructor, which may take anything, as those of named tuples do.
-            return tuple.__new__(type(branch), entries)
+            return tuple.__new__(type(model), entries)
         except TypeError:  # Subclasses that are written in C forbid that.
             pass
-    return type(branch)(entries)
+    return type(model)(entries)
 
 
 def subtrees(tree: Any) -> list[Any]:
@@ -62,29 +61,22 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf | N
     `others` are found at the same place in the trees of `rest`, which may hold more than `tree`.
     A subtree for which `is_leaf` is true goes to `fn` whole.
     """
-    return _map(fn, tree, rest, is_leaf)
+    return _map(fn, tree, rest, is_leaf, _NO_PATH)
 
 
-def _map(fn: Callable[..., Any], tree: Any, rest: Sequence[Any], is_leaf: _IsLeaf | None) -> Any:
+def _map(
+    fn: Callable[..., Any], tree: Any, rest: Sequence[Any], is_leaf: _IsLeaf | None, path: Any
+) -> Any:
     if not isinstance(tree, BRANCHES) or (is_leaf is not None and is_leaf(tree)):
-        return fn(tree, *rest)
-    entries = [
-        _map(fn, child, rest and [other[key] for other in rest], is_leaf)
-        for key, child in children(tree)
-    ]
-    return with_children(tree, entries)
-
-
-class _Path:
-    """Stands for a tree of any shape, which has at each place the path to that place."""
-
-    __slots__ = ("text",)
-
-    def __init__(self, text: Any) -> None:
-        self.text = text
-
-    def __getitem__(self, key: Any) -> "_Path":
-        return _Path(f"{self.text}.{key}" if self.text else str(key))
+        return fn(tree, *rest) if path is _NO_PATH else fn(path, tree, *rest)
+    mapped = {}
+    for key, child in children(tree):
+        others = []
+        for other in rest:  # A comprehension would cost a call for each leaf.
+            others.append(other[key])
+        inner = path if path is _NO_PATH else f"{path}.{key}" if path else str(key)
+        mapped[key] = _map(fn, child, others, is_leaf, inner)
+    return mapped if isinstance(tree, dict) else sequence_like(tree, list(mapped.values()))
 
 
 def tree_map_with_path(
@@ -95,8 +87,7 @@ def tree_map_with_path(
     path: Any = None,
 ) -> Any:
     """Like `tree_map`, but calls `fn(path, leaf, *others)`. Every path starts with `path`."""
-    companions = (_Path(path), *rest)
-    return _map(lambda leaf, at, *others: fn(at.text, leaf, *others), tree, companions, is_leaf)
+    return _map(fn, tree, rest, is_leaf, path)
 
 
 def _flatten(tree: Any, path: str, is_leaf: _IsLeaf | None) -> list[tuple[str, Any]]:
@@ -191,7 +182,7 @@ def tree_merge(tree_a: Any, tree_b: Any, merge_fn: Callable[[Any, Any], Any] | N
         return {k: tree_merge(tree_a.get(k), tree_b.get(k), merge_fn) for k in {**tree_a, **tree_b}}
     if isinstance(tree_a, (list, tuple)) and isinstance(tree_b, (list, tuple)):
         pairs = itertools.zip_longest(tree_a, tree_b)
-        return with_children(tree_a, [tree_merge(a, b, merge_fn) for a, b in pairs])
+        return sequence_like(tree_a, [tree_merge(a, b, merge_fn) for a, b in pairs])
     if merge_fn is None:
         raise ValueError(
             "[tree_merge] Both trees have a value at the same place. Pass merge_fn to combine them."

@@ -13,6 +13,7 @@ from generation import tiny
 import lazulite
 import lazulite.core as mx
 from lazulite.cli import main
+from lazulite.core.runtime import devices
 
 COMMAND = [sys.executable, "-m", "lazulite"]
 USER = {"role": "user", "content": "Café?\nYes"}
@@ -192,7 +193,7 @@ def test_wrong_usage_names_the_flag_before_anything_is_loaded(flags, run):
 
 
 def test_an_absent_gpu_is_an_error(run, folder, monkeypatch):
-    monkeypatch.setattr("lazulite._native.missing_gpu_reason", lambda: "it is absent")
+    monkeypatch.setattr(devices, "missing_gpu_reason", lambda: "it is absent")
     result = run("generate", "--model", folder, "-p", "Hi", "--device", "gpu")
     assert (result.exit_code, "--device gpu is not available" in result.stderr) == (1, True)
 

@@ -5,6 +5,7 @@ a folder. The table models are in tests/tables/saved.
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -36,6 +37,15 @@ def test_a_language_model_gives_the_logits_that_it_gave(name, adapter, expected)
     assert tokenizer.encode(expected["text"]) == expected["tokens"]
     logits = model(mx.array([expected["tokens"]]))[0, -1, -8:].tolist()
     assert logits == pytest.approx(expected["last_logits"][adapter or name], abs=1e-3)
+
+
+def test_pickled_arrays_modules_and_compiled_functions_open(expected):
+    """A pickle names functions and classes by their modules, so those must not move."""
+    objects = pickle.loads(Path("objects.pickle").read_bytes())
+    model = objects["model"]  # relu(x @ [1, -2] + 4), with the relu compiled
+    assert model(mx.array([[1.0, 1.0], [0.0, 3.0]])).tolist() == [[3], [0]]
+    assert (model.layers[0].weight.dtype, objects["dtype"]) == (mx.bfloat16, mx.int8)
+    assert objects["optimizer"].state["bias"]["m"].item() == pytest.approx(0.4)
 
 
 def test_a_fine_tuning_run_goes_on_as_it_would_have(expected):

@@ -205,6 +205,7 @@ class iinfo:
 
 
 def _named(name: str) -> Dtype:
+    """Stored pickles name this function, so it must stay where it is."""
     return DTYPES[name]
 
 

@@ -8,7 +8,7 @@ from lazulite.core.transforms.assumptions import assume
 from lazulite.core.transforms.claims import Claim
 from lazulite.nn.layers.base import Module
 from lazulite.optimizers.schedulers import Schedule
-from lazulite.utils import tree_flatten, tree_map, tree_map_with_path
+from lazulite.utils import BRANCHES, tree_flatten, tree_map, tree_map_with_path
 
 Rate: TypeAlias = float | mx.array | Schedule
 State: TypeAlias = dict[str, Any]
@@ -126,15 +126,15 @@ class Optimizer:
                     "parameter or submodule at the top level may have that name."
                 )
 
-        def visit(gradient: mx.array, parameter: mx.array, place: _StatePlace) -> Any:
+        def visit(gradient: mx.array, parameter: mx.array, state: State) -> Any:
             if gradient.shape != parameter.shape and gradient.ndim:
                 raise ValueError(
                     f"[{type(self).__name__}] A parameter of shape {parameter.shape} was given a "
                     f"gradient of shape {gradient.shape}."
                 )
-            if not place.state:
-                self.init_single(parameter, place.state)
-            return apply(gradient, parameter, place.state)
+            if not state:
+                self.init_single(parameter, state)
+            return apply(gradient, parameter, state)
 
         return tree_map(visit, gradients, parameters, _StatePlace(self._state, gradients))
 
@@ -164,7 +164,8 @@ class _StatePlace:
         self.state = state
         self.gradients = gradients
 
-    def __getitem__(self, key: Any) -> "_StatePlace":
+    def __getitem__(self, key: Any) -> Any:
+        """The place of a branch, or the state itself of one parameter."""
         state, gradients = self.state, self.gradients[key]
         child = state.get(key) if isinstance(state, dict) else state[key]
         if isinstance(gradients, (list, tuple)):
@@ -173,7 +174,7 @@ class _StatePlace:
             child.extend({} for _ in range(len(gradients) - len(child)))
         elif not isinstance(child, dict):
             child = state[key] = {str(index): item for index, item in enumerate(child or ())}
-        return _StatePlace(child, gradients)
+        return _StatePlace(child, gradients) if isinstance(gradients, BRANCHES) else child
 
 
 def _pruned(tree: Any) -> Any:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import lazulite.core as mx
-from lazulite.nn._clipping import clip_by_norm
+from lazulite.nn.utils import clip_by_norm
 
 
 def clip_grad_norm(grads: Any, max_norm: float | mx.array) -> tuple[Any, mx.array]:

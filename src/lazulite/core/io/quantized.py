@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lazulite import _native
 from lazulite._native import Dtype, array
-from lazulite.core.ops.quantization import expand
+from lazulite.core.ops.packing import expand
 
 __all__ = ["Quantized"]
 

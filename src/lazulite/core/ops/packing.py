@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 
 from lazulite import _native
 from lazulite._native import Dtype, array, as_array, float32, uint8, uint32
+from lazulite._native import pack_bits as pack_bits
+from lazulite._native import unpack_bits as unpack_bits
 from lazulite.core.kit.precision import accumulation_dtype
 from lazulite.core.ops.elementwise import abs, isfinite, maximum, minimum, rint, where
 from lazulite.core.ops.minifloats import BLOCK_FORMATS, NVFP4_RANGE
@@ -90,8 +92,13 @@ def _in_groups(a: array, group_size: int, dtype: Dtype = float32) -> array:
 
 def expand(words: array, scales: array, biases: array, group_size: int, bits: int) -> array:
     """Packed weights in float32 or wider, unchecked. Any rank and groups of 16 will do."""
-    codes = _in_groups(_native.unpack_bits(words, bits), group_size)
+    codes = _in_groups(unpack_bits(words, bits), group_size)
     return _native.flatten(codes * scales[..., None] + biases[..., None], -2, -1)
+
+
+def activation_bits() -> int:
+    """What `set_quantized_activation_bits` last chose."""
+    return _activation_bits
 
 
 def set_quantized_activation_bits(bits: int) -> int:
@@ -127,7 +134,7 @@ def multiply_packed(
     With `refine`, a second product makes up for the rounding of float32 activations.
     """
     if bits == 1:
-        words, bits = _native.pack_bits(_native.unpack_bits(words, 1), 2), 2
+        words, bits = pack_bits(unpack_bits(words, 1), 2), 2
     if x.ndim == 1:
         row = multiply_packed(x[None], words, scales, biases, transpose, group_size, bits, refine)
         return _native.squeeze(row, [-2])
@@ -228,13 +235,13 @@ class Layout(NamedTuple):
             grid = [_native.cast(each, w.dtype) for each in grid]
         else:
             codes, *grid = BLOCK_FORMATS[self.mode].encode(groups, boost)
-        return _native.pack_bits(_native.flatten(codes, -2, -1), self.bits), *grid
+        return pack_bits(_native.flatten(codes, -2, -1), self.bits), *grid
 
     def decode(self, parts: Sequence[array], boost: array | None = None) -> array:
         """The values of `parts` of any rank, in float32 or wider, unchecked."""
         if self.mode == "affine":
             return expand(parts[0], parts[1], parts[2], self.group_size, self.bits)
-        codes = _in_groups(_native.unpack_bits(parts[0], self.bits), self.group_size, uint8)
+        codes = _in_groups(unpack_bits(parts[0], self.bits), self.group_size, uint8)
         return _native.flatten(BLOCK_FORMATS[self.mode].decode(codes, parts[1], boost), -2, -1)
 
     def multiply(self, x: array, parts: Sequence[array], transpose: bool) -> array:

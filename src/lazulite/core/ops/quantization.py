@@ -12,11 +12,11 @@ from lazulite._native import (
     uint32,
 )
 from lazulite.core.kit.op import StreamOrDevice, op
-from lazulite.core.ops.packing import BITS as BITS
-from lazulite.core.ops.packing import GROUP_SIZES as GROUP_SIZES
-from lazulite.core.ops.packing import Layout, require_activations, set_quantized_activation_bits
-from lazulite.core.ops.packing import expand as expand
-from lazulite.core.ops.packing import read_layout as read_layout
+from lazulite.core.ops.packing import (
+    Layout,
+    require_activations,
+    set_quantized_activation_bits,
+)
 from lazulite.core.ops.routing import Dense, Quantized, picked, route
 
 __all__ = [

@@ -25,6 +25,7 @@ from lazulite._native import (
     set_num_threads,
     synchronize,
 )
+from lazulite._native import missing_gpu_reason as missing_gpu_reason
 from lazulite.core.runtime.gpu_approval import use_gpu_if_approved
 
 __all__ = [

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from lazulite._native import array, rebind, value_id
 from lazulite.core.transforms.building import fresh_handle
-from lazulite.utils import children, subtrees, with_children
+from lazulite.utils import children, sequence_like, subtrees
 
 _Container: TypeAlias = list[Any] | dict[Any, Any]
 
@@ -77,10 +77,12 @@ class Loan:
             twin = self._stand_in(tree)
             value = value_id(twin)
         elif isinstance(tree, tuple):
-            twin = with_children(tree, list(map(self.lend, tree)))
+            twin = sequence_like(tree, list(map(self.lend, tree)))
         elif isinstance(tree, (list, dict)):
             before = _contents(tree)
-            twin = with_children(before, [self.lend(child) for _, child in children(before)])
+            twin = before.copy()
+            for key, child in children(before):
+                twin[key] = self.lend(child)
             if type(twin) is not type(tree):
                 _set_contents(tree, twin)
                 twin = tree
