@@ -59,7 +59,8 @@ def random_7b() -> Llama:
     most_words = max(rows * width for rows, width in shapes.values()) // 4
     noise = mx.random.randint(0, 2**32 - 1, (most_words,), mx.uint32)
     packed = {}
-    for index, (name, scheme) in enumerate(choose_schemes(shapes, "q4").items()):
+    ends = {"embedding": "model.embed_tokens.weight", "output": "lm_head.weight"}
+    for index, (name, scheme) in enumerate(choose_schemes(shapes, "q4", **ends).items()):
         (rows, width), path = shapes[name], name.removesuffix(".weight")
         words = noise[: rows * width * scheme.bits // 32].reshape(rows, -1) ^ index
         groups, step = (rows, width // scheme.group_size), 2 ** (-4 - scheme.bits)

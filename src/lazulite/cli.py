@@ -83,5 +83,5 @@ Example:
 @debug_option
 @click.pass_context
 def main(ctx: click.Context) -> None:
-    """Run LLaMA models on a fast, lazy array core."""
+    """Run and train language models on a fast, lazy array core."""
     start_reporting(ctx)

@@ -31,7 +31,7 @@ def bases(tmp_path_factory):
 def write_update(folder, size, layer=LAYER, shape=(256, 512)):
     """An adapter whose update has elements of about this size, and that update."""
     a, b = mx.random.normal((shape[0], 4)), mx.random.normal((4, shape[1]))
-    write_adapter(folder, Adapter(folder, {layer: LowRank(a, b, size / 2)}), "base", 1)
+    write_adapter(folder, Adapter(folder, {layer: LowRank(a, b, size / 2)}), "base", [])
     return size / 2 * np.array(a @ b, np.float64).T
 
 
@@ -68,7 +68,7 @@ def test_weights_are_widened_no_further_than_need_be(base, size, stored, dtype, 
     write_update(tmp_path, size or 1)
     if not size:
         untrained = LowRank(mx.ones((256, 4)), mx.zeros((4, 512)), 1.0)
-        write_adapter(tmp_path, Adapter(tmp_path, {LAYER: untrained}), "base", 1)
+        write_adapter(tmp_path, Adapter(tmp_path, {LAYER: untrained}), "base", [])
     path = convert(bases / base, tmp_path / "out", adapter_path=tmp_path).path
     types = {t.name: t.type for t in inspect(path).tensors}
     unfused = {t.name: t.type for t in inspect(bases / base).tensors}

@@ -54,7 +54,8 @@ def test_q4_spends_a_tenth_more_than_q4_0(shapes, output):
             for name, s in schemes.items()
         )
 
-    ours, q4_0 = choose_schemes(shapes, "q4"), choose_schemes(shapes, "q4", symmetric=True)
+    ends = {"embedding": EMBEDDING, "output": output}
+    ours, q4_0 = (choose_schemes(shapes, "q4", symmetric=s, **ends) for s in (False, True))
     assert q4_0 == dict.fromkeys(shapes, Scheme(4, 32, True)) | {output: Scheme(8, 32, True)}
     assert 1.05 < bits(ours, 32) / bits(q4_0, 16) <= 1.1
     assert ours.keys() == shapes.keys()
@@ -64,8 +65,9 @@ def test_q4_spends_a_tenth_more_than_q4_0(shapes, output):
 
 def test_overrides_apply_to_every_matrix():
     assert set(choose_schemes(SMALL, "q8").values()) == {Scheme(8, 64)}
-    assert set(choose_schemes(SMALL, "q4", bits=3).values()) == {Scheme(3, 64)}
-    assert set(choose_schemes(SMALL, "q4", group_size=32).values()) == {Scheme(4, 32)}
+    assert set(choose_schemes(SMALL, "q4", output=EMBEDDING, bits=3).values()) == {Scheme(3, 64)}
+    narrow = choose_schemes(SMALL, "q4", output=EMBEDDING, group_size=32)
+    assert set(narrow.values()) == {Scheme(4, 32)}
 
 
 def test_awkward_widths_get_smaller_groups_or_stay_dense(caplog):

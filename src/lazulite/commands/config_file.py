@@ -32,6 +32,12 @@ def read_config(ctx: click.Context, _: click.Parameter, file: str | None) -> Non
             raise click.BadParameter(f"{file} sets {key}, which is not a flag. {hint}")
         if value is None:
             continue
+        if name == "model_code":
+            # Such files come with models and recipes, and nobody expects settings to run code.
+            raise click.BadParameter(
+                f"{file} sets {key}, but only the command line may name code to run. "
+                "Give --model-code there."
+            )
         parameter = parameters[name]
         items = value if isinstance(value, list) else [value]
         if any(isinstance(item, list | dict | tuple) for item in items):

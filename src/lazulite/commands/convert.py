@@ -13,6 +13,7 @@ from lazulite.commands.flags import (
     compute_options,
     dtype_option,
     json_option,
+    model_code_option,
     tokenizer_option,
     use_hardware,
 )
@@ -60,6 +61,7 @@ Examples:
 )
 @click.option("--dequantize", "-d", is_flag=True, help="Expand quantized matrices.")
 @click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to fuse into the weights.")
+@model_code_option
 @tokenizer_option
 @click.option("--force", "-f", is_flag=True, help="Replace a model at DEST.")
 @click.option("--hf-path", "--model", "hf_path", metavar="MODEL", help="MODEL, as in mlx-lm.")

@@ -82,6 +82,11 @@ def _start_profile(ctx: click.Context, _: click.Parameter, given: bool) -> None:
 model_option = click.option(
     "--model", required=True, metavar="MODEL", help="A Hugging Face name, a folder or a file."
 )
+model_code_option = click.option(
+    "--model-code",
+    metavar="FILE.py",
+    help="Run this Python file, which defines the model's architecture.",
+)
 tokenizer_option = click.option(
     "--tokenizer",
     metavar="MODEL",
@@ -126,9 +131,9 @@ compute_options = options(
 def use_hardware(threads: int | None, device: str) -> None:
     """Apply `--threads` and `--device`."""
     import lazulite.core as mx
-    from lazulite import _native
+    from lazulite.core.runtime.devices import missing_gpu_reason
 
-    if device == "gpu" and (reason := _native.missing_gpu_reason()):
+    if device == "gpu" and (reason := missing_gpu_reason()):
         raise ValueError(f"--device gpu is not available here: {reason}. Use --device cpu.")
     if device != "auto":
         mx.set_default_device(mx.gpu if device == "gpu" else mx.cpu)

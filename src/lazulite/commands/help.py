@@ -36,11 +36,23 @@ def _explanation(option: click.Option, ctx: click.Context) -> str:
 
 
 class Group(click.Group):
-    """Answers a command that is among `guesses` with the one that does the job."""
+    """Answers a command that is among `guesses` with the one that does the job.
 
-    def __init__(self, *args: Any, guesses: Mapping[str, str] | None = None, **kwargs: Any):
+    `aliases` are other names under which commands run.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        guesses: Mapping[str, str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ):
         super().__init__(*args, **kwargs)
-        self.guesses = guesses or {}
+        self.guesses, self.aliases = guesses or {}, aliases or {}
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, self.aliases.get(cmd_name, cmd_name))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

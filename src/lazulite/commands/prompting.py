@@ -17,6 +17,7 @@ from lazulite.commands.flags import (
     Number,
     compute_options,
     dtype_option,
+    model_code_option,
     options,
     quantize_option,
     setting,
@@ -27,7 +28,7 @@ from lazulite.commands.progress import progress_bar
 from lazulite.commands.reporting import note
 
 if TYPE_CHECKING:
-    from lazulite.models import Llama
+    from lazulite.models import LanguageModel
     from lazulite.text import Piece, Tokenizer
     from lazulite.text.generation import Options
     from lazulite.text.messages import Message
@@ -134,6 +135,7 @@ prompting_options = options(
         help="End the reply before this text. May be repeated.",
     ),
     click.option("--ignore-eos", is_flag=True, help="Go on past the model's end tokens."),
+    model_code_option,
     tokenizer_option,
     dtype_option("The type of the weights and activations."),
     quantize_option("Quantize the weights as they load. `lazulite convert` does it once for all."),
@@ -166,6 +168,7 @@ class Request:
     seed: int | None
     stop: tuple[str, ...]
     ignore_eos: bool
+    model_code: str | None
     tokenizer: str | None
     dtype: str | None
     quantize: str | None
@@ -222,7 +225,7 @@ class Request:
         messages.insert(0, {"role": "system", "content": self.system_prompt})
         return messages
 
-    def load(self) -> tuple[Llama, Tokenizer]:
+    def load(self) -> tuple[LanguageModel, Tokenizer]:
         """The model and the tokenizer, on the chosen hardware."""
         import lazulite.core as mx
         from lazulite import load
@@ -233,6 +236,7 @@ class Request:
         with progress_bar("Quantizing") as progress:
             model, tokenizer = load(
                 self.model,
+                model_code=self.model_code,
                 tokenizer=self.tokenizer,
                 dtype=self.dtype,
                 quantize=self.quantize,

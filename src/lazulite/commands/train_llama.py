@@ -1,4 +1,4 @@
-"""`lazulite train llama`."""
+"""`lazulite train llama`, which is also `lazulite train lm`."""
 
 import shlex
 from pathlib import Path
@@ -11,6 +11,7 @@ from lazulite.commands.flags import (
     FRACTION,
     POSITIVE,
     dtype_option,
+    model_code_option,
     options,
     quantize_option,
     setting,
@@ -28,6 +29,7 @@ _COUNT_OR_ALL = click.IntRange(-1, 2**31 - 1)
 
 # These also serve `lazulite evaluate`.
 reading_options = options(
+    model_code_option,
     tokenizer_option,
     click.option(
         "--mask-prompt/--no-mask-prompt",
@@ -48,7 +50,7 @@ _lora_options = options(
     click.option(
         "--lora-targets",
         metavar="NAMES",
-        show_default="all seven in each block",
+        show_default="every linear layer in the blocks, and no experts",
         help="The matrices to adapt, as in q_proj,v_proj.",
     ),
     setting("--lora-layers --num-layers", _COUNT_OR_ALL, "all", "Adapt only the last N blocks."),
@@ -126,9 +128,11 @@ Examples:
 def llama(fine_tune_type: str | None, **flags: Any) -> None:
     """Train a language model, or fine-tune one.
 
-    Without --model it starts from scratch. With it, all the weights train, or with --lora only a
-    small adapter. JSONL rows have "text", or "prompt" and "completion", or "messages", or
-    the fields of ShareGPT or Alpaca.
+    Without --model it trains a new LLaMA from scratch. With a model of any family, all the weights
+    train, or with --lora only a small adapter. JSONL rows have "text", or "prompt" and
+    "completion", or "messages", or the fields of ShareGPT or Alpaca.
+
+    `lazulite train lm` is another name for this command.
     """
     if fine_tune_type == "full":
         if flags["lora"] or flags["adapter_path"] or flags["lora_layers"] not in (None, -1):
@@ -152,4 +156,6 @@ def _trial(flags: dict[str, Any]) -> str:
         words[-1:] = [flags["model"], "--adapter-path", flags["out"]]
         for name in ("tokenizer", "quantize", "dtype"):
             words += [f"--{name}", flags[name]] if flags[name] else []
+    if flags["model_code"]:
+        words += ["--model-code", flags["model_code"]]
     return f"{shlex.join(words)} --prompt TEXT"

@@ -6,18 +6,21 @@ and others, 2022).
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.convert.grids import Grid, Scheme, fit_grid
 from lazulite.convert.quantization import Packed, pack, quantize_matrix
-from lazulite.models import Llama
+from lazulite.models import LanguageModel
+from lazulite.models.layers.experts import ExpertLinear
 from lazulite.utils import tree_unflatten
 
 TOKENS = 16_384
 _FEWEST_TOKENS = 512
+_FEWEST_FOR_AN_EXPERT = 64  # From fewer tokens, even the sizes of its inputs are partly chance.
 _WINDOW = 512
 _DAMPING = 0.01  # of the mean energy of a column
 _LONGEST = 8  # times the median length of an input
@@ -26,29 +29,26 @@ _log = logging.getLogger(__name__)
 
 
 def calibrate(
-    model: Llama, tokens: Sequence[int], schemes: Mapping[str, Scheme]
+    model: LanguageModel, tokens: Sequence[int], schemes: Mapping[str, Scheme]
 ) -> Iterator[tuple[str, Packed]]:
     """Quantize each matrix that `schemes` names, a block of the dense `model` at a time."""
-    windows = _windows(tokens, model.context_length)
-    states = [model.model.embed_tokens(window).astype(mx.float32) for window in windows]
-    count = sum(window.size for window in windows)
+    states = [model.embed(window) for window in _windows(tokens, model.context_length)]
     weights = {f"{path}.weight": m.weight for path, m in model.named_modules() if "weight" in m}
     remaining = dict(schemes)
 
-    for index, block in enumerate(model.model.layers):
+    for index, (prefix, block) in enumerate(zip(model.paths().blocks, model.blocks, strict=True)):
         for paths, moments in _advance(block, states).items():
-            names = [f"model.layers.{index}.{path}.weight" for path in paths]
-            if not mx.isfinite(moments).all():
+            if not all(mx.isfinite(each.products).all() for each in moments.values()):
                 raise ValueError(
                     f"The activations of layer {index} are not finite on the calibration text. "
                     "If the model computes in float16, try bfloat16 or float32."
                 )
-            feedback = plan_feedback(moments, count)
-            for name in names:
-                if scheme := remaining.pop(name, None):
-                    yield name, round_with_feedback(weights[name], feedback, scheme)
+            names = [name for path in paths if (name := f"{prefix}.{path}.weight") in remaining]
+            sharers = [(weights[name], remaining.pop(name)) for name in names]
+            if sharers:
+                yield from zip(names, _rounded(sharers, moments), strict=True)
 
-    # What is left is the embedding and the output matrix.
+    # What is left lies outside the blocks, as the embedding does, or was never called.
     for name, scheme in remaining.items():
         yield name, quantize_matrix(weights[name], scheme)
 
@@ -72,42 +72,102 @@ def _windows(tokens: Sequence[int], context_length: int) -> list[mx.array]:
     return [mx.array([list(tokens[start : start + length])]) for start in starts]
 
 
+@dataclass
+class _Moments:
+    """The sum of `x.T @ x` over `count` inputs x."""
+
+    products: mx.array
+    count: int
+
+
+# By the expert that was given the inputs. A linear layer has those of expert 0 alone.
+_ByExpert: TypeAlias = dict[int, _Moments]
+
+
 class _Listener(nn.Module):
-    """Stands in for a layer, and keeps what it was last given."""
+    """Stands in for a layer, and reports what it is given."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, report: Callable[[tuple[mx.array, ...]], None]) -> None:
         super().__init__()
-        self.layer = layer
-        self.heard: tuple[mx.array, ...] = ()
+        self.layer, self.report = layer, report
 
-    def __call__(self, x: mx.array) -> mx.array:
-        self.heard = (x,)
-        y: mx.array = self.layer(x)
+    def __call__(self, *inputs: mx.array) -> mx.array:
+        self.report(inputs)
+        y: mx.array = self.layer(*inputs)
         return y
 
 
-def _advance(block: nn.Module, states: list[mx.array]) -> dict[tuple[str, ...], mx.array]:
-    """Take `states` through `block`, and sum `x.T @ x` over the inputs x of its linear layers.
+def _advance(block: nn.Module, states: list[mx.array]) -> dict[tuple[str, ...], _ByExpert]:
+    """Take `states` through `block`, and sum up the inputs of its linear layers and its experts.
 
-    Each key holds the paths of the layers that share one input.
+    Each key holds the paths of the layers that share their inputs.
     """
-    layers = [(path, m) for path, m in block.named_modules() if isinstance(m, nn.Linear)]
-    listeners = {path: _Listener(layer) for path, layer in layers}
-    block.update_modules(tree_unflatten(list(listeners.items())))
-    moments: dict[tuple[str, ...], mx.array] = {}
+    layers = {p: m for p, m in block.named_modules() if type(m) in (nn.Linear, ExpertLinear)}
+    calls: dict[str, list[tuple[mx.array, ...]]] = {path: [] for path in layers}
+    listeners = {path: _Listener(layer, calls[path].append) for path, layer in layers.items()}
+    block.update_modules(tree_unflatten(listeners))
+    moments: dict[tuple[str, ...], _ByExpert] = {}
     try:
         for index, state in enumerate(states):
-            states[index] = block(state)
-            sharers: dict[int, tuple[str, ...]] = {}
-            for path, listener in listeners.items():
-                sharers[id(listener.heard[0])] = (*sharers.get(id(listener.heard[0]), ()), path)
-            for paths in sharers.values():
-                x = _tamed(listeners[paths[0]].heard[0][0].astype(mx.float32))
-                moments[paths] = moments.get(paths, 0) + x.T @ x
-            mx.eval(states[index], moments)
+            states[index] = block(state, block.make_cache())
+            mx.eval(states[index])
+            for paths in _sharers(calls):
+                for inputs in calls[paths[0]]:
+                    _add_inputs(moments.setdefault(paths, {}), *inputs)
+            for heard in calls.values():
+                heard.clear()
     finally:
         block.update_modules(tree_unflatten(layers))
     return moments
+
+
+def _sharers(calls: Mapping[str, list[tuple[mx.array, ...]]]) -> list[tuple[str, ...]]:
+    """The paths, grouped by the very arrays that their layers were called with."""
+    groups: dict[tuple[int, ...], tuple[str, ...]] = {}
+    for path, heard in calls.items():
+        key = tuple(id(array) for inputs in heard for array in inputs)
+        groups[key] = (*groups.get(key, ()), path)
+    return list(groups.values())
+
+
+def _add_inputs(moments: _ByExpert, x: mx.array, chosen: mx.array | None = None) -> None:
+    """Count one call of a linear layer, or of experts with their `chosen` indices."""
+    if chosen is not None:
+        x = mx.broadcast_to(x, (*chosen.shape, x.shape[-1]))
+    x = _tamed(x.reshape(-1, x.shape[-1]).astype(mx.float32))
+    for expert, rows in ({0: x} if chosen is None else _by_expert(x, chosen)).items():
+        sums = moments.setdefault(expert, _Moments(mx.array(0.0), 0))
+        sums.products += rows.T @ rows
+        sums.count += len(rows)
+        mx.eval(sums.products)
+
+
+def _by_expert(x: mx.array, chosen: mx.array) -> dict[int, mx.array]:
+    places: dict[int, list[int]] = {}
+    for place, expert in enumerate(chosen.flatten().tolist()):
+        places.setdefault(expert, []).append(place)
+    return {expert: x[mx.array(own)] for expert, own in places.items()}
+
+
+def _rounded(sharers: Sequence[tuple[mx.array, Scheme]], moments: _ByExpert) -> list[Packed]:
+    """Quantize matrices, or stacks of experts, whose inputs had these `moments`."""
+    first, _ = sharers[0]
+    if first.ndim == 2:
+        feedback = plan_feedback(moments[0].products, moments[0].count)
+        return [round_with_feedback(w, feedback, scheme) for w, scheme in sharers]
+
+    def of_expert(expert: int) -> list[Packed]:
+        own = [(w[expert], scheme) for w, scheme in sharers]
+        if expert in moments and moments[expert].count >= _FEWEST_FOR_AN_EXPERT:
+            return _rounded(own, {0: moments[expert]})
+        return [quantize_matrix(w, scheme) for w, scheme in own]
+
+    return [_stacked(experts) for experts in zip(*map(of_expert, range(len(first))), strict=True)]
+
+
+def _stacked(matrices: Sequence[Packed]) -> Packed:
+    words, scales, biases = (mx.stack(parts) for parts in zip(*matrices, strict=True))
+    return words, scales, biases
 
 
 def _tamed(x: mx.array) -> mx.array:

@@ -16,19 +16,20 @@ from lazulite.formats import Checkpoint, Settings, Tensor, saving
 from lazulite.formats.adapters import read_adapter
 from lazulite.formats.folder import preferred_weights, weight_files
 from lazulite.formats.sources import Source
-from lazulite.models import Llama, LlamaConfig, Rope
+from lazulite.models import LanguageModel
+from lazulite.models.gguf_spelling import gguf_spelling
 from lazulite.models.loading import (
+    checkpoint_of,
     float_dtype,
-    model_tensors,
-    normalized,
     prevailing_dtype,
     read_model,
+    stored_names,
+    stored_tensors,
 )
 from lazulite.models.lora import fitted
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
-_STATED = ("head_dim", "num_key_value_heads", "rms_norm_eps")
 _NOT_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".npy", ".onnx")
 
 
@@ -52,6 +53,7 @@ def convert(
     calibrate: Source | None = None,
     dequantize: bool = False,
     adapter_path: Source | None = None,
+    model_code: Source | None = None,
     tokenizer: Source | None = None,
     force: bool = False,
     progress: Progress | None = None,
@@ -68,6 +70,7 @@ def convert(
         dequantize: Expand quantized matrices.
         adapter_path: A LoRA adapter to fuse into the weights. By default they are widened as far
             as its update needs. A `dtype` or a quantization that would lose it is refused.
+        model_code: A Python file to run, which defines the model's architecture.
         tokenizer: Where to take the tokenizer from, if not from the model.
         force: Replace a model at `dest`.
         progress: Called with the number of values done, and their total.
@@ -81,7 +84,8 @@ def convert(
     text = None if calibrate is None else read_text(Path(calibrate).expanduser())
     adapter = None if adapter_path is None else read_adapter(adapter_path)
 
-    checkpoint, config = normalized(read_model(model, tokenizer))
+    network, checkpoint = read_model(model, tokenizer, model_code)
+    unquantized = gguf_spelling(network).float32 if suffix == ".gguf" else ()
     needs_tokenizer = suffix == ".gguf" or text is not None
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer or needs_tokenizer else None
     recipe = Recipe(
@@ -91,33 +95,35 @@ def convert(
         bits=q_bits,
         group_size=q_group_size,
         dequantize=dequantize,
-        fuser=None if adapter is None else Fuser(fitted(adapter, checkpoint.tensors, config)),
+        unquantized=unquantized,
+        fuser=None if adapter is None else Fuser(fitted(adapter, network, checkpoint.tensors)),
         calibration=opened.encode(text) if opened and text is not None else None,
     ).wide_enough_for(checkpoint)
     dtype = recipe.dtype or prevailing_dtype(checkpoint.tensors)
-    about = _described(checkpoint, config, opened, dtype)
+    about = _described(network, checkpoint, opened, dtype)
     count = sum(tensor.size for tensor in checkpoint.tensors.values())
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        yield from recipe.apply(checkpoint, progress)
+        yield from recipe.apply(network, checkpoint, progress)
         # Another program may have put something there meanwhile.
         _destination(dest, force)
 
     with claimed(path):
         _destination(dest, force)
         if opened and suffix == ".gguf":
-            stored = export_gguf(path, checkpoint, config, opened, tensors())
+            stored = export_gguf(path, network, checkpoint, opened, tensors())
         elif suffix == ".npz":
-            stored = saving.write_npz(path, about, tensors())
+            stored = saving.write_npz(path, about, stored_tensors(network, tensors()))
         else:
-            stored = saving.write_folder(path, about, list(checkpoint.tensors), tensors())
+            names = stored_names(network)
+            stored = saving.write_folder(path, about, names, stored_tensors(network, tensors()))
         files = weight_files(path) if path.is_dir() else [path]
         size = sum(file.stat().st_size for file in files)
     return Converted(path, size, round(8 * stored / count, 3))
 
 
 def save_model(
-    folder: Source, model: Llama, source: Checkpoint, *, keep_settings: bool = False
+    folder: Source, model: LanguageModel, source: Checkpoint, *, keep_settings: bool = False
 ) -> None:
     """Save a model as a folder, with the settings and the tokenizer of `source`.
 
@@ -127,10 +133,10 @@ def save_model(
     path = Path(folder).expanduser()
     if not keep_settings:
         _refuse_strays(path)
-    checkpoint, config = normalized(replace(source, tensors=model_tensors(model), sources=()))
+    empty, checkpoint = checkpoint_of(model, source)
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer else None
-    about = _described(checkpoint, config, opened, prevailing_dtype(checkpoint.tensors))
-    names, tensors = list(checkpoint.tensors), Recipe().apply(checkpoint)
+    about = _described(empty, checkpoint, opened, prevailing_dtype(checkpoint.tensors))
+    names, tensors = stored_names(empty), stored_tensors(empty, Recipe().apply(empty, checkpoint))
     with claimed(path):
         saving.write_folder(path, about, names, tensors, keep_settings=keep_settings)
 
@@ -169,21 +175,13 @@ def _refuse_strays(folder: Path) -> None:
 
 
 def _described(
-    checkpoint: Checkpoint, parsed: LlamaConfig, tokenizer: Tokenizer | None, dtype: mx.Dtype
+    model: LanguageModel, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: mx.Dtype
 ) -> Checkpoint:
     """The checkpoint with all the settings that other tools look for."""
-    config: dict[str, Any] = dict(checkpoint.config.values)
+    config: dict[str, Any] = dict(model.stored_settings())
     generation = dict(checkpoint.generation_config.values)
-    # Tools differ in their defaults, and mlx-lm does not look in rope_parameters.
-    config |= {name: getattr(parsed, name) for name in _STATED}
-    scaling, kind, config["rope_theta"] = Rope.parameters(checkpoint.config)
-    for name in ("rope_parameters", "rope_scaling"):
-        config.pop(name, None)
-    if kind != "default":
-        config["rope_scaling"] = {k: v for k, v in scaling.values.items() if k != "rope_theta"}
     # transformers reads the first name from version 4.56 on, and mlx-lm the second.
     config |= {"dtype": dtype.name, "torch_dtype": dtype.name}
-    config.setdefault("architectures", [f"{config['model_type'].capitalize()}ForCausalLM"])
     if tokenizer is not None:
         ends = sorted(tokenizer.eos_token_ids)
         known = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": ends or None}

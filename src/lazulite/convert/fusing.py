@@ -4,9 +4,9 @@ import zlib
 from dataclasses import replace
 
 import lazulite.core as mx
-from lazulite import _native
+from lazulite.core.ops.packing import pack_bits, unpack_bits
 from lazulite.formats import Quantized, Tensor
-from lazulite.formats.adapters import Adapter, is_embedding
+from lazulite.formats.adapters import Adapter
 
 # The share of an update that storing may change.
 _TOLERATED = 0.1
@@ -24,7 +24,7 @@ class Fuser:
         """Whether the adapter changes the tensor of this name."""
         if not name.endswith(".weight") or _layer(name) not in self._adapter.updates:
             return False
-        return all(factor.any() for factor in self._factors(name))
+        return all(factor.any() for factor in self._adapter.factors(_layer(name)))
 
     def exact(self, name: str, weight: Tensor) -> mx.array:
         """The tensor `name` with its update, in float32."""
@@ -58,12 +58,12 @@ class Fuser:
         """The quantized tensor `name` with its update, its codes rounded at random likewise."""
         update, steps = self._update(name), matrix.scales.astype(mx.float32)[..., None]
         moves = mx.where(steps == 0, 0, update.reshape(*steps.shape[:-1], -1) / steps)
-        codes = _native.unpack_bits(matrix.weight, matrix.bits)
+        codes = unpack_bits(matrix.weight, matrix.bits)
         moved = codes + mx.floor(moves + _draws(name, moves.shape)).reshape(codes.shape)
         # llama.cpp mishandles the lowest code of 8 bits.
         lowest = mx.minimum(codes, 1) if matrix.bits == 8 else 0
         moved = mx.clip(moved, lowest, 2**matrix.bits - 1).astype(codes.dtype)
-        return replace(matrix, weight=_native.pack_bits(moved, matrix.bits))
+        return replace(matrix, weight=pack_bits(moved, matrix.bits))
 
     def note_stored(self, name: str, weight: Tensor, stored: Tensor) -> None:
         """Count what the tensor `name`, once fused and `stored`, has lost."""
@@ -90,14 +90,8 @@ class Fuser:
                 f"--dtype and the flags that quantize. {remedy}"
             )
 
-    def _factors(self, name: str) -> tuple[mx.array, mx.array]:
-        """Two matrices whose product is the update, as the weight is laid out."""
-        low = self._adapter.updates[_layer(name)]
-        left, right = (low.a, low.b) if is_embedding(_layer(name)) else (low.b.T, low.a.T)
-        return low.scale * left, right
-
     def _update(self, name: str) -> mx.array:
-        left, right = self._factors(name)
+        left, right = self._adapter.factors(_layer(name))
         return left @ right
 
 

@@ -2,15 +2,13 @@
 
 import logging
 import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import lazulite.core as mx
-from lazulite import _native
 from lazulite.convert.grids import Scheme as Scheme
 from lazulite.convert.grids import fit_grid
-from lazulite.core.ops.quantization import GROUP_SIZES, read_layout
+from lazulite.core.ops.packing import GROUP_SIZES, pack_bits, read_layout
 
 Packed: TypeAlias = tuple[mx.array, mx.array, mx.array]
 """Words, scales and biases, as `mx.quantize` returns them."""
@@ -19,6 +17,9 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 PRESETS = {"q4": 4, "q8": 8}
 _ALLOWANCE = 1.1  # the size of `q4` over that of Q4_0
+# Layers by the usual last part of their paths: the nearer the front, the more their errors cost.
+_VALUES, _DOWN = "v_proj", "down_proj"
+_BY_SENSITIVITY = (_VALUES, _DOWN, "k_proj", "up_proj", "gate_proj", "o_proj", "q_proj")
 _BLOCK = 2**18  # values whose search stays in the cache
 
 _log = logging.getLogger(__name__)
@@ -28,12 +29,15 @@ def choose_schemes(
     shapes: Shapes,
     preset: str,
     *,
+    embedding: str | None = None,
+    output: str | None = None,
     bits: int | None = None,
     group_size: int | None = None,
     symmetric: bool = False,
 ) -> dict[str, Scheme]:
-    """A scheme for each matrix of `shapes`, by its Hugging Face name. One left out stays dense.
+    """A scheme for each matrix of `shapes`, in the model's order. One left out stays dense.
 
+    `embedding` and `output` name the matrices at the model's two ends, which may be the same one.
     With `bits` or `group_size`, all matrices get the same. `symmetric` asks for GGUF's Q4_0 or
     Q8_0, where the output matrix has 8 bits either way.
     """
@@ -53,11 +57,11 @@ def choose_schemes(
 
     schemes = _fitted(shapes, Scheme(bits, group_size, symmetric))
     _report_misfits(shapes, schemes, group_size)
-    output = "lm_head.weight" if "lm_head.weight" in shapes else "model.embed_tokens.weight"
-    if output in schemes and (symmetric or not is_overridden):
+    if output is not None and output in schemes and (symmetric or not is_overridden):
         schemes[output] = schemes[output]._replace(bits=8)
     if bits == 4 and not (symmetric or is_overridden):
-        schemes = _spend_allowance(shapes, schemes, output)
+        inner = {name: shape for name, shape in shapes.items() if name not in (embedding, output)}
+        schemes = _spend_allowance(shapes, schemes, output, _upgrades(inner))
     return schemes
 
 
@@ -84,11 +88,16 @@ def _report_misfits(shapes: Shapes, schemes: dict[str, Scheme], group_size: int)
         _log.warning("Groups of %d do not divide every width: %s.", group_size, "; ".join(notes))
 
 
-def _spend_allowance(shapes: Shapes, schemes: dict[str, Scheme], output: str) -> dict[str, Scheme]:
+def _spend_allowance(
+    shapes: Shapes,
+    schemes: dict[str, Scheme],
+    output: str | None,
+    upgrades: Iterable[dict[str, Scheme]],
+) -> dict[str, Scheme]:
     """Take each upgrade that keeps the model within the allowance."""
     sizes = {name: math.prod(shapes[name]) for name in schemes}
     allowed = _ALLOWANCE * sum(n * (8.5 if name == output else 4.5) for name, n in sizes.items())
-    for upgrade in _upgrades(shapes):
+    for upgrade in upgrades:
         trial = dict(schemes)
         for name in upgrade.keys() & schemes.keys():
             if schemes[name].bits == 4:
@@ -103,36 +112,41 @@ def _upgrades(shapes: Shapes) -> Iterator[dict[str, Scheme]]:
     """Better schemes for some matrices, those that gain most for their bytes first.
 
     They have 4 or 8 bits, since products with 5 or 6 take more than twice as long as either.
+    Layers with names of their own come last, the smallest first.
     """
+    kinds: dict[str, dict[str, tuple[int, ...]]] = {kind: {} for kind in _BY_SENSITIVITY}
+    for name, shape in shapes.items():
+        kinds.setdefault(name.removesuffix(".weight").rpartition(".")[2], {})[name] = shape
+    others = [of_a_kind for kind, of_a_kind in kinds.items() if kind not in _BY_SENSITIVITY]
+    others.sort(key=lambda of_a_kind: sum(map(math.prod, of_a_kind.values())))
 
-    def matching(pattern: str) -> Shapes:
-        return {name: shape for name, shape in shapes.items() if re.search(pattern, name)}
-
-    yield _fitted(matching("v_proj"), Scheme(8, 64))
-    layers = len(matching("down_proj"))
-    for layer in reversed(range(layers - layers // 10, layers)):
-        yield _fitted(matching(rf"\.{layer}\.mlp\.down_proj"), Scheme(8, 64))
-    for kind in ("v", "down", "k", "up", "gate", "o", "q"):
-        yield _fitted(matching(rf"\.{kind}_proj"), Scheme(4, 32))
+    yield _fitted(kinds[_VALUES], Scheme(8, 64))
+    for name in list(reversed(kinds[_DOWN]))[: len(kinds[_DOWN]) // 10]:
+        yield _fitted({name: shapes[name]}, Scheme(8, 64))
+    for of_a_kind in (*(kinds[kind] for kind in _BY_SENSITIVITY), *others):
+        yield _fitted(of_a_kind, Scheme(4, 32))
 
 
 def quantize_matrix(w: mx.array, scheme: Scheme) -> Packed:
-    """Round `w` to the nearest points of the grids that fit its groups best."""
-    step = max(_BLOCK // w.shape[1], 1)
+    """Round `w`, one matrix or a stack, to the nearest points of the grids that fit it best."""
+    every_row = w.flatten(0, -2)
+    step = max(_BLOCK // w.shape[-1], 1)
     blocks = []
-    for start in range(0, len(w), step):
-        rows = w[start : start + step]
+    for start in range(0, len(every_row), step):
+        rows = every_row[start : start + step]
         groups = mx.contiguous(rows.reshape(-1, scheme.group_size).T.astype(mx.float32))
         grid = fit_grid(groups, mx.ones((scheme.group_size, 1)), scheme, w.dtype)
         parts = (grid.codes(groups).T, grid.scales, grid.biases)
         codes, scales, biases = (part.reshape(len(rows), -1) for part in parts)
         blocks.append(pack(codes, scales, biases, scheme.bits))
         mx.eval(blocks[-1])
-    words, scales, biases = (mx.concatenate(parts) for parts in zip(*blocks, strict=True))
+    words, scales, biases = (
+        mx.concatenate(parts).reshape(*w.shape[:-1], -1) for parts in zip(*blocks, strict=True)
+    )
     return words, scales, biases
 
 
 def pack(codes: mx.array, scales: mx.array, biases: mx.array, bits: int) -> Packed:
     """A matrix of codes in words, with its scales and biases laid out as the kernels read them."""
-    words = _native.pack_bits(codes.astype(mx.uint8), bits)
+    words = pack_bits(codes.astype(mx.uint8), bits)
     return words, mx.contiguous(scales), mx.contiguous(biases)

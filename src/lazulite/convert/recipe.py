@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeAlias
 
 import lazulite.core as mx
+from lazulite import nn
 from lazulite.convert.fusing import Fuser
-from lazulite.convert.quantization import Scheme, choose_schemes, quantize_matrix
+from lazulite.convert.quantization import Scheme, Shapes, choose_schemes, quantize_matrix
 from lazulite.core.io import blocks
-from lazulite.core.ops.quantization import GROUP_SIZES
+from lazulite.core.ops.packing import GROUP_SIZES
 from lazulite.formats import Checkpoint, Quantized, Tensor
-from lazulite.models import build_model
-from lazulite.models.loading import prevailing_dtype
+from lazulite.models import LanguageModel
+from lazulite.models.loading import load_weights, prevailing_dtype
 
 Layout: TypeAlias = Literal["mlx", "gguf"]
 Progress: TypeAlias = Callable[[int, int], None]
@@ -33,6 +34,8 @@ class Recipe:
     bits: int | None = None
     group_size: int | None = None
     dequantize: bool = False
+    # The ends of the names of matrices that the layout cannot hold quantized.
+    unquantized: tuple[str, ...] = ()
     fuser: Fuser | None = None
     calibration: Sequence[int] | None = None
 
@@ -59,14 +62,19 @@ class Recipe:
         return self
 
     def apply(
-        self, checkpoint: Checkpoint, progress: Progress | None = None
+        self, model: LanguageModel, checkpoint: Checkpoint, progress: Progress | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """The converted tensors, evaluated. It empties `checkpoint.tensors` as it goes."""
-        schemes = self._schemes(checkpoint)
+        """The converted tensors, evaluated. It empties `checkpoint.tensors` as it goes.
+
+        `model` is the checkpoint's, and needs no weights: its layers tell what may be quantized.
+        """
+        matrices = self._matrices(model, checkpoint)
+        self._expand_others(checkpoint, matrices)
+        schemes = self._schemes(model, checkpoint, matrices)
         done, total = 0, sum(tensor.size for tensor in checkpoint.tensors.values())
         if progress:
             progress(done, total)
-        for name, tensor in self._converted(checkpoint, schemes):
+        for name, tensor in self._converted(model, checkpoint, schemes):
             mx.eval(tensor.parts if isinstance(tensor, Quantized) else tensor)
             yield name, tensor
             checkpoint.release()
@@ -77,13 +85,33 @@ class Recipe:
             dense = self.dtype.name if self.dtype else "rounding"
             self.fuser.require_kept("this quantization" if self.preset else dense)
 
-    def _schemes(self, checkpoint: Checkpoint) -> dict[str, Scheme]:
+    def _matrices(self, model: LanguageModel, checkpoint: Checkpoint) -> Shapes:
+        """The weights that may be quantized. A router or a convolution's kernel is not one."""
+        packable = {f"{path}.weight" for path, layer in model.named_modules() if _can_pack(layer)}
+        return {
+            name: tensor.shape
+            for name, tensor in checkpoint.tensors.items()
+            if name in packable and not name.endswith(self.unquantized)
+        }
+
+    def _expand_others(self, checkpoint: Checkpoint, matrices: Shapes) -> None:
+        """Other programs quantize more, as mlx-lm does routers."""
+        tensors = checkpoint.tensors
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Quantized) and name not in matrices:
+                tensors[name] = tensor.dense(self.dtype or prevailing_dtype(tensors))
+
+    def _schemes(
+        self, model: LanguageModel, checkpoint: Checkpoint, matrices: Shapes
+    ) -> dict[str, Scheme]:
         if self.preset is None:
             return {}
-        shapes = {name: t.shape for name, t in checkpoint.tensors.items() if len(t.shape) == 2}
+        paths = model.paths()
         schemes = choose_schemes(
-            shapes,
+            matrices,
             self.preset,
+            embedding=paths.embedding and f"{paths.embedding}.weight",
+            output=paths.output and f"{paths.output}.weight",
             bits=self.bits,
             group_size=self.group_size,
             symmetric=self.layout == "gguf",
@@ -99,12 +127,12 @@ class Recipe:
         return schemes
 
     def _converted(
-        self, checkpoint: Checkpoint, schemes: dict[str, Scheme]
+        self, model: LanguageModel, checkpoint: Checkpoint, schemes: dict[str, Scheme]
     ) -> Iterator[tuple[str, Tensor]]:
         tensors = checkpoint.tensors
         dtype = self.dtype or prevailing_dtype(tensors)
         if self.calibration is not None:
-            yield from self._calibrated(checkpoint, schemes, dtype, self.calibration)
+            yield from self._calibrated(model, checkpoint, schemes, dtype, self.calibration)
 
         moved = 0
         for name in list(tensors):
@@ -126,6 +154,7 @@ class Recipe:
 
     def _calibrated(
         self,
+        model: LanguageModel,
         checkpoint: Checkpoint,
         schemes: dict[str, Scheme],
         dtype: mx.Dtype,
@@ -140,7 +169,7 @@ class Recipe:
                 dense[name] = self.fuser.rounded(name, self.fuser.exact(name, tensor), dtype)
             else:
                 dense[name] = _dense(tensor, dtype)
-        model = build_model(replace(checkpoint, tensors=dense), dtype)
+        model = load_weights(model.fresh(), replace(checkpoint, tensors=dense), dtype)
         dense.clear()
         for name, parts in calibrate(model, tokens, schemes):
             tensor = checkpoint.tensors.pop(name)
@@ -210,6 +239,11 @@ class Recipe:
         return Scheme(8, 32, symmetric=self.layout == "gguf")
 
 
+def _can_pack(layer: nn.Module) -> bool:
+    """Whether loading keeps the layer's weight quantized."""
+    return type(layer) in (nn.Linear, nn.Embedding) or hasattr(layer, "with_packed_weight")
+
+
 def _has(matrix: Quantized, scheme: Scheme) -> bool:
     if (matrix.bits, matrix.group_size) != (scheme.bits, scheme.group_size):
         return False
@@ -230,8 +264,8 @@ def _cast(name: str, tensor: mx.array, dtype: mx.Dtype) -> mx.array:
 def _quantized(matrix: Tensor, scheme: Scheme, dtype: mx.Dtype) -> Quantized:
     """The matrix under `scheme`, with scales of `dtype`; or of float16, if it is one for GGUF."""
     dtype = mx.float32 if scheme.symmetric else dtype
-    rows, width = matrix.shape
-    step = max(_BLOCK // width, 1)
+    rows = matrix.shape[0]  # or experts
+    step = max(_BLOCK * rows // matrix.size, 1)
     pieces = []
     for start in range(0, rows, step):
         pieces.append(quantize_matrix(_dense(matrix[start : start + step], dtype), scheme))

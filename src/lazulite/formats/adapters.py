@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,7 +22,6 @@ PEFT_WEIGHTS = "adapter_model.safetensors"
 FORMAT_VERSION = 1
 
 _LONGEST_NAME = 200
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _MLX_NAME = re.compile(r"(.+)\.lora_([ab])")
 _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _PEFT_COPY = re.compile(r"(?:base_model\.model\.)?(.+)\.base_layer\.weight")
@@ -30,11 +29,19 @@ _PEFT_COPY = re.compile(r"(?:base_model\.model\.)?(.+)\.base_layer\.weight")
 
 @dataclass(frozen=True)
 class LowRank:
-    """The map `x -> scale * x @ a @ b`, to be added to a layer's own."""
+    """The map `x -> scale * x @ a @ b`, to be added to a layer's own.
+
+    For a layer of experts, `a` and `b` have one more axis in front, with a pair for each expert.
+    """
 
     a: mx.array  # (inputs, rank). An embedding's inputs are its tokens.
     b: mx.array  # (rank, outputs)
     scale: float
+
+    @property
+    def rank(self) -> int:
+        """The inner size of `a @ b`."""
+        return self.a.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -46,36 +53,20 @@ class Adapter:
     dropout: float = 0.0
     # Whether an embedding's update also holds where a tied model uses that table for its output.
     follows_ties: bool = True
-    # Whether the outputs of q_proj and k_proj are in the order of MLX's `rope_traditional`. None
+    # Whether the queries and keys are in the order of MLX's `rope_traditional`. None
     # stands for that of the model's file, since mlx-lm does not say.
     rope_traditional: bool | None = False
     # The weights that peft saved of the layers that it adapted, which it uses in their place.
     base_weights: dict[str, mx.array] = field(default_factory=dict, repr=False)
+    # The paths of the model's embeddings, which no file states: `fitted` fills them in.
+    embeddings: frozenset[str] = frozenset()
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]], tied: bool) -> None:
-        """Refuse a model that this does not fit. `shapes` are those of its dense tensors."""
-        for name, update in self.updates.items():
-            sizes = (update.a.shape[0], update.b.shape[1])
-            wanted, found = (
-                sizes if is_embedding(name) else sizes[::-1],
-                shapes.get(f"{name}.weight"),
-            )
-            if tied and (name == "lm_head" or (is_embedding(name) and not self.follows_ties)):
-                raise ValueError(
-                    f"{self.path} adapts {name} alone, but the model's input and output share "
-                    "one table. Merge it with the program that trained it."
-                )
-            if found is None or tuple(found) != wanted:
-                fault = "the model lacks it" if found is None else f"the model's is {tuple(found)}"
-                raise ValueError(
-                    f"{self.path} adapts {name} of shape {wanted}, but {fault}. "
-                    "Use the model that the adapter was trained on."
-                )
-
-
-def is_embedding(name: str) -> bool:
-    """Whether the layer at this path has its inputs along the rows of its weight."""
-    return name.endswith("embed_tokens")
+    def factors(self, path: str) -> tuple[mx.array, mx.array]:
+        """Two matrices whose product is the update of a layer, laid out as its weight is."""
+        low = self.updates[path]
+        if path in self.embeddings:
+            return low.scale * low.a, low.b
+        return low.scale * low.b.swapaxes(-1, -2), low.a.swapaxes(-1, -2)
 
 
 def read_adapter(source: str | os.PathLike[str]) -> Adapter:
@@ -108,24 +99,24 @@ def trained_on(folder: Path) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def write_adapter(folder: Path, adapter: Adapter, base_model: str, model_layers: int) -> None:
-    """Write an adapter for `base_model`, which has `model_layers` layers in all."""
+def write_adapter(folder: Path, adapter: Adapter, base_model: str, blocks: Sequence[str]) -> None:
+    """Write an adapter for `base_model`, whose blocks have the paths `blocks`."""
     first = next(iter(adapter.updates.values()))
-    tensors, keys, lowest = {}, set(), model_layers
+    tensors, keys, lowest = {}, set(), len(blocks)
     for name, update in adapter.updates.items():
         # The layout has one scale for all.
-        tensors[f"{name}.lora_a"] = update.a
-        tensors[f"{name}.lora_b"] = update.b * (update.scale / first.scale)
-        inside = _LAYER.fullmatch(name)
-        keys.add(inside[2] if inside else name)
-        lowest = min(lowest, int(inside[1])) if inside else lowest
+        tensors[f"{name}.lora_a"] = _as_in_mlx(update.a)
+        tensors[f"{name}.lora_b"] = _as_in_mlx(update.b) * (update.scale / first.scale)
+        inside = [index for index, block in enumerate(blocks) if name.startswith(f"{block}.")]
+        keys.add(name.removeprefix(f"{blocks[inside[0]]}.") if inside else name)
+        lowest = min([lowest, *inside])
     config = {
         "format_version": FORMAT_VERSION,
         "fine_tune_type": "lora",
         "model": base_model,
-        "num_layers": model_layers - lowest,
+        "num_layers": len(blocks) - lowest,
         "lora_parameters": {
-            "rank": first.a.shape[1],
+            "rank": first.rank,
             "scale": first.scale,
             "dropout": adapter.dropout,
             "keys": sorted(keys),
@@ -138,13 +129,18 @@ def write_adapter(folder: Path, adapter: Adapter, base_model: str, model_layers:
         file.write(json.dumps(config, indent=2).encode() + b"\n")
 
 
+def _as_in_mlx(factor: mx.array) -> mx.array:
+    """To mlx-lm's layout or from it, in which only the factors of experts are transposed."""
+    return factor.swapaxes(1, 2) if factor.ndim == 3 else factor
+
+
 def _read_mlx(path: Path, file: Path, config: Settings) -> Adapter:
     if config.integer("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise config.error("format_version", f"this Lazulite reads up to {FORMAT_VERSION}. Upgrade")
     check_mlx_settings(config)
     parameters = config.section("lora_parameters")
     scale = parameters.number("scale")
-    pairs = _pairs(file, mx.load(file, format="safetensors"), _MLX_NAME, transposed=False)
+    pairs = _pairs(file, mx.load(file, format="safetensors"), _MLX_NAME, from_peft=False)
     updates = {name: LowRank(a, b, scale) for name, (a, b) in pairs.items()}
     order = config.flag("rope_traditional", False) if "format_version" in config else None
     return Adapter(path, updates, _dropout(parameters, "dropout"), rope_traditional=order)
@@ -160,7 +156,7 @@ def _read_peft(path: Path, file: Path, config: Settings) -> Adapter:
     }
     alphas, updates = config.section("alpha_pattern"), {}
     patterns = {key: _layer_pattern(key, config) for key in alphas.values}
-    for name, (a, b) in _pairs(file, tensors, _PEFT_NAME, transposed=True).items():
+    for name, (a, b) in _pairs(file, tensors, _PEFT_NAME, from_peft=True).items():
         own = [key for key, pattern in patterns.items() if pattern.fullmatch(name)]
         alpha = alphas.number(own[0]) if own else config.number("lora_alpha", 8)
         rank = a.shape[1]
@@ -198,23 +194,23 @@ def _dropout(config: Settings, name: str) -> float:
 
 
 def _pairs(
-    file: Path, tensors: Mapping[str, mx.array], naming: re.Pattern[str], *, transposed: bool
+    file: Path, tensors: Mapping[str, mx.array], naming: re.Pattern[str], *, from_peft: bool
 ) -> dict[str, tuple[mx.array, mx.array]]:
     """The two factors for each layer, in float32."""
     factors: dict[str, dict[str, mx.array]] = {}
     for name, tensor in sorted(tensors.items()):
         parts = naming.fullmatch(name) if len(name) <= _LONGEST_NAME else None
-        if not parts or tensor.ndim != 2 or not tensor.size:
+        if not parts or tensor.ndim not in ((2,) if from_peft else (2, 3)) or not tensor.size:
             raise ValueError(f"{file} holds {name}, which is no LoRA matrix. Give a plain adapter.")
         if not mx.isfinite(tensor).all():
             raise ValueError(f"{file} holds NaN or infinity in {name}. Train the adapter again.")
         pair, which = factors.setdefault(parts[1], {}), parts[2].lower()
         if which in pair:
             raise ValueError(f"{file} holds {name} under two names. Give a single adapter.")
-        pair[which] = (tensor.T if transposed else tensor).astype(mx.float32)
+        pair[which] = (tensor.T if from_peft else _as_in_mlx(tensor)).astype(mx.float32)
     if not factors:
         raise ValueError(f"{file} holds no LoRA matrices.")
     for name, pair in factors.items():
-        if len(pair) != 2 or pair["a"].shape[1] != pair["b"].shape[0]:
+        if len(pair) != 2 or pair["a"].swapaxes(-1, -2).shape[:-1] != pair["b"].shape[:-1]:
             raise ValueError(f"{file} lacks two matrices of one rank for {name}. It is damaged.")
     return {name: (pair["a"], pair["b"]) for name, pair in factors.items()}

@@ -2,18 +2,28 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Quantized, Tensor
-from lazulite.formats.adapters import Adapter, LowRank, is_embedding, read_adapter
-from lazulite.formats.rotary import to_halves, to_neighbours
-from lazulite.models.llama import Llama, LlamaConfig
+from lazulite.formats.adapters import Adapter, LowRank, read_adapter
+from lazulite.models.base import LanguageModel
+from lazulite.models.layers.attention import interleaved
+from lazulite.models.layers.experts import (
+    ExpertLinear,
+    QuantizedExpertLinear,
+    Router,
+    expert_products,
+)
 from lazulite.models.loading import model_tensors
+from lazulite.models.spelling import Renamed
 from lazulite.utils import tree_unflatten
+
+# A linear layer with fewer inputs or outputs is a gate, and is adapted only if it is named.
+_NARROWEST = 8
 
 
 class _Adapted(nn.Module):
@@ -24,22 +34,30 @@ class _Adapted(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def _extra_repr(self) -> str:
-        return f"rank={self.lora_a.shape[1]}, scale={self.scale}"
-
-    def _added(self, y: mx.array, narrow: mx.array, widening: mx.array) -> mx.array:
-        return y + (self.scale * narrow) @ widening
+        return f"rank={self.lora_a.shape[-1]}, scale={self.scale}"
 
 
 class LoRALinear(_Adapted):
     """A linear layer, dense or quantized, plus `scale * dropout(x) @ lora_a @ lora_b`."""
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, *chosen: mx.array) -> mx.array:
         # Added to a product that is rounded already, a small update would be rounded away.
         # Training takes the quicker product: its gradient passes through that rounding.
         is_widened = x.dtype.size < mx.float32.size and not self.training
-        y = self.base(x.astype(mx.float32) if is_widened else x)
-        total = self._added(y, self.dropout(x) @ self.lora_a, self.lora_b)
+        y = self.base(x.astype(mx.float32) if is_widened else x, *chosen)
+        total = y + self._update(self.dropout(x), *chosen)
         return total.astype(x.dtype if is_widened else y.dtype)
+
+    def _update(self, x: mx.array, *chosen: mx.array) -> mx.array:
+        return (self.scale * (x @ self.lora_a)) @ self.lora_b
+
+
+class LoRAExperts(LoRALinear):
+    """A layer of experts, dense or quantized, with an update for each expert."""
+
+    def _update(self, x: mx.array, *chosen: mx.array) -> mx.array:
+        narrow = expert_products(x, self.lora_a.swapaxes(1, 2), *chosen)
+        return expert_products(self.scale * narrow, self.lora_b.swapaxes(1, 2), *chosen)
 
 
 class LoRAEmbedding(_Adapted):
@@ -52,9 +70,24 @@ class LoRAEmbedding(_Adapted):
         """The product of `x` with each row of the table."""
         return self._added(self.base.as_linear(x), self.dropout(x) @ self.lora_b.T, self.lora_a.T)
 
+    def _added(self, y: mx.array, narrow: mx.array, widening: mx.array) -> mx.array:
+        return y + (self.scale * narrow) @ widening
+
+
+# By exact type: a subclass may compute something else, which fusing would not preserve.
+_ADAPTED: dict[type[nn.Module], type[_Adapted]] = {
+    nn.Linear: LoRALinear,
+    nn.QuantizedLinear: LoRALinear,
+    nn.Embedding: LoRAEmbedding,
+    nn.QuantizedEmbedding: LoRAEmbedding,
+    ExpertLinear: LoRAExperts,
+    QuantizedExpertLinear: LoRAExperts,
+    Router: LoRALinear,  # Never trained here, but mlx-lm's adapters have updates for routers.
+}
+
 
 def add_lora(
-    model: Llama,
+    model: LanguageModel,
     *,
     rank: int,
     scale: float,
@@ -64,51 +97,63 @@ def add_lora(
 ) -> None:
     """Freeze `model`, and give it new updates, which start at zero.
 
-    `targets` are ends of paths, such as "q_proj" or "lm_head"; by default, every matrix inside the
-    blocks. Only the last `layers` blocks are adapted.
+    `targets` are ends of paths, such as "q_proj". By default they are the linear layers inside the
+    blocks, without the experts. Only the last `layers` blocks are adapted.
     """
-    count = len(model.model.layers)
-    if layers is not None and layers > count:
-        raise ValueError(f"LoRA cannot go on {layers} layers of a model that has {count}.")
-    skipped = tuple(f"model.layers.{index}." for index in range(count - (layers or count)))
     _require_unadapted(model)
-    shapes = {
-        name.removesuffix(".weight"): tensor.shape
-        for name, tensor in model_tensors(model).items()
-        if len(tensor.shape) == 2 and not name.startswith(skipped)
+    blocks = tuple(f"{path}." for path in model.paths().blocks)
+    if layers is not None and layers > len(blocks):
+        raise ValueError(f"LoRA cannot go on {layers} layers of a model that has {len(blocks)}.")
+    skipped = blocks[: len(blocks) - (layers or len(blocks))]
+    kinds = {
+        path: _ADAPTED[type(layer)]
+        for path, layer in _adaptable(model).items()
+        if not isinstance(layer, Router) and not path.startswith(skipped)
     }
-    chosen = {name for name in shapes if targets is None and name.startswith("model.layers.")}
-    for target in targets or ():
-        matching = {name for name in shapes if f".{name}".endswith(f".{target}")}
-        if not matching:
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in shapes}))
-            raise ValueError(f"The model has no {target!r} to adapt. The targets are {known}.")
-        chosen |= matching
+    tensors = model_tensors(model)
+    shapes = {path: tensors[f"{path}.weight"].shape for path in kinds}
+    if targets is None:
+        linear = [path for path, kind in kinds.items() if kind is LoRALinear]
+        chosen = {p for p in linear if p.startswith(blocks) and min(shapes[p]) >= _NARROWEST}
+    else:
+        chosen = {path for target in targets for path in _matching(target, kinds)}
     if not chosen:
         raise ValueError("LoRA needs at least one target.")
 
     updates = {}
-    for name in sorted(chosen):
-        inputs, outputs = shapes[name] if is_embedding(name) else shapes[name][::-1]
+    for path in sorted(chosen):
+        *experts, rows, columns = shapes[path]
+        is_embedding = kinds[path] is LoRAEmbedding
+        inputs, outputs = (rows, columns) if is_embedding else (columns, rows)
         if rank > min(inputs, outputs):
-            raise ValueError(f"A rank of {rank} is more than {name} of shape {shapes[name]} has.")
-        bound = 1 / math.sqrt(rank if is_embedding(name) else inputs)
-        a = mx.random.uniform(-bound, bound, (inputs, rank))
-        updates[name] = LowRank(a, mx.zeros((rank, outputs)), scale)
+            raise ValueError(f"A rank of {rank} is more than {path} of shape {shapes[path]} has.")
+        bound = 1 / math.sqrt(rank if is_embedding else inputs)
+        a = mx.random.uniform(-bound, bound, (*experts, inputs, rank))
+        updates[path] = LowRank(a, mx.zeros((*experts, rank, outputs)), scale)
     _attach(model, updates, dropout)
 
 
-def apply_adapter(model: Llama, adapter: Adapter | str | os.PathLike[str]) -> None:
+def apply_adapter(model: LanguageModel, adapter: Adapter | str | os.PathLike[str]) -> None:
     """Freeze `model`, and put a saved adapter's updates beside its layers."""
     adapter = adapter if isinstance(adapter, Adapter) else read_adapter(adapter)
     _require_unadapted(model)
-    adapter = fitted(adapter, model_tensors(model), model.config)
+    adapter = fitted(adapter, model, model_tensors(model))
     _attach(model, adapter.updates, adapter.dropout)
 
 
-def fitted(adapter: Adapter, tensors: Mapping[str, Tensor], config: LlamaConfig) -> Adapter:
-    """The adapter with its outputs in the model's order, or an error if it is another model's."""
-    adapter.check({name: t.shape for name, t in tensors.items()}, config.tie_word_embeddings)
+def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]) -> Adapter:
+    """The adapter with its outputs in the model's order, or an error if it is another model's.
+
+    `tensors` are the model's weights, which it need not hold itself.
+    """
+    kinds = {path: _ADAPTED[type(layer)] for path, layer in _adaptable(model).items()}
+    embeddings = frozenset(path for path, kind in kinds.items() if kind is LoRAEmbedding)
+    updates = {_own_path(model, path, kinds): low for path, low in adapter.updates.items()}
+    if len(updates) < len(adapter.updates):
+        raise ValueError(f"{adapter.path} adapts a layer under two names. Give a single adapter.")
+    adapter = replace(adapter, updates=updates, embeddings=embeddings)
+    _require_both_ends(adapter, model)
+    _require_shapes(adapter, {path: tensors[f"{path}.weight"].shape for path in kinds})
     for name, copy in adapter.base_weights.items():
         if name not in tensors or not _is_rounding_of(copy, tensors[name]):
             raise ValueError(
@@ -116,22 +161,21 @@ def fitted(adapter: Adapter, tensors: Mapping[str, Tensor], config: LlamaConfig)
                 "Use the model that the adapter was trained on, or merge it with peft."
             )
     order = adapter.rope_traditional
-    if config.stored_traditional if order is None else order:
-        return replace(
-            adapter, updates=_reordered(adapter.updates, to_halves, config), rope_traditional=False
-        )
+    if model.stored_interleaved if order is None else order:
+        updates = _reordered(adapter.updates, interleaved(model).to_halves)
+        return replace(adapter, updates=updates, rope_traditional=False)
     return adapter
 
 
-def adapter_of(model: Llama, path: Path, dropout: float) -> Adapter:
+def adapter_of(model: LanguageModel, path: Path, dropout: float) -> Adapter:
     """The updates that `model` holds now, in the order of its file, as mlx-lm needs them."""
-    updates, config = lora_updates(model), model.config
-    if config.stored_traditional:
-        updates = _reordered(updates, to_neighbours, config)
-    return Adapter(path, updates, dropout, rope_traditional=config.stored_traditional)
+    updates = lora_updates(model)
+    if model.stored_interleaved:
+        updates = _reordered(updates, interleaved(model).to_neighbours)
+    return Adapter(path, updates, dropout, rope_traditional=model.stored_interleaved)
 
 
-def lora_updates(model: Llama) -> dict[str, LowRank]:
+def lora_updates(model: LanguageModel) -> dict[str, LowRank]:
     """The updates that `model` holds now, by the paths of their layers."""
     return {
         name: LowRank(module.lora_a, module.lora_b, module.scale)
@@ -140,14 +184,61 @@ def lora_updates(model: Llama) -> dict[str, LowRank]:
     }
 
 
+def _adaptable(model: LanguageModel) -> dict[str, nn.Module]:
+    return {path: layer for path, layer in model.named_modules() if type(layer) in _ADAPTED}
+
+
+def _matching(target: str, paths: Collection[str]) -> list[str]:
+    matching = [path for path in paths if f".{path}".endswith(f".{target}")]
+    if not matching:
+        known = ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
+        raise ValueError(f"The model has no {target!r} to adapt. The targets are {known}.")
+    return matching
+
+
+def _own_path(model: LanguageModel, path: str, own_paths: Collection[str]) -> str:
+    """The model's path for a layer, which an adapter may name as the family's files do."""
+    if path not in own_paths:
+        for rule in (*model.other_spellings(), *model.spelling()):
+            if isinstance(rule, Renamed):
+                [(path, _)] = rule.read([(path, mx.array(0))])
+    return path
+
+
+def _require_both_ends(adapter: Adapter, model: LanguageModel) -> None:
+    """Refuse an update of only one of the two uses of a tied table."""
+    paths = model.paths()
+    if paths.output != paths.embedding:
+        return
+    lone = [*(model.tied_weights or ())[:1], *([] if adapter.follows_ties else [paths.embedding])]
+    for path in lone:
+        if path in adapter.updates:
+            raise ValueError(
+                f"{adapter.path} adapts {path} alone, but the model's input and output share "
+                "one table. Merge it with the program that trained it."
+            )
+
+
+def _require_shapes(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for path in adapter.updates:
+        left, right = adapter.factors(path)
+        wanted, found = (*left.shape[:-1], right.shape[-1]), shapes.get(path)
+        if found != wanted:
+            fault = "the model lacks it" if found is None else f"the model's is {found}"
+            raise ValueError(
+                f"{adapter.path} adapts {path} of shape {wanted}, but {fault}. "
+                "Use the model that the adapter was trained on."
+            )
+
+
 def _reordered(
-    updates: Mapping[str, LowRank], order: Callable[[str, Tensor, int], Tensor], config: LlamaConfig
+    updates: Mapping[str, LowRank], order: Callable[[str, Tensor], Tensor]
 ) -> dict[str, LowRank]:
     reordered = {}
     for name, update in updates.items():
-        rows = order(f"{name}.weight", update.b.T, config.head_dim)
+        rows = order(f"{name}.weight", update.b.swapaxes(-1, -2))
         assert isinstance(rows, mx.array)
-        reordered[name] = replace(update, b=rows.T)
+        reordered[name] = replace(update, b=rows.swapaxes(-1, -2))
     return reordered
 
 
@@ -164,15 +255,15 @@ def _is_rounding_of(copy: mx.array, weight: Tensor) -> bool:
     )
 
 
-def _require_unadapted(model: Llama) -> None:
+def _require_unadapted(model: LanguageModel) -> None:
     if lora_updates(model):
         raise ValueError("The model has an adapter already. Load it again to use another.")
 
 
-def _attach(model: Llama, updates: Mapping[str, LowRank], dropout: float) -> None:
+def _attach(model: LanguageModel, updates: Mapping[str, LowRank], dropout: float) -> None:
     modules = dict(model.freeze().named_modules())
     adapted = {
-        name: (LoRAEmbedding if is_embedding(name) else LoRALinear)(modules[name], update, dropout)
+        name: _ADAPTED[type(modules[name])](modules[name], update, dropout)
         for name, update in updates.items()
     }
     model.update_modules(tree_unflatten(adapted)).train(model.training)

@@ -28,6 +28,7 @@ def evaluate_llama(
     model: Source,
     data: Source,
     *,
+    model_code: Source | None = None,
     adapter_path: Source | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
@@ -40,7 +41,7 @@ def evaluate_llama(
 
     A plain text's first `max_tokens` are cut into windows of `context`, and every token of a window
     but its first is scored. JSONL is scored as in training. Of a folder, the test file is taken, or
-    else the validation file.
+    else the validation file. `model_code` is a Python file that defines the architecture.
     """
     require_whole("context", context, 2)
     require_whole("max_tokens", max_tokens, 2)
@@ -48,7 +49,12 @@ def evaluate_llama(
     if documents.has_rows and max_tokens is not None:
         raise ValueError(f"--max-tokens is for plain text, and {documents.path} has rows.")
     network, words = load(
-        model, tokenizer=tokenizer, dtype=dtype, quantize=quantize, adapter_path=adapter_path
+        model,
+        model_code=model_code,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        quantize=quantize,
+        adapter_path=adapter_path,
     )
     limit, context = context or network.context_length, choose_context(network, context, documents)
     if not documents.has_rows:

@@ -9,15 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import lazulite.core as mx
 from lazulite.files.atomic import atomic_write
 from lazulite.formats import Checkpoint, Settings, TokenizerData
-from lazulite.models import Llama, LlamaConfig
+from lazulite.models import LanguageModel
+from lazulite.models.untrained import untrained_model
 from lazulite.text import Tokenizer
 from lazulite.train.language.documents import Documents
 from lazulite.train.settings import require_whole
 from lazulite.train.task import digest
-from lazulite.utils import tree_map_with_path
 
 _LOGGER = logging.getLogger(__name__)
 _FIXED_PIECES = 3 + 256  # <unk>, <s>, </s> and the bytes
@@ -67,37 +66,18 @@ def new_model(
     tokenizer: Tokenizer,
     context: int,
     folder: Path,
-) -> tuple[Llama, Checkpoint]:
+) -> tuple[LanguageModel, Checkpoint]:
     """A model with random weights, and the settings and the tokenizer to save it with."""
-    hidden = architecture.hidden_size
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": tokenizer.vocab_size,
-        "hidden_size": hidden,
-        # LLaMA's 8/3, in whole groups of quantization.
-        "intermediate_size": 64 * math.ceil(hidden * 8 / 3 / 64),
-        "num_hidden_layers": architecture.layers,
-        "num_attention_heads": architecture.query_heads,
-        "num_key_value_heads": architecture.kv_heads or architecture.query_heads,
-        "hidden_act": "silu",
-        "max_position_embeddings": context,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 10000.0,
-        "tie_word_embeddings": True,
-    }
-    settings = Settings("The new model", config | special)
-    model = Llama(LlamaConfig.from_settings(settings))
-
-    def drawn(name: str, weight: mx.array) -> mx.array:
-        if weight.ndim == 1:
-            return weight
-        # Those that add to the residual stream start smaller, the more of them there are.
-        writers = 2 * architecture.layers if ".o_proj" in name or ".down_proj" in name else 1
-        return mx.random.normal(weight.shape, scale=0.02 / math.sqrt(writers))
-
-    model.update(tree_map_with_path(drawn, model.parameters()))
+    model, settings = untrained_model(
+        vocab_size=tokenizer.vocab_size,
+        hidden_size=architecture.hidden_size,
+        layers=architecture.layers,
+        heads=architecture.query_heads,
+        kv_heads=architecture.kv_heads or architecture.query_heads,
+        context=context,
+        special_tokens=special,
+    )
     # A small model that always takes its best token soon repeats itself.
     generation = Settings("generation", special | {"do_sample": True, "temperature": 0.8})
     return model, Checkpoint(folder, settings, generation, {}, vocabulary)

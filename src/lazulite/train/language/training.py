@@ -11,11 +11,13 @@ from typing import Any, Unpack
 
 import lazulite.core as mx
 from lazulite.convert import save_model
-from lazulite.formats import Checkpoint, TokenizerData, read_checkpoint, read_tokenizer
+from lazulite.files.text import read_text
+from lazulite.formats import Checkpoint, Quantized, TokenizerData, read_checkpoint, read_tokenizer
 from lazulite.formats.adapters import Adapter, read_adapter, write_adapter
 from lazulite.formats.sources import Source
 from lazulite.loading import load
-from lazulite.models import Llama
+from lazulite.models import LanguageModel
+from lazulite.models.loading import model_tensors
 from lazulite.models.lora import adapter_of, add_lora, apply_adapter
 from lazulite.text import Tokenizer
 from lazulite.train.checkpoints import saved_identity
@@ -58,6 +60,7 @@ def train_llama(
     out: Source,
     *,
     model: Source | None = None,
+    model_code: Source | None = None,
     tokenizer: Source | None = None,
     context: int | None = None,
     mask_prompt: bool = True,
@@ -83,9 +86,9 @@ def train_llama(
 ) -> dict[str, Any]:
     """Train on the text or the JSONL in `data`, save the result in `out`, and return a summary.
 
-    Without `model`, a new one of `hidden_size`, `layers` and so on is trained from scratch. With
-    it, all its weights are fine-tuned; or an adapter alone, if `lora`, any `lora_` setting or an
-    `adapter_path` to start from is given.
+    Without `model`, a new LLaMA of `hidden_size`, `layers` and so on is trained from scratch. With
+    a language model of any family, all its weights are fine-tuned; or an adapter alone, if `lora`,
+    any `lora_` setting or an `adapter_path` to start from is given.
 
     Each keyword is the flag of `lazulite train llama` of that name, and None is its default.
     """
@@ -107,6 +110,8 @@ def train_llama(
     )
     lora = lora or bool(adapting) or adapter_path is not None
     _require_one_way(model, tokenizer, lora, sizes, _given(quantize=quantize, dtype=dtype))
+    if model is None and model_code is not None:
+        raise ValueError("--model-code defines the architecture of a --model. Name one.")
     architecture, new_lora = Architecture(**sizes), _LoRA(**adapting)
     adapter = None if adapter_path is None else _adapter_to_continue(adapter_path, adapting)
     require_whole("context", context, 1)
@@ -117,6 +122,7 @@ def train_llama(
         parts = _split(data, validation, validation_fraction, run.settings.seed)
         cache, identity = run.folder / "cache", _data_identity(*parts)
         identity["method"] = "scratch" if model is None else "lora" if lora else "full"
+        identity |= _code_identity(model_code, run.folder)
         limit = context
         with run.first_process_first():
             if model is None:
@@ -131,7 +137,9 @@ def train_llama(
             else:
                 # Small updates vanish in weights of half precision, so those that train have none.
                 dtype = dtype if lora else "float32"
-                network, words, source = _pretrained(model, tokenizer, dtype, quantize, lora)
+                network, words, source = _pretrained(
+                    model, model_code, tokenizer, dtype, quantize, lora
+                )
                 assert source.tokenizer is not None
                 vocabulary, size = source.tokenizer, network.config.vocab_size
                 limit = limit or network.context_length
@@ -217,7 +225,7 @@ def _adapter_to_continue(path: Source, adapting: dict[str, Any]) -> Adapter:
     adapter = read_adapter(path)
     first = next(iter(adapter.updates.values()))
     # A --config file that made the adapter may well repeat these.
-    own = {"rank": first.a.shape[1], "scale": first.scale, "dropout": adapting.get("dropout")}
+    own = {"rank": first.rank, "scale": first.scale, "dropout": adapting.get("dropout")}
     for name, value in adapting.items():
         if own.get(name) != value:
             raise ValueError(f"{path} has its own {_flag(f'lora_{name}')}. Leave that out.")
@@ -245,6 +253,17 @@ def _data_identity(training: Documents, held_out: Documents | None) -> dict[str,
         "validation": None if held_out is None or held_out.fraction else held_out.digest,
         "validation_fraction": training.fraction,
     }
+
+
+def _code_identity(model_code: Source | None, folder: Path) -> dict[str, Any]:
+    """A checkpoint knows the code by its digest alone, so it cannot have any file run."""
+    if model_code is not None:
+        return {"model_code": digest(read_text(Path(model_code).expanduser()))}
+    if "model_code" in (saved_identity(folder) or {}):
+        raise ValueError(
+            f"The run in {folder} began with --model-code. Name that file again to resume it."
+        )
+    return {}
 
 
 def _earlier_release_identity(folder: Path) -> dict[str, Any]:
@@ -301,24 +320,31 @@ def _validation_limit(batches: int | None, settings: RunSettings, examples: int)
 
 
 def _pretrained(
-    model: Source, tokenizer: Source | None, dtype: str | None, quantize: str | None, lora: bool
-) -> tuple[Llama, Tokenizer, Checkpoint]:
-    network, words = load(model, tokenizer=tokenizer, dtype=dtype, quantize=quantize)
-    if not lora and any("scales" in module for module in network.modules()):
+    model: Source,
+    model_code: Source | None,
+    tokenizer: Source | None,
+    dtype: str | None,
+    quantize: str | None,
+    lora: bool,
+) -> tuple[LanguageModel, Tokenizer, Checkpoint]:
+    network, words = load(
+        model, model_code=model_code, tokenizer=tokenizer, dtype=dtype, quantize=quantize
+    )
+    if not lora and any(isinstance(t, Quantized) for t in model_tensors(network).values()):
         raise ValueError(
             f"{model} is quantized, so only an adapter can be trained on it. "
             "Add --lora, or first run `lazulite convert --dequantize`."
         )
-    return network, words, replace(read_checkpoint(model, tokenizer), tensors={})
+    return network, words, read_checkpoint(model, tokenizer)
 
 
-def _weights_digest(model: Llama) -> str:
+def _weights_digest(model: LanguageModel) -> str:
     """A few hundred values of every tensor tell models apart, without reading gigabytes."""
     weights = sorted(tree_flatten(model.parameters()))
     samples = [w.reshape(-1)[:: w.size // 256 + 1].astype(mx.float32) for _, w in weights]
     return digest(bytes(mx.concatenate(samples)))
 
 
-def _save_adapter(model: Llama, base: str, dropout: float, folder: Path) -> None:
+def _save_adapter(model: LanguageModel, base: str, dropout: float, folder: Path) -> None:
     adapter = adapter_of(model, folder, dropout)
-    write_adapter(folder, adapter, base, len(model.model.layers))
+    write_adapter(folder, adapter, base, model.paths().blocks)
