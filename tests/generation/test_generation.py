@@ -150,7 +150,8 @@ def test_steady_decoding_copies_no_cache(loaded):
 
 def test_the_counter_would_notice_a_copied_cache(loaded):
     model, cache = loaded[0], loaded[0].make_cache()
-    mx.eval(model(mx.array([[5]]), cache))
+    for token in (4, 5):
+        mx.eval(model(mx.array([[token]]), cache))
     earlier, copied = cache[0].state[0][...], mx.get_copied_bytes()
     mx.eval(model(mx.array([[6]]), cache))
     assert mx.get_copied_bytes() - copied == earlier.nbytes

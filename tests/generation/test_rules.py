@@ -9,8 +9,8 @@ from generation import tiny
 
 import lazulite
 from lazulite.convert import convert
+from lazulite.engine.rules import Rules
 from lazulite.formats import Settings, generation_config
-from lazulite.text.rules import Rules
 
 PROMPT = [1, 40, 7, 200, 40, 7, 31]
 

@@ -1,18 +1,16 @@
-"""Text in and out of language models: tokenizers, chat templates, sampling and generation."""
+"""Text in and out of language models: tokenizers, chat templates, and the calls that generate."""
 
 from lazulite.text.batching import batch_generate, stream_batch
 from lazulite.text.chat import Chat
 from lazulite.text.generation import Piece, PromptCache, generate, stream_generate
 from lazulite.text.messages import read_messages
 from lazulite.text.prompts import read_prompts
-from lazulite.text.sampling import Sampling
 from lazulite.text.tokenizer import Tokenizer
 
 __all__ = [
     "Chat",
     "Piece",
     "PromptCache",
-    "Sampling",
     "Tokenizer",
     "batch_generate",
     "generate",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from lazulite.models import Llama
+from lazulite.models import LanguageModel
 from lazulite.text.generation import Options, Piece, PromptCache, stream_generate
 from lazulite.text.messages import Message, variables_of
 from lazulite.text.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ class Chat:
 
     def __init__(
         self,
-        model: Llama,
+        model: LanguageModel,
         tokenizer: Tokenizer,
         messages: Sequence[Message] = (),
         *,

@@ -1,18 +1,14 @@
-"""The generation loop."""
+"""Text for one prompt."""
 
 from collections.abc import Iterator, Sequence
 from typing import Unpack
 
-from lazulite import _native
-from lazulite.models import Llama
-from lazulite.text.decoding import CHUNK, Step, read
+from lazulite.engine import Engine, Request
+from lazulite.models import LanguageModel
 from lazulite.text.reply import USUAL_MAX_TOKENS, Prompt, Reply, prompt_tokens
 from lazulite.text.reply import Options as Options
 from lazulite.text.reply import Piece as Piece
 from lazulite.text.tokenizer import Tokenizer
-
-# Most replies end long before `max_tokens`, so room for more than this is made when it is needed.
-_RESERVED_REPLY = 512
 
 
 class PromptCache:
@@ -22,39 +18,26 @@ class PromptCache:
     once the model's weights have changed.
     """
 
-    def __init__(self, model: Llama) -> None:
-        self._model = model
-        self._layers = model.make_cache()
-        self._tokens: list[int] = []
-        self._weights: list[int] = []
-        self._user: object = None
+    def __init__(self, model: LanguageModel) -> None:
+        self._engine = Engine(model, max_rows=1)
+        self._user: Request | None = None
 
-    def _rewind(self, prompt: list[int], capacity: int) -> int:
-        """Keep what `prompt` begins with, short of its last token, whose logits are needed."""
-        weights = list(map(_native.value_id, _native.flatten_tree(self._model)[0]))
-        if weights != self._weights:
-            self._layers, self._tokens, self._weights = self._model.make_cache(), [], weights
-        shared = 0
-        for held, wanted in zip(self._tokens, prompt[:-1], strict=False):
-            if held != wanted:
-                break
-            shared += 1
-        del self._tokens[shared:]
-        for layer in self._layers:
-            layer.offset = shared
-            layer.reserve(capacity)
-        return shared
-
-    def _read(self, tokens: list[int]) -> None:
-        # A chunk at a time, so that an interruption keeps those that were finished.
-        for start in range(0, len(tokens), CHUNK):
-            chunk = tokens[start : start + CHUNK]
-            read(self._model, self._layers, [chunk])
-            self._tokens += chunk
+    def _pieces(self, reply: Reply) -> Iterator[Piece]:
+        if self._user is not None:
+            self._engine.cancel(self._user)
+        self._user = request = self._engine.add(reply.request)
+        while True:
+            if self._user is not request:
+                raise RuntimeError("Another generation has taken over this one's cache.")
+            if self._engine.step():
+                piece = reply.next_piece(self._engine)
+                yield piece
+                if piece.finish_reason:
+                    return
 
 
 def stream_generate(
-    model: Llama,
+    model: LanguageModel,
     tokenizer: Tokenizer,
     prompt: Prompt,
     *,
@@ -84,12 +67,11 @@ def stream_generate(
         ignore_eos: Go on past the model's end tokens.
         cache: Saves reading again what this prompt shares with the last one that used it.
     """
-    if cache is not None and cache._model is not model:
+    if cache is not None and cache._engine.model is not model:
         raise ValueError("The cache was made for another model.")
     reply = Reply(
         tokenizer,
         prompt_tokens(model, tokenizer, prompt),
-        model.context_length,
         max_tokens=max_tokens,
         temp=temp,
         top_p=top_p,
@@ -100,11 +82,12 @@ def stream_generate(
         stop=stop,
         ignore_eos=ignore_eos,
     )
-    return _pieces(cache or PromptCache(model), reply)
+    reply.request.snapshot = cache is not None
+    return (cache or PromptCache(model))._pieces(reply)
 
 
 def generate(
-    model: Llama,
+    model: LanguageModel,
     tokenizer: Tokenizer,
     prompt: Prompt,
     *,
@@ -114,20 +97,3 @@ def generate(
     """The text that follows `prompt`. The arguments are those of `stream_generate`."""
     pieces = stream_generate(model, tokenizer, prompt, cache=cache, **options)
     return "".join(piece.text for piece in pieces)
-
-
-def _pieces(cache: PromptCache, reply: Reply) -> Iterator[Piece]:
-    prompt = reply.prompt
-    cache._user = reply
-    cached = cache._rewind(prompt, len(prompt) + min(reply.limit, _RESERVED_REPLY))
-    reply.start(cached)
-    cache._read(prompt[cached:-1])
-    step, token = Step(cache._model), prompt[-1]
-    while not reply.ended:
-        if cache._user is not reply:
-            raise RuntimeError("Another generation has taken over this one's cache.")
-        logits = step(cache._layers, [token], [len(cache._tokens)])
-        cache._tokens.append(token)
-        piece = reply.next_piece(logits[0])
-        yield piece
-        token = piece.token

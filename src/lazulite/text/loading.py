@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, with the stop tokens and the sampling that its model suggests."""
 
+from lazulite.engine.sampling import Sampling
 from lazulite.formats import Checkpoint
-from lazulite.text.sampling import Sampling
 from lazulite.text.tokenizer import Tokenizer
 
 

@@ -1,4 +1,4 @@
-"""One prompt and its reply: from the logits of each step to the text, and to its end."""
+"""A reply as text: from the options to a request, and from its tokens to pieces."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias, TypedDict, cast
 
 import lazulite.core as mx
-from lazulite.models import Llama
+from lazulite.engine import Engine, Request
+from lazulite.engine.engine import check_prompt
+from lazulite.engine.sampling import checked_seed
+from lazulite.models import LanguageModel
 from lazulite.text.messages import Message, variables_of
-from lazulite.text.sampling import Sampler
 from lazulite.text.stopping import StopStrings
 from lazulite.text.tokenizer import Detokenizer, Tokenizer
 
@@ -64,14 +66,14 @@ class Piece:
 
 
 class Reply:
-    """Chooses what follows `prompt`, which is the `index`th of those that share these options."""
+    """The text that follows `prompt`, which is the `index`th of those that share these options."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt: list[int],
-        context_length: int,
         index: int = 0,
+        /,
         *,
         max_tokens: int | None = USUAL_MAX_TOKENS,
         seed: int | None = None,
@@ -79,64 +81,58 @@ class Reply:
         ignore_eos: bool = False,
         **sampling: Any,
     ) -> None:
-        self.prompt = prompt
-        self.ended = False
-        self.limit = context_length - len(prompt)
         rules = tokenizer.default_sampling.rules
         if isinstance(max_tokens, _Usual):
             max_tokens = rules.longest_reply(len(prompt), max_tokens)
-        if max_tokens is not None and max_tokens != -1:
-            if not isinstance(max_tokens, Integral) or max_tokens < 1:
-                raise ValueError(f"max_tokens must be 1 or more, or None, not {max_tokens!r}.")
-            self.limit = min(self.limit, max_tokens)
-
         if unknown := sampling.keys() - Options.__optional_keys__:
             raise TypeError(f"There is no generation option named {min(unknown)!r}.")
         chosen = {name: value for name, value in sampling.items() if value is not None}
-        settings = replace(tokenizer.default_sampling, **chosen)
-        self._sampler = Sampler(settings, prompt, seed, index, tokenizer.eos_token_ids)
-        self._detokenizer = Detokenizer(tokenizer, prompt)
 
         stops = [*([stop] if isinstance(stop, str) else stop), *rules.stop_strings]
         self._stops = StopStrings(stops)
         # Special tokens add no text, so as stop strings they are matched by id.
-        self._end_tokens = {tokenizer.special_token_id(text) for text in stops}
-        if not ignore_eos:
-            self._end_tokens |= tokenizer.eos_token_ids
+        stop_tokens = {n for n in map(tokenizer.special_token_id, stops) if n is not None}
+        self.request = Request(
+            prompt,
+            max_tokens=None if max_tokens == -1 else max_tokens,
+            sampling=replace(tokenizer.default_sampling, **chosen),
+            seed=(checked_seed(seed) + index) % 2**64,
+            end_tokens=tokenizer.eos_token_ids,
+            stop_tokens=stop_tokens if ignore_eos else stop_tokens | tokenizer.eos_token_ids,
+            snapshot=False,
+        )
+        self._detokenizer = Detokenizer(tokenizer, prompt)
+        self._first_token_at = 0.0
 
-        self._count = self._cached = 0
-        self._started = self._first_token_at = 0.0
-
-    def start(self, cached_tokens: int = 0) -> None:
-        """Note that the model now begins to read the prompt, after so many of its tokens."""
-        self._started, self._cached = time.perf_counter(), cached_tokens
-
-    def next_piece(self, logits: mx.array) -> Piece:
-        """Add a token, given the logits (vocab_size,) that follow the last one."""
-        token, now = self._sampler(logits), time.perf_counter()
-        self._count += 1
-        if self._count == 1:
+    def next_piece(self, engine: Engine) -> Piece:
+        """The token that the last step gave. At a stop string, the request is cancelled."""
+        request, now = self.request, time.perf_counter()
+        if request.error is not None:
+            raise request.error
+        token, count = request.tokens[-1], len(request.tokens)
+        if count == 1:
             self._first_token_at = now
 
-        is_end, is_full = token in self._end_tokens, self._count == self.limit
+        is_end, is_full = request.finish_reason == "stop", request.finish_reason == "length"
         text = "" if is_end else self._stops.add(self._detokenizer.add(token))
         if is_end or is_full:
             text += self._stops.add(self._detokenizer.finish()) + self._stops.finish()
-        stopped = is_end or self._stops.found
-        self.ended = stopped or is_full
+        if self._stops.found:
+            engine.cancel(request)
+        read = len(request.prompt) - request.cached_tokens
         return Piece(
             text,
             token,
-            "stop" if stopped else "length" if is_full else None,
-            prompt_tokens=len(self.prompt),
-            cached_tokens=self._cached,
-            prompt_tps=(len(self.prompt) - self._cached) / (self._first_token_at - self._started),
-            generation_tokens=self._count,
-            generation_tps=(self._count - 1) / (now - self._first_token_at or 1),
+            "stop" if is_end or self._stops.found else "length" if is_full else None,
+            prompt_tokens=len(request.prompt),
+            cached_tokens=request.cached_tokens,
+            prompt_tps=read / (self._first_token_at - (request.started_at or 0)),
+            generation_tokens=count,
+            generation_tps=(count - 1) / (now - self._first_token_at or 1),
         )
 
 
-def prompt_tokens(model: Llama, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def prompt_tokens(model: LanguageModel, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """The ids of a prompt in any of its forms, checked against the model."""
     if isinstance(prompt, str):
         tokens = tokenizer.encode_prompt(prompt)
@@ -150,18 +146,5 @@ def prompt_tokens(model: Llama, tokenizer: Tokenizer, prompt: Prompt) -> list[in
             )
         else:
             raise TypeError("The prompt must be a string, a list of token ids, or one of messages.")
-
-    if not tokens:
-        raise ValueError("The prompt is empty, and this model needs a token to continue from.")
-    if len(tokens) >= model.context_length:
-        raise ValueError(
-            f"The prompt has {len(tokens)} tokens, but the model's context holds "
-            f"{model.context_length}, the reply included. Shorten the prompt."
-        )
-    for token in (min(tokens), max(tokens)):
-        if not 0 <= token < model.config.vocab_size:
-            raise ValueError(
-                f"The prompt holds token {token}, but the model has {model.config.vocab_size} "
-                "tokens. Check that the tokenizer is this model's."
-            )
+    check_prompt(model, tokens)
     return tokens

@@ -4,11 +4,11 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lazulite.engine.sampling import Sampling
 from lazulite.formats import TokenizerData
 from lazulite.formats.tokenizer_config import USUAL_TOKENS, chat_templates
 from lazulite.text.library_errors import blaming
 from lazulite.text.messages import Message
-from lazulite.text.sampling import Sampling
 from lazulite.text.vocabulary import open_vocabulary
 
 

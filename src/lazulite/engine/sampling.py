@@ -2,18 +2,21 @@
 
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Self
+from typing import Self, TypeAlias
 
 import lazulite.core as mx
+from lazulite.engine.rules import Referee, Rules
 from lazulite.formats import Settings
-from lazulite.text.rules import Referee, Rules
 
 # Below this, dividing the logits could overflow, and only the best token has a chance anyway.
 _COLDEST = 1e-6
 _TRANSFORMERS_TOP_K = 50
+
+# Yields the arrays whose values it needs next, and returns a token.
+Choice: TypeAlias = Generator[tuple[mx.array, ...], None, int]
 
 
 @dataclass(frozen=True)
@@ -66,44 +69,43 @@ class Sampling:
 
 
 class Sampler:
-    """Chooses the tokens that follow `prompt`, with the random numbers of `seed + index`."""
+    """Chooses the tokens that follow `prompt`, with the random numbers of `seed`."""
 
     def __init__(
         self,
         sampling: Sampling,
         prompt: Sequence[int],
         seed: int | None,
-        index: int = 0,
         end_tokens: Collection[int] = (),
     ) -> None:
         rules = sampling.rules
         if refusal := rules.sampling_refusal if sampling.temp >= _COLDEST else rules.refusal:
             raise ValueError(refusal)
-        if seed is None:
-            seed = int.from_bytes(os.urandom(8))
-        elif not isinstance(seed, Integral) or not 0 <= seed < 2**64:
-            raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
         self._sampling = sampling
         self._referee = Referee(rules, prompt, end_tokens)
-        self._key = mx.random.key((int(seed) + index) % 2**64)
+        self._key = mx.random.key(checked_seed(seed))
         self._unmarked = list(prompt)
         self._seen: mx.array | None = None
 
-    def __call__(self, logits: mx.array) -> int:
-        """The next token, given the logits (vocab_size,) that follow those chosen so far."""
+    def choose(self, logits: mx.array) -> Choice:
+        """The next token, given the logits (vocab_size,) that follow those accepted so far."""
         logits = self._penalized(self._referee(logits.astype(mx.float32)))
-        token = int(mx.argmax(logits))
-        best = float(logits[token])
-        if not math.isfinite(best):
+        token = mx.argmax(logits)
+        best = logits[token]
+        yield token, best
+        if not math.isfinite(float(best)):
             raise ValueError(
-                f"The model's logits hold {best}. Its weights are damaged, "
+                f"The model's logits hold {float(best)}. Its weights are damaged, "
                 "or it overflows in float16 and needs the dtype bfloat16 or float32."
             )
-        if self._sampling.temp >= _COLDEST and self._sampling.top_k != 1:
-            token = self._draw((logits - best) / self._sampling.temp)
+        if self._sampling.temp < _COLDEST or self._sampling.top_k == 1:
+            return int(token)
+        return (yield from self._draw((logits - best) / self._sampling.temp))
+
+    def accept(self, token: int) -> None:
+        """Note that `token` came next."""
         self._unmarked = [token]
         self._referee.add(token)
-        return token
 
     def _penalized(self, logits: mx.array) -> mx.array:
         penalty = self._sampling.repetition_penalty
@@ -115,16 +117,16 @@ class Sampler:
         lowered = mx.where(logits < 0, logits * penalty, logits / penalty)
         return mx.where(self._seen, lowered, logits)
 
-    def _draw(self, scores: mx.array) -> int:
+    def _draw(self, scores: mx.array) -> Choice:
         """A token that passes the filters, given scores of which the best is 0."""
         top_k = self._sampling.top_k
         if not 0 < top_k < scores.size:
-            return self._draw_from_nucleus(scores)
+            return (yield from self._draw_from_nucleus(scores))
         # Sorted, since each device partitions in its own order and a seed should mean one text.
         shortlist = mx.sort(mx.argpartition(-scores, top_k - 1)[:top_k])
-        return int(shortlist[self._draw_from_nucleus(scores[shortlist])])
+        return int(shortlist[(yield from self._draw_from_nucleus(scores[shortlist]))])
 
-    def _draw_from_nucleus(self, scores: mx.array) -> int:
+    def _draw_from_nucleus(self, scores: mx.array) -> Choice:
         # Rather than sort the vocabulary, draw and then ask whether top-p would have kept that
         # token. If not, it would drop every worse one too, so the next draw is among the better.
         top_p, min_p = self._sampling.top_p, self._sampling.min_p
@@ -133,12 +135,44 @@ class Sampler:
             scores = mx.where(scores >= math.log(min_p), scores, -math.inf)
         while True:
             self._key, key = mx.random.split(self._key)
-            choice = int(mx.random.categorical(scores[None], key=key)[0])
+            choice = mx.random.categorical(scores[None], key=key)[0]
             if top_p == 1:
-                return choice
-            earlier = mx.arange(scores.size) < choice
-            better = mx.where(earlier, scores >= scores[choice], scores > scores[choice])
-            mass_of_better = float(mx.sum(mx.where(better, probabilities, 0)))
-            if mass_of_better < top_p or mass_of_better == 0:
-                return choice
+                yield (choice,)
+                return int(choice)
+            earlier, score = mx.arange(scores.size, dtype=choice.dtype) < choice, scores[choice]
+            better = mx.where(earlier, scores >= score, scores > score)
+            mass_of_better = mx.sum(mx.where(better, probabilities, 0))
+            yield choice, mass_of_better
+            if float(mass_of_better) < top_p or float(mass_of_better) == 0:
+                return int(choice)
             scores = mx.where(better, scores, -math.inf)
+
+
+def choose(samplers: Sequence[Sampler], logits: mx.array) -> list[int | ValueError]:
+    """Each sampler's token from its row of the logits, or why it has none.
+
+    They go in rounds, each of which is one evaluation for all that are still drawing.
+    """
+    drawing = {row: sampler.choose(logits[row]) for row, sampler in enumerate(samplers)}
+    chosen: dict[int, int | ValueError] = {}
+    while drawing:
+        needed = []
+        for row, choice in drawing.items():
+            try:
+                needed.append(next(choice))
+            except StopIteration as end:
+                chosen[row] = end.value
+            except ValueError as error:
+                chosen[row] = error
+        drawing = {row: choice for row, choice in drawing.items() if row not in chosen}
+        mx.eval(needed)
+    return [chosen[row] for row in range(len(samplers))]
+
+
+def checked_seed(seed: int | None) -> int:
+    """`seed`, or a random one for None."""
+    if seed is None:
+        return int.from_bytes(os.urandom(8))
+    if not isinstance(seed, Integral) or not 0 <= seed < 2**64:
+        raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
+    return int(seed)

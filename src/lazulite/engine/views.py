@@ -1,0 +1,205 @@
+"""The four kinds of state as a model sees them in a step, whose rows have different lengths.
+
+A step's tokens come as (1, tokens) if they are one row's, and otherwise as (tokens, 1). Either
+way, a layer that treats each position by itself needs to know nothing about rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import lazulite.core as mx
+from lazulite.core.ops.filled import filled_to
+from lazulite.engine.pages import PAGE
+from lazulite.models.state import FixedCache, KVCache, RecurrentState
+
+
+class NeedsRectangle(Exception):
+    """The model reads its keys itself, so the rows of a pass must have one length."""
+
+
+class Placement(NamedTuple):
+    """Where a step's rows lie in one pool."""
+
+    table: mx.array  # (rows, pages)
+    slots: mx.array  # (tokens,)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one pass over the model.
+
+    Attributes:
+        lengths: How many tokens each row has.
+        rows, positions: Of each token, (tokens,).
+        offset, end: The position of each first token of the model's input, and that after the last.
+    """
+
+    lengths: tuple[int, ...]
+    rows: mx.array
+    positions: mx.array
+    offset: int | mx.array
+    end: int | mx.array
+
+    @property
+    def is_rectangle(self) -> bool:
+        """Whether the input's first axis has one entry for each row."""
+        return len(self.lengths) == 1 or max(self.lengths) == 1
+
+    def spans(self) -> list[slice]:
+        """Each row's entries along the input's first axis."""
+        sizes = (1,) if len(self.lengths) == 1 else self.lengths
+        return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+class PagedCache(KVCache):
+    """Keys and values of any window, in buffers (heads, slots, head_dim) that all rows share."""
+
+    def __init__(
+        self, state: tuple[mx.array, ...], batch: Batch, where: Placement, window: int, slots: int
+    ) -> None:
+        super().__init__(state, batch.offset)
+        self.window = window
+        self._batch, self._where, self._slots = batch, where, slots
+
+    def reserve(self, length: int) -> None:
+        """The engine has made room already."""
+
+    def attend(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        *,
+        scale: float,
+        window: int = 0,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        self._store(keys, values)
+        batch, heads, length, _ = queries.shape
+        attended = _paged(
+            queries.squeeze(2) if length == 1 else queries.squeeze(0).swapaxes(0, 1),
+            self.state[0],
+            self.state[1],
+            self._where.table,
+            self._batch.rows,
+            self._batch.positions,
+            scale=scale,
+            page_size=PAGE,
+            window_size=self._reach(window),
+            sinks=sinks,
+        )
+        return attended.reshape(batch, length, heads, -1).swapaxes(1, 2)
+
+    def append(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        if not self._batch.is_rectangle:
+            raise NeedsRectangle
+        self._store(keys, values)
+        keys, values = map(self._gathered, self.state)
+        if isinstance(self.offset, mx.array):
+            return filled_to(keys, self.offset), values
+        return keys[:, :, : self.offset], values[:, :, : self.offset]
+
+    def _store(self, keys: mx.array, values: mx.array) -> None:
+        # Only the model knows the shape of its keys, so the first pass makes the buffers.
+        self.state = self.state or tuple(
+            mx.zeros((new.shape[1], self._slots, new.shape[3]), new.dtype) for new in (keys, values)
+        )
+        for buffer, new in zip(self.state, (keys, values), strict=True):
+            by_head = new.squeeze(0) if new.shape[0] == 1 else new.squeeze(2).swapaxes(0, 1)
+            buffer[:, self._where.slots] = by_head
+        self.offset = self._batch.end
+
+    def _gathered(self, buffer: mx.array) -> mx.array:
+        """A copy of each row's pages, (rows, heads, positions, head_dim)."""
+        heads, _, width = buffer.shape
+        pages = buffer.reshape(heads, -1, PAGE, width)[:, self._where.table]
+        return pages.flatten(2, 3).swapaxes(0, 1)
+
+
+class RecurrentRows(RecurrentState):
+    """A recurrent state with an array (1, *shape) for each row, or none for a new row."""
+
+    def __init__(self, like: RecurrentState, batch: Batch, owned: list[tuple[mx.array, ...]]):
+        super().__init__(like.shape, like.dtype)
+        self.owned, self._batch = owned, batch
+
+    def scan(self, step: Callable[..., tuple[mx.array, mx.array]], *inputs: mx.array) -> mx.array:
+        lengths, spans = self._batch.lengths, self._batch.spans()
+        states = [
+            held[0] if held else mx.zeros((1, *self.shape), self.dtype) for held in self.owned
+        ]
+        # The leading rows of one token make one rectangle, and each other row is one by itself.
+        singles = next((row for row, length in enumerate(lengths) if length > 1), len(lengths))
+        outputs, results = [], []
+        if singles:
+            output, state = step(_joined(states[:singles]), *(x[:singles] for x in inputs))
+            outputs.append(output)
+            results += [state] if singles == 1 else [_copied(state, row) for row in range(singles)]
+        for span, state in zip(spans[singles:], states[singles:], strict=True):
+            turn = (0, 0) if self._batch.is_rectangle else (0, 1)
+            output, state = step(state, *(x[span].swapaxes(*turn) for x in inputs))
+            outputs.append(output.swapaxes(*turn))
+            results.append(_copied(state, 0))
+        self.owned = [(state.astype(self.dtype),) for state in results]
+        return _joined(outputs)
+
+
+class FixedRows(FixedCache):
+    """Cross-attention, with keys and values (1, heads, length, head_dim) for each row."""
+
+    def __init__(self, like: FixedCache, batch: Batch, owned: list[tuple[mx.array, ...]]) -> None:
+        super().__init__(like.project)
+        self.owned, self._batch = owned, batch
+
+    def attend(self, queries: mx.array, *, scale: float) -> mx.array:
+        outputs = []
+        for span, (keys, values) in zip(self._batch.spans(), self.owned, strict=True):
+            # As many queries of one sequence, since they see the same keys.
+            turn = (0, 0) if self._batch.is_rectangle else (0, 2)
+            own = queries[span].swapaxes(*turn)
+            attended = mx.fast.scaled_dot_product_attention(own, keys, values, scale=scale)
+            outputs.append(attended.swapaxes(*turn))
+        return _joined(outputs)
+
+
+def _joined(parts: list[mx.array]) -> mx.array:
+    return parts[0] if len(parts) == 1 else mx.concatenate(parts)
+
+
+def _copied(states: mx.array, row: int) -> mx.array:
+    """One row's state. A view would keep alive the larger array that it was cut from."""
+    return states[mx.array([row])]
+
+
+def _paged(q, k, v, pages, rows, positions, *, scale, page_size, window_size, sinks):  # TEMPORARY
+    import lazulite
+
+    if hasattr(lazulite._native, "paged_attention") and hasattr(mx.fast, "paged_attention"):
+        return mx.fast.paged_attention(
+            q,
+            k,
+            v,
+            pages,
+            rows,
+            positions,
+            scale=scale,
+            page_size=page_size,
+            window_size=window_size,
+            sinks=sinks,
+        )
+    k, v = (
+        b.reshape(b.shape[0], -1, PAGE, b.shape[2])[:, pages].flatten(2, 3).swapaxes(0, 1)[rows]
+        for b in (k, v)
+    )
+    return mx.fast.scaled_dot_product_attention(
+        q[:, :, None],
+        k,
+        v,
+        scale=scale,
+        mask="causal",
+        length=positions + 1,
+        window_size=window_size,
+        sinks=sinks,
+    )[:, :, 0]
