@@ -11,6 +11,7 @@ import argparse
 import importlib
 import json
 import os
+from contextlib import nullcontext
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -39,6 +40,8 @@ def parse_options() -> argparse.Namespace:
     add("--threads", type=int, default=2, help="for each side (%(default)s)")
     add("--activation-bits", type=int, choices=(8, 16), default=8, help="as in `generate` (8)")
     add("--cache", type=Path, default=cache, help="keeps converted models (%(default)s)")
+    other = "race another build in place of the peers: its interpreter, and its source folder"
+    add("--beside", nargs=2, metavar=("PYTHON", "CHECKOUT"), help=other)
     add("--details", action="store_true", help="list every side and every small op")
     add("--json", type=Path, metavar="FILE", help="write all the results")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios, as .svg or .png")
@@ -63,6 +66,7 @@ def main() -> None:
     options = parse_options()
     limit_threads(options.threads)
 
+    import beside
     import machine
     import report
     from measuring import Settings
@@ -84,17 +88,21 @@ def main() -> None:
 
     cache = options.cache.expanduser()
     settings = Settings(options.models, options.types, options.rounds, options.threads, cache)
+    rows = [(ROWS[name], name.replace("-", "_")) for name in options.rows or ROWS]
+    peers = nullcontext()
+    if options.beside:
+        peers = beside.other_build(*options.beside, rows, settings, options.activation_bits)
     results = []
     print(report.HEADER, flush=True)
-    for name in options.rows or ROWS:
-        mx.clear_cache()
-        row = getattr(importlib.import_module(ROWS[name]), name.replace("-", "_"))
-        for result in row(settings):
-            results.append(result)
-            print(report.table_row(result), flush=True)
-            if options.json:
-                record = {"about": about, "results": [asdict(result) for result in results]}
-                options.json.write_text(json.dumps(record, indent=1) + "\n")
+    with peers:
+        for module, function in rows:
+            mx.clear_cache()
+            for result in getattr(importlib.import_module(module), function)(settings):
+                results.append(beside.retitled(result) if options.beside else result)
+                print(report.table_row(results[-1]), flush=True)
+                if options.json:
+                    record = {"about": about, "results": [asdict(result) for result in results]}
+                    options.json.write_text(json.dumps(record, indent=1) + "\n")
     for result in results if options.details else ():
         print(f"\n{result.work}", *(f"{k}: {v}" for k, v in result.details.items()), sep="\n  ")
     if options.chart:
