@@ -10,7 +10,7 @@ from lazulite.formats import Settings, TokenizerData, byte_pairs
 from lazulite.formats.gguf import special_tokens as special
 from lazulite.formats.gguf.tokenizer import TEMPLATE_KEY, TOKEN_KEYS, read_gguf_tokenizer
 from lazulite.formats.pieces import Kind
-from lazulite.formats.tokenizer_config import USUAL_TOKENS
+from lazulite.formats.tokenizer_config import USUAL_TOKENS, AddedToken
 from lazulite.text import Tokenizer
 from lazulite.text.vocabulary import Vocabulary, open_vocabulary
 
@@ -57,7 +57,7 @@ def vocabulary_metadata(
 
     describe = _from_pieces if data.kind == "sentencepiece" else _from_json
     settings, unknown, is_copy = describe(data, vocabulary, names, kinds)
-    for token, entry in vocabulary.added.items():
+    for token, entry in _matched_whole(vocabulary).items():
         if token < size:
             is_special = entry.special or token in ids.values()
             kinds[token] = Kind.CONTROL if is_special else Kind.USER_DEFINED
@@ -77,6 +77,12 @@ def vocabulary_metadata(
     metadata |= _name(name, vocabulary)
     _compare(data, tokenizer, vocabulary, metadata, every_word=not is_copy)
     return metadata
+
+
+def _matched_whole(vocabulary: Vocabulary) -> dict[int, AddedToken]:
+    """The added tokens, less those that spell spaces as "▁". Text reaches those by merging."""
+    added = vocabulary.added.items()
+    return {token: e for token, e in added if vocabulary.spell(token, False) == e.content.encode()}
 
 
 def _refusal(data: TokenizerData, reason: str) -> ValueError:
@@ -113,7 +119,11 @@ def _from_json(data: TokenizerData, vocabulary: Any, names: list[str], kinds: li
         if name is None:
             raise _refusal(data, "it splits text in a way that llama.cpp has no name for")
         merges = list(map(" ".join, model["merges"]))
-        settings: dict[str, Any] = {"model": "gpt2", "pre": name, "merges": merges}
+        settings: dict[str, Any] = {
+            "model": byte_pairs.BYTE_PAIRS_KIND,
+            "pre": name,
+            "merges": merges,
+        }
         # llama.cpp runs Qwen without its NFC, which only changes how an accent is encoded.
         if byte_pairs.SPLITTINGS[name].normalizes:
             settings["normalizer.nfc"] = {"type": "NFC"} in normalizers
@@ -150,14 +160,14 @@ def _marked_spaces(
     if has_space("a") and plain and not has_space(plain[-1] + "a"):
         # llama.cpp's sentencepiece always puts a space after a special token, and its BPE does not.
         return {
-            "model": "gpt2",
+            "model": byte_pairs.BYTE_PAIRS_KIND,
             "pre": byte_pairs.PIECES_BY_LINE,
             "merges": list(map(" ".join, merges)),
             "metaspace.prepend_scheme": "first",
             "clean_spaces": False,
         }
     return {
-        "model": "llama",
+        "model": byte_pairs.PIECES_KIND,
         "pre": "default",
         "scores": scores,
         "add_space_prefix": has_space("a"),
@@ -216,7 +226,7 @@ def _compare(
     exported = read_gguf_tokenizer(data.path, Settings(str(data.path), metadata))
     assert exported is not None
     theirs = open_vocabulary(exported)
-    words = []
+    words, whole = [], _matched_whole(ours)
     for token in range(min(ours.size, theirs.size)):
         spelling = ours.spell(token, False)
         # llama.cpp takes an ordinary token such as Qwen's </s> for special, whatever a file says.
@@ -224,7 +234,7 @@ def _compare(
             continue
         if spelling != theirs.spell(token, False):
             raise _refusal(data, f"llama.cpp would print the token {ours.name(token)!r} otherwise")
-        if every_word and token not in ours.added:
+        if every_word and token not in whole:
             words.append(spelling.decode(errors="ignore"))
     taken = [entry.content for token, entry in theirs.added.items() if token not in ours.added]
 
@@ -235,7 +245,7 @@ def _compare(
         # Where a space is put before text that has one, sentencepiece and transformers disagree.
         space = "" if metadata.get("tokenizer.ggml.add_space_prefix") else " "
         yield f"{space}a"
-        for token, entry in ours.added.items():
+        for token, entry in whole.items():
             if token < theirs.size:
                 yield from (f"a{entry.content}a", f"a {entry.content}\na", entry.content + space)
         for start in range(0, len(words), _TOKENS_A_LINE):

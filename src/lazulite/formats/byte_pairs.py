@@ -19,7 +19,7 @@ LETTER_OF_BYTE = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 _LONGEST_TOKEN = 1024  # Finding its merges takes time in the square of its length.
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (
+_CL100K = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -46,16 +46,19 @@ class Splitting:
 
 
 _DIGITS_APART = Splitting((r"\p{N}", _GPT2))
-_QWEN = Splitting((_LLAMA3.replace("{1,3}", ""),), normalizes=True)
+_WHOLE_WORDS = Splitting((_CL100K,), whole_words=True)
+_ONE_DIGIT = Splitting((_CL100K.replace("{1,3}", ""),), normalizes=True)
 _LINES = r"[^\n]+|[\n]+"
+# GGUF's names for the two kinds of vocabulary.
+PIECES_KIND, BYTE_PAIRS_KIND = "llama", "gpt2"
 PIECES_BY_LINE = "domyn-small"
 # Under llama.cpp's names. An export takes the first that fits.
 SPLITTINGS = {
     "gpt-2": Splitting((_GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _DIGITS_APART),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting((_LLAMA3,), whole_words=True)),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_LLAMA3,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _WHOLE_WORDS),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_CL100K,))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _ONE_DIGIT),
     "tekken": Splitting((TEKKEN,), whole_words=True),
     "default": Splitting((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     PIECES_BY_LINE: Splitting((_LINES,), byte_level=False),
@@ -101,6 +104,8 @@ def only_marks_spaces(step: dict[str, Any]) -> bool:
             | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
             | {"type": "Replace", "pattern": {"Regex": "\\A▁"}, "content": "▁▁"}
             | {"type": "Metaspace", "replacement": "▁"}
+            # It follows the marking of spaces, and so finds none.
+            | {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
         ):
             return True
     return step.get("pattern") == {"Regex": _LINES} and step["type"] == "Split"
@@ -214,13 +219,13 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
         raise ValueError(f"{path} lacks some tokens, or repeats some. Download it again.")
 
     merges = possible_merges(tokens)
-    specials = _llama3_specials(before_3_1)
+    specials = _tiktoken_specials(before_3_1)
     added = dict(enumerate(map(AddedToken, specials), len(tokens)))
     serialized = byte_pair_json(
-        tokens + specials, merges, added, SPLITTINGS["llama-bpe"], leading_token=len(tokens)
+        tokens + specials, merges, added, _WHOLE_WORDS, leading_token=len(tokens)
     )
     stated = {key: value for key, value in config.values.items() if value is not None}
-    ends = [specials.index(name) for name in _LLAMA3_ENDS if name in specials]
+    ends = [specials.index(name) for name in _TIKTOKEN_ENDS if name in specials]
     return TokenizerData(
         path,
         "tokenizers",
@@ -230,10 +235,10 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
     )
 
 
-_LLAMA3_ENDS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+_TIKTOKEN_ENDS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 
 
-def _llama3_specials(before_3_1: bool) -> list[str]:
+def _tiktoken_specials(before_3_1: bool) -> list[str]:
     named = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id"}
     named[9] = "eot_id"
     if not before_3_1:

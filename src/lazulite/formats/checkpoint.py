@@ -19,7 +19,8 @@ class TokenizerData:
     """A serialized tokenizer, with the settings that tokenizer_config.json would hold.
 
     `end_tokens` end generation, beside the EOS that `config` names. `model_type` is the family of
-    the model that it came with, on which the meaning of `config` depends.
+    the model that it came with, which may overrule `config`, or say that it `cuts_as_tekken` does,
+    whatever its own first pattern is.
     """
 
     path: Path
@@ -28,6 +29,7 @@ class TokenizerData:
     config: Settings
     end_tokens: tuple[int, ...] = ()
     model_type: str = ""
+    cuts_as_tekken: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,14 +37,13 @@ def read_folder_tokenizer(path: Path) -> TokenizerData | None:
             return None
         path = present[0]
     model_type = str(read_settings(folder / "config.json").get("model_type", ""))
-    config = _read_config(folder, model_type, is_json=path.suffix.lower() == ".json")
-    return replace(_read_vocabulary(path, folder, config), model_type=model_type)
+    return replace(_read_vocabulary(path, folder, _read_config(folder)), model_type=model_type)
 
 
 def tokenizer_documents(data: TokenizerData) -> dict[str, bytes]:
     """The vocabulary and the settings, which together hold all of a tokenizer, by file name."""
     is_json = data.kind == "tokenizers"
-    name = tokenizer_config.class_name(data.config, data.model_type, is_json=is_json)
+    name = tokenizer_config.class_name(data.config)
     # Without these, transformers guesses from the model's type and may split text otherwise.
     config: dict[str, Any] = {"tokenizer_class": name} if is_json else {"add_bos_token": True}
     config |= {
@@ -52,7 +51,7 @@ def tokenizer_documents(data: TokenizerData) -> dict[str, bytes]:
         for key, value in data.config.values.items()
         if value not in (None, {}) or key in tokenizer_config.default_tokens(name, is_json=is_json)
     }
-    # The next model beside this tokenizer may be of a family that does not overrule the class.
+    # transformers 4 lacks the name that 5 gives the generic class.
     if config.get("tokenizer_class", name).removesuffix("Fast") != name.removesuffix("Fast"):
         config["tokenizer_class"] = name
     return {
@@ -86,14 +85,13 @@ def _read_vocabulary(path: Path, folder: Path, config: Settings) -> TokenizerDat
     return TokenizerData(path, "sentencepiece", data, config)
 
 
-def _read_config(folder: Path, model_type: str, *, is_json: bool) -> Settings:
+def _read_config(folder: Path) -> Settings:
     """tokenizer_config.json, joined by what older and newer folders keep in files of their own."""
     config = read_settings(folder / "tokenizer_config.json")
     older = read_settings(folder / "special_tokens_map.json").values
-    # A null says nothing, unless it turns off a default.
-    name = tokenizer_config.class_name(config, model_type, is_json=is_json)
-    defaults = tokenizer_config.default_tokens(name, is_json=is_json)
-    stated = {k: v for k, v in config.values.items() if v is not None or k in defaults}
+    # A null says nothing, unless it may turn off a default.
+    usual = tokenizer_config.USUAL_TOKENS
+    stated = {k: v for k, v in config.values.items() if v is not None or k in usual}
     values = {**older, **stated}
     # As in transformers, this table marks a config that no longer needs the older files.
     if "added_tokens_decoder" in config:

@@ -24,7 +24,7 @@ class Settings:
     origin: str
     values: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = ""
-    asked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
+    asked: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __contains__(self, name: str) -> bool:
         self.asked.add(name)
@@ -73,6 +73,11 @@ class Settings:
         if not isinstance(values, dict):
             raise self.error(name, "it must be an object")
         return Settings(f"{self.origin} ({name})", values)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """These settings, and `defaults` for those that are absent. The two share `asked`."""
+        absent = {name: value for name, value in defaults.items() if self.values.get(name) is None}
+        return Settings(self.origin, {**self.values, **absent}, self.prefix, self.asked)
 
     def refuse_unknown(
         self,

@@ -8,15 +8,15 @@ from lazulite.formats.settings import Settings
 SpaceRule: TypeAlias = Literal["always", "first", "never"]
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"
-LLAMA_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
+SPACE_MARKING_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
 USUAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 _MOST_TOKENS = 2**22
-_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _TOKENS_OF_CLASS = {
-    **dict.fromkeys(LLAMA_CLASSES, _LLAMA_TOKENS),
-    "GPT2Tokenizer": dict.fromkeys(_LLAMA_TOKENS, "<|endoftext|>"),
+    **dict.fromkeys(SPACE_MARKING_CLASSES, _SENTENCEPIECE_TOKENS),
+    "GPT2Tokenizer": dict.fromkeys(_SENTENCEPIECE_TOKENS, "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>"),
 }
 _TOKEN_GROUPS = (
@@ -75,18 +75,16 @@ def check_settings(config: Settings) -> None:
             )
 
 
-def class_name(config: Settings, model_type: str, *, is_json: bool = True) -> str:
-    """The class that transformers loads the tokenizer with. Some families overrule the file."""
+def class_name(config: Settings) -> str:
+    """The class that transformers loads the tokenizer with."""
     stated = config.text("tokenizer_class", "")
-    if is_json and (model_type == "qwen2" or (model_type == "qwen3" and not stated)):
-        return "Qwen2Tokenizer"
-    if model_type == "mistral" or stated in ("", GENERIC_CLASS, "TokenizersBackend"):
+    if stated in ("", GENERIC_CLASS, "TokenizersBackend"):
         return GENERIC_CLASS
     return stated.removesuffix("Fast")
 
 
-def llama_space_rule(config: Settings, name: str, adds_space: bool = True) -> SpaceRule:
-    """The rule of one of `LLAMA_CLASSES`."""
+def class_space_rule(config: Settings, name: str, adds_space: bool = True) -> SpaceRule:
+    """The rule of one of `SPACE_MARKING_CLASSES`."""
     if not config.flag("add_prefix_space", adds_space):
         return "never"
     return "always" if name == "LlamaTokenizer" and config.flag("legacy", False) else "first"
@@ -94,7 +92,7 @@ def llama_space_rule(config: Settings, name: str, adds_space: bool = True) -> Sp
 
 def default_tokens(name: str, *, is_json: bool = True) -> dict[str, str]:
     """The named tokens that a class has unless the settings give others, or null."""
-    return _TOKENS_OF_CLASS.get(name, {}) if is_json else _LLAMA_TOKENS
+    return _TOKENS_OF_CLASS.get(name, {}) if is_json else _SENTENCEPIECE_TOKENS
 
 
 def named_tokens(config: Settings) -> dict[str, AddedToken]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Checkpoint, Settings
+from lazulite.formats import Checkpoint, Settings, TokenizerData
 from lazulite.models.known_settings import (
     CODE_SETTINGS,
     refuse_other_models,
@@ -175,3 +175,8 @@ class LanguageModel(nn.Module):
     def from_consolidated(cls, stored: Checkpoint) -> Checkpoint:
         """A checkpoint with the tensor names of Meta's own code, under those of a folder."""
         return stored
+
+    @classmethod
+    def overrule_tokenizer(cls, data: TokenizerData) -> TokenizerData:
+        """A tokenizer that came with this family, as transformers reads it for that reason."""
+        return data

@@ -1,14 +1,15 @@
 """LLaMA 1, 2 and 3, the models that share their architecture, and Mistral, Qwen 2 and Qwen 3."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Checkpoint, Settings, Tensor
+from lazulite.formats import Checkpoint, Settings, Tensor, TokenizerData
 from lazulite.formats.settings import names
+from lazulite.formats.tokenizer_config import GENERIC_CLASS
 from lazulite.models.base import LanguageModel
 from lazulite.models.gguf_rope import rope_factors
 from lazulite.models.gguf_spelling import GGUFSpelling
@@ -310,3 +311,20 @@ class Llama(LanguageModel):
         from lazulite.models.llama_consolidated import from_consolidated
 
         return from_consolidated(stored)
+
+    @classmethod
+    def overrule_tokenizer(cls, data: TokenizerData) -> TokenizerData:
+        family, config = data.model_type, data.config
+        name = stated = config.text("tokenizer_class", "")
+        if family == "mistral":
+            data = replace(data, cuts_as_tekken=config.flag("fix_mistral_regex", False))
+            name = stated and GENERIC_CLASS
+        elif data.kind == "tokenizers" and (
+            family == "qwen2" or (family == "qwen3" and not stated)
+        ):
+            name = "Qwen2Tokenizer"
+        if name == stated:
+            return data
+        return replace(
+            data, config=replace(config, values={**config.values, "tokenizer_class": name})
+        )

@@ -21,6 +21,7 @@ from lazulite.models.registry import (
     DEFAULT_TYPE,
     Family,
     family_of,
+    family_tokenizer,
     gguf_spelling_of,
     run_model_code,
 )
@@ -44,7 +45,7 @@ def read_model(
     stored = read_weights(locate_model(source, partial(_require_support, own)))
     model, checkpoint = _prepared(stored, own)
     # Last, so that a model that is not supported is not blamed on its tokenizer.
-    return model, replace(checkpoint, tokenizer=with_tokenizer(stored, tokenizer).tokenizer)
+    return model, _with_tokenizer_of(with_tokenizer(stored, tokenizer), checkpoint)
 
 
 def load_weights(
@@ -99,10 +100,15 @@ def checkpoint_of(model: LanguageModel, source: Checkpoint) -> tuple[LanguageMod
     if model.tied_weights:
         paths = model.paths()
         settings = _with_tying(settings, paths.output == paths.embedding)
-    tensors = model_tensors(model)
-    return _prepared(
-        replace(source, config=settings, tensors=tensors, layout="model", sources=()), own
+    held = replace(
+        source, config=settings, tensors=model_tensors(model), layout="model", sources=()
     )
+    return _prepared(_with_tokenizer_of(source, held), own)
+
+
+def described(stored: Checkpoint) -> Checkpoint:
+    """A checkpoint as it is stored, with the settings that a config.json would have."""
+    return _described(stored, ())[0]
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -185,6 +191,11 @@ def _described(stored: Checkpoint, own: Sequence[Family]) -> tuple[Checkpoint, G
         family = family_of(Settings(stored.config.origin, {"model_type": model_type}), own)
         stored = replace(family.from_consolidated(stored), layout="transformers")
     return stored, None
+
+
+def _with_tokenizer_of(source: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+    """Its family's rules become its own settings, since the next model may be of another."""
+    return replace(checkpoint, tokenizer=source.tokenizer and family_tokenizer(source.tokenizer))
 
 
 def _tied(checkpoint: Checkpoint, output: str, embedding: str) -> Checkpoint:

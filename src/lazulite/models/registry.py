@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
-from lazulite.formats import Settings
+from lazulite.formats import Settings, TokenizerData
 from lazulite.models.base import FAMILIES, LanguageModel
 from lazulite.models.gguf_spelling import GGUFSpelling
 
@@ -32,7 +32,7 @@ def family_of(settings: Settings, own: Sequence[Family] = ()) -> Family:
         raise settings.error("model_type", f"--model-code defines only {_listed(own, _types)}")
     raise settings.error(
         "model_type",
-        f"only {_listed(list(_families(name)), _types)} are supported. "
+        f"only {_listed(list(_families()), _types)} are supported. "
         "To run another architecture, name a file that defines it with --model-code",
     )
 
@@ -45,13 +45,20 @@ def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpel
         for family in families:
             if family.gguf is not None and name in family.gguf.architectures:
                 return family.gguf
-    known = _listed([*own, *_families(name)], _architectures)
+    known = _listed([*own, *_families()], _architectures)
     raise metadata.error(key, f"only {known} are supported")
+
+
+def family_tokenizer(data: TokenizerData) -> TokenizerData:
+    """A tokenizer under the rules of the family that it came with, if that is a known one."""
+    families = _families(data.model_type) if data.model_type else ()
+    family = next((family for family in families if data.model_type in family.model_types), None)
+    return data if family is None else family.overrule_tokenizer(data)
 
 
 def built_in_families() -> list[Family]:
     """Every family of this package. It imports them all."""
-    return [family for family in _families("") if family.is_built_in()]
+    return [family for family in _families() if family.is_built_in()]
 
 
 def run_model_code(file: str | os.PathLike[str] | None) -> list[Family]:
@@ -91,16 +98,18 @@ def _failure(path: Path, error: Exception) -> str:
     return f"{path} failed{where}: {type(error).__name__}: {error}"
 
 
-def _families(wanted: str) -> Iterator[Family]:
-    """All registered classes, the user's latest first. Files are imported only when needed."""
+def _families(wanted: str | None = None) -> Iterator[Family]:
+    """The registered classes, the user's latest first, and then those of this package's files.
+
+    Only the files that quote the `wanted` name are imported. Reading them all is far quicker.
+    """
     yield from (family for family in reversed(FAMILIES) if not family.is_built_in())
-    yield from (family for family in list(FAMILIES) if family.is_built_in())
-    files = sorted(_PACKAGE.glob("[!_.]*.py"))
-    # Reading every file costs less than importing one. The likely ones are tried first.
-    files.sort(key=lambda file: f'"{wanted}"' not in file.read_text(encoding="utf-8"))
-    for file in files:
-        module = import_module(f"{__package__}.{file.stem}")
-        yield from (family for family in list(FAMILIES) if family.__module__ == module.__name__)
+    imported = [family for family in FAMILIES if family.is_built_in()]
+    yield from imported
+    for file in sorted(_PACKAGE.glob("[!_.]*.py")):
+        if wanted is None or f'"{wanted}"' in file.read_text(encoding="utf-8"):
+            module = import_module(f"{__package__}.{file.stem}").__name__
+            yield from [f for f in FAMILIES if f.__module__ == module and f not in imported]
 
 
 def _types(family: Family) -> Sequence[str]:

@@ -21,12 +21,12 @@ class JsonVocabulary:
     """A `Vocabulary`. Its post-processor alone says which tokens surround a text."""
 
     def __init__(self, data: TokenizerData) -> None:
-        name = tokenizer_config.class_name(data.config, data.model_type)
+        name = tokenizer_config.class_name(data.config)
         with hiding_panics():
             library = _load(data)
             is_byte_level = "ByteLevel" in repr(library.pre_tokenizer) + repr(library.decoder)
             # Such files are mislabelled, and transformers too leaves them as they are.
-            if name in tokenizer_config.LLAMA_CLASSES and is_byte_level:
+            if name in tokenizer_config.SPACE_MARKING_CLASSES and is_byte_level:
                 name = tokenizer_config.GENERIC_CLASS
             self._library = library = _configured(library, data, name)
             self.named = self._add_tokens(data, name)
@@ -45,6 +45,7 @@ class JsonVocabulary:
         self.size: int = max(library.get_vocab_size(False), max(self.added, default=-1) + 1)
         self._byte_level = "ByteLevel" in repr(library.decoder)
         self._byte_fallback = "ByteFallback" in repr(library.decoder)
+        self._marks_spaces = "▁" in repr(library.decoder)
         self._guard = contextlib.nullcontext if _is_usual(library) else hiding_panics
 
     def encode(self, text: str) -> list[int]:
@@ -63,7 +64,9 @@ class JsonVocabulary:
     def spell(self, token: int, first: bool) -> bytes:
         name = self.name(token)
         if token in self.added:
-            return name.encode()
+            # Some vocabularies list their runs of spaces among the added tokens.
+            is_marked = self._marks_spaces and not self.added[token].special
+            return (name.replace("▁", " ") if is_marked else name).encode()
         if self._byte_level:
             return name.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
@@ -141,10 +144,10 @@ def _configured(
 ) -> tokenizers.Tokenizer:
     """The tokenizer with the steps that the settings or their class `name` change."""
     config, is_bpe = data.config, isinstance(library.model, tokenizers.models.BPE)
-    if name in tokenizer_config.LLAMA_CLASSES and is_bpe:
+    if name in tokenizer_config.SPACE_MARKING_CLASSES and is_bpe:
         # Added tokens are normalized as a file loads, so it must be loaded again.
         parsed = json.loads(library.to_str())
-        rule = tokenizer_config.llama_space_rule(config, name)
+        rule = tokenizer_config.class_space_rule(config, name)
         parsed["normalizer"] = None
         parsed["pre_tokenizer"], parsed["decoder"] = byte_pairs.marked_spaces(rule)
         parsed["model"]["byte_fallback"] = True
@@ -153,11 +156,7 @@ def _configured(
         for step in _pre_tokenizers(library):
             if isinstance(step, tokenizers.pre_tokenizers.ByteLevel):
                 step.add_prefix_space = config.flag("add_prefix_space", False)
-    elif (
-        data.model_type == "mistral"
-        and config.flag("fix_mistral_regex", False)
-        and library.get_vocab_size(False) >= _SMALLEST_TEKKEN
-    ):
+    elif data.cuts_as_tekken and library.get_vocab_size(False) >= _SMALLEST_TEKKEN:
         words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(byte_pairs.TEKKEN), "isolated")
         steps = [words, *_pre_tokenizers(library)[1:]]
         library.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)

@@ -7,7 +7,12 @@ from sentencepiece import SentencePieceProcessor
 
 from lazulite.formats import TokenizerData, tokenizer_config
 from lazulite.formats.pieces import Kind, parse_model
-from lazulite.formats.tokenizer_config import GENERIC_CLASS, LLAMA_CLASSES, AddedToken, SpaceRule
+from lazulite.formats.tokenizer_config import (
+    GENERIC_CLASS,
+    SPACE_MARKING_CLASSES,
+    AddedToken,
+    SpaceRule,
+)
 
 _WORD = re.compile(r"\w")
 
@@ -23,8 +28,8 @@ class PieceVocabulary:
 
     def __init__(self, data: TokenizerData) -> None:
         config = data.config
-        name = tokenizer_config.class_name(config, data.model_type, is_json=False)
-        if name not in (GENERIC_CLASS, *LLAMA_CLASSES):
+        name = tokenizer_config.class_name(config)
+        if name not in (GENERIC_CLASS, *SPACE_MARKING_CLASSES):
             raise config.error(
                 "tokenizer_class",
                 f"what that class does to {data.path.name} is not known. Use a tokenizer.json",
@@ -41,11 +46,11 @@ class PieceVocabulary:
 
         has_prefix = self.model.normalizer_spec.add_dummy_prefix
         self.space_rule: SpaceRule = "always" if config.flag("legacy", True) else "first"
-        if name in LLAMA_CLASSES:
-            self.space_rule = tokenizer_config.llama_space_rule(config, name, has_prefix)
+        if name in SPACE_MARKING_CLASSES:
+            self.space_rule = tokenizer_config.class_space_rule(config, name, has_prefix)
         elif not has_prefix:
             self.space_rule = "never"
-        self.doubles_space = self.space_rule == "always" and name not in LLAMA_CLASSES
+        self.doubles_space = self.space_rule == "always" and name not in SPACE_MARKING_CLASSES
         self._with_space, self._without_space = (
             library if prefix == has_prefix else self._variant(data, prefix)
             for prefix in (True, False)
@@ -115,7 +120,7 @@ class PieceVocabulary:
         library, config = self._library, data.config
         # The library never finds these in text, where chat templates write them.
         whole = {Kind.UNKNOWN, Kind.CONTROL}
-        if name in LLAMA_CLASSES:
+        if name in SPACE_MARKING_CLASSES:
             whole.add(Kind.USER_DEFINED)
         for token, piece in enumerate(self.model.pieces):
             if piece.type in whole:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from lazulite.formats import TokenizerData
 from lazulite.formats.tokenizer_config import AddedToken, check_settings
+from lazulite.models.registry import family_tokenizer
 
 
 class Vocabulary(Protocol):
@@ -35,6 +36,7 @@ class Vocabulary(Protocol):
 
 def open_vocabulary(data: TokenizerData) -> Vocabulary:
     """The vocabulary in `data`, through the library that reads its kind."""
+    data = family_tokenizer(data)
     check_settings(data.config)
     if data.kind == "sentencepiece":
         from lazulite.text.piece_vocabulary import PieceVocabulary

@@ -4,7 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lazulite.formats.byte_pairs import SPLITTINGS, Splitting, byte_pair_json
+from lazulite.formats.byte_pairs import (
+    BYTE_PAIRS_KIND,
+    PIECES_KIND,
+    SPLITTINGS,
+    Splitting,
+    byte_pair_json,
+)
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.gguf import special_tokens as special
 from lazulite.formats.gguf.keys import check_tokenizer_keys
@@ -108,14 +114,14 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
 def _splitting(metadata: Settings, model: str) -> Splitting | None:
     """How a BPE vocabulary cuts text. A sentencepiece vocabulary does not."""
     remedy = "that is not supported. Name the model's own tokenizer with --tokenizer"
-    if model == "llama":
+    if model == PIECES_KIND:
         scheme = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
         if metadata.text(_SCHEME_KEY, scheme) != scheme:
             raise metadata.error(_SCHEME_KEY, remedy)
         if metadata.flag("tokenizer.ggml.normalizer.nfc", False):
             raise metadata.error("tokenizer.ggml.normalizer.nfc", remedy)
         return None
-    if model != "gpt2":
+    if model != BYTE_PAIRS_KIND:
         raise metadata.error("tokenizer.ggml.model", remedy)
     splitting = SPLITTINGS.get(metadata.text("tokenizer.ggml.pre", "default"))
     if splitting is None:
