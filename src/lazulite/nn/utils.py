@@ -8,7 +8,7 @@ import lazulite.core as mx
 from lazulite.core.kit.precision import widen
 from lazulite.core.transforms.claims import Claim
 from lazulite.nn.layers.base import Module
-from lazulite.utils import leaves, tree_map
+from lazulite.utils import tree_flatten, tree_map
 
 __all__ = ["average_gradients", "checkpoint", "clip_grad_norm_sharded", "value_and_grad"]
 
@@ -81,7 +81,7 @@ def average_gradients(
     group = group or mx.distributed.init()
     if group.size() == 1:
         return gradients
-    arrays = leaves(gradients)
+    arrays = [leaf for _, leaf in tree_flatten(gradients)]
     means: dict[int, mx.array] = {}
     for members in _messages(arrays, all_reduce_size):
         joined = widen(mx.concatenate([arrays[index].reshape(-1) for index in members]))
@@ -115,7 +115,7 @@ def clip_by_norm(
     """The clipped tree and its norm, which with a `group` is that of all its processes' trees."""
     if not isinstance(max_norm, mx.array) and max_norm < 0:
         raise ValueError(f"[{name}] 'max_norm' must be zero or more, not {max_norm}.")
-    arrays = [leaf for leaf in leaves(grads) if leaf.size]
+    arrays = [leaf for _, leaf in tree_flatten(grads) if leaf.size]
     if not arrays:
         return grads, mx.array(0.0)
 

@@ -17,7 +17,7 @@ _Ints = Sequence[int] | None
 _ADJOINT_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Fourier(HostRoutine):
     """One of NumPy's "fftn", "ifftn", "rfftn" and "irfftn", on an input that is sized to fit."""
 

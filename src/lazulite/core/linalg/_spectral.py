@@ -31,7 +31,7 @@ def _require_finite(caller: str, a: Any) -> Any:
     return a
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _HermitianEigen(MatrixRoutine):
     upper: bool
     vectors: bool
@@ -57,7 +57,7 @@ class _HermitianEigen(MatrixRoutine):
         return results[: len(outputs)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Eigen(MatrixRoutine):
     vectors: bool
     name = "eig"
@@ -86,7 +86,7 @@ class _SolveInEigenbasis(Solve):
     failure = "The matrix has no basis of eigenvectors, and so no derivative."
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Singular(MatrixRoutine):
     """S alone; or U, S and Vh, where `full` makes U and Vh square."""
 
