@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from ops.checks import Failures
-from ops.dtypes import INEXACT
 from ops.rows import Sample
 from ops.table import ROWS
 
@@ -14,12 +13,10 @@ from lazulite.autograd import leaf, no_grad
 
 def check_against_vjp(sample):
     arrays = sample.arrays(mx)
-    specs = enumerate(sample.case.inputs)
-    free = [i for i, spec in specs if spec.operand and sample.dtypes[i] in INEXACT]
+    free = sample.free
 
     def function(*primals):
-        given = dict(zip(free, primals, strict=True))
-        results = sample.run(mx, [given.get(i, a) for i, a in enumerate(arrays)])
+        results = sample.run(mx, sample.with_free(arrays, primals))
         mx.eval(results)
         return [y for y in results if _native.is_traced(y) and mx.issubdtype(y.dtype, mx.inexact)]
 

@@ -1,1 +1,1 @@
-"""The op table, and the tests that it drives. To add an op, give it a row under `table/`."""
+"""The op table, and the tests and the report that it drives. An op has a row under `table/`."""

@@ -4,15 +4,19 @@ from contextlib import contextmanager
 
 import numpy as np
 
+import lazulite.core as mx
 from ops.dtypes import EXACT, HALVES, name_of, rounded, ulp
 from ops.inputs import to_numpy
+from ops.rows import BadIndex
 
 
 class Failures:
     """Collects what goes wrong under `of`, so that one sample does not hide the next."""
 
-    def __enter__(self):
+    def __init__(self):
         self.errors = []
+
+    def __enter__(self):
         return self
 
     @contextmanager
@@ -22,16 +26,32 @@ class Failures:
         except Exception as error:
             self.errors.append((labels, error))
 
+    def lines(self):
+        return [
+            f"{', '.join(map(str, labels))}: {type(error).__name__}: {error}"
+            for labels, error in self.errors
+        ]
+
     def __exit__(self, kind, *_):
         __tracebackhide__ = True
         if self.errors and kind is None:
-            lines = [
-                f"{', '.join(map(str, labels))}: {type(error).__name__}: {error}"
-                for labels, error in self.errors[:12]
-            ]
-            raise AssertionError(
-                "\n".join([f"{len(self.errors)} failed", *lines])
-            ) from self.errors[0][1]
+            summary = "\n".join([f"{len(self.errors)} failed", *self.lines()[:12]])
+            raise AssertionError(summary) from self.errors[0][1]
+
+
+def host(array):
+    return to_numpy(mx, array, name_of(array))
+
+
+def largest_finite(values, least=0):
+    return _finite(values).max(initial=least)
+
+
+def check_error(sample, kind):
+    raised = sample.error(mx)
+    wanted = (IndexError, ValueError) if kind is BadIndex else (kind,)
+    assert all(isinstance(raised, each) for each in wanted), f"got {raised!r}"
+    assert str(raised).startswith("["), f"{raised!r} does not name its op"
 
 
 def assert_close(got, wanted, tolerance=0, signed_zeros=False, inputs=()):
@@ -72,12 +92,11 @@ def assert_same_bits(mx, got, wanted):
     """Two lists of arrays agree in dtype, shape and every bit but those inside a NaN."""
     for a, b in zip(got, wanted, strict=True):
         assert a.dtype == b.dtype, f"dtype {a.dtype}, not {b.dtype}"
-        dtype = name_of(a)
-        assert_close(to_numpy(mx, a, dtype), to_numpy(mx, b, dtype), signed_zeros=True)
+        assert_close(host(a), host(b), signed_zeros=True)
 
 
 class Expected:
-    """The reference's results for a sample, with their dtypes and tolerances."""
+    """A NumPy reference's results for a sample, with their dtypes and tolerances."""
 
     def __init__(self, sample):
         self.sample, row = sample, sample.row
@@ -91,7 +110,7 @@ class Expected:
         elif callable(row.scale):
             self.scales = [_finite(x) for x in sample.reference(function=row.scale)]
         elif row.scale == "largest":
-            self.scales = [_finite(x).max(initial=1) for x in exact]
+            self.scales = [largest_finite(x, 1) for x in exact]
         else:
             self.scales = self.values
         self.tolerances = list(map(self._tolerance, self.values, self.scales, self.dtypes))

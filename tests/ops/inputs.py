@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ops.dtypes import EXACT, FORMATS, INTEGERS, largest, rounded
+from ops.dtypes import EXACT, FLOATS, FORMATS, INTEGERS, largest, rounded
 
 # A fill is a function of (rng, shape, dtype). Its `whole_axes`, if it has any, are the trailing
 # axes whose values belong together, as those of a triangular matrix do.
@@ -78,6 +78,31 @@ def whole_axes(count):
     return mark
 
 
+# At a corner or a tie a derivative is a matter of convention, so the next two avoid them.
+
+
+def off_corners(rng, shape, dtype):
+    """No multiple of one half, which is where activations bend."""
+    values = rounded(between(-8, 8)(rng, shape, dtype), dtype)
+    return np.where(values % 0.5 == 0, values + 0.125, values)
+
+
+_EIGHT_BITS = np.outer(2.0 ** np.arange(-11, -4), np.arange(129, 256)).ravel()
+_GRID = np.array([sign * x for x in _EIGHT_BITS if x % 0.5 for sign in (1, -1)])
+
+
+def distinct(part=0, of=1):
+    """Floats that differ in every dtype, from each other and from those of another `part`."""
+
+    @whole_axes(64)  # A broadcast layout would repeat them.
+    def fill(rng, shape, dtype):
+        if dtype not in FLOATS:
+            return ordinary(rng, shape, dtype)
+        return rng.choice(np.sort(_GRID)[part::of], shape, replace=False)
+
+    return fill
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Input:
     shape: tuple
@@ -110,6 +135,11 @@ def X(*shape, dtype=None, fill=None):
 def Index(size, *shape, dtype="int32"):
     """Indices into an axis of `size`, with repeats and, if the dtype has them, negative ones."""
     return Input(shape, dtype, between(-size, size - 1), operand=False)
+
+
+def Place(size, *shape):
+    """Indices from zero, with repeats."""
+    return Index(size, *shape, dtype="uint32")
 
 
 def Mask(*shape):

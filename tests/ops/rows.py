@@ -5,14 +5,20 @@ import operator
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
-from ops.dtypes import ALL, EXACT, INEXACT, promote, promote_weak, rounded, same
-from ops.inputs import LAYOUTS, Input, Scalar, Type, draw, ordinary, to_array
+import lazulite.core as mx
+from ops.dtypes import ALL, EXACT, FLOATS, INEXACT, promote, promote_weak, rounded, same
+from ops.inputs import LAYOUTS, Input, Scalar, Type, between, draw, ordinary, to_array
 
 LARGE = 5000  # elements, from which a case runs on a few dtypes and layouts only
+
+# The error allowed against PyTorch, in units of the last place, unless an op is exact. A half type
+# may round four times, float32 bears a long formula or sum, and in float64 the reference errs as
+# much as we do. A gradient takes two passes, and gets twice as much.
+PYTORCH_ULPS = {"bfloat16": 2, "float16": 2, "float32": 16, "complex64": 16, "float64": 32}
 
 
 class BadIndex(IndexError, ValueError):
@@ -86,10 +92,10 @@ def case(*args, **kwargs):
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    # The op's path under `lazulite.core`.
+    # The op's path under `lazulite.core`, or its line in the accuracy matrix.
     name: str
-    # The same call in NumPy. It gets inexact operands in double precision.
-    reference: Callable
+    # The same call in NumPy or PyTorch. It gets inexact operands in double precision.
+    reference: Callable | None
     cases: Sequence[Case]
     dtypes: tuple = ALL
     # The dtypes that must raise a ValueError.
@@ -109,16 +115,54 @@ class Row:
     signed_zeros: bool = True
     # Whether the derivatives are those of the reference. Integer results have none in any case.
     differentiable: bool = True
-    # `call(mx, *args)` stands in for the function at `name`.
+    # A function that stands in for the one at `name`.
     call: Callable | None = None
     # `canonical(mx or np, result, *args)` removes what the op is free to choose, such as a sign.
     canonical: Callable | None = None
     aliases: tuple = ()
+    # The same op under its names in PyTorch. `answers` adds to them.
+    counterparts: tuple = ()
 
-    def function(self, mx):
-        if self.call:
-            return lambda *args, **kwargs: self.call(mx, *args, **kwargs)
-        return operator.attrgetter(self.name)(mx)
+    # Whether the reference is in PyTorch, which makes the row a line of the accuracy matrix. Then
+    # any `ulps` but 0 stands for `PYTORCH_ULPS`, and the fields below apply.
+    pytorch: bool = False
+    # The checks of the kernel library's list that it answers.
+    checks: tuple = ()
+    # The augmented assignment that is its in-place form, if it has one.
+    update: str | None = None
+    # For a random op, `verify(result, *args)` asserts its distribution, in place of a reference.
+    verify: Callable | None = None
+    # Why a dtype that PyTorch runs it in cannot be run here.
+    lacks: tuple = ()
+
+    def in_pytorch(self, checks, reference, cases, dtypes, exact, listed=True, **changes):
+        """This op as a line of the matrix. The first check names it, even if not `listed`."""
+        names = tuple(checks.split())
+        fields = {
+            "pytorch": True,
+            "name": names[0],
+            "reference": reference,
+            "cases": cases,
+            "dtypes": dtypes,
+            "checks": names if listed else (),
+            "call": self.function(mx),
+            "ulps": 0 if exact else PYTORCH_ULPS["float32"],
+            "refuses": (),
+            "aliases": (),
+            "counterparts": (),
+        }
+        return replace(self, **fields | changes)
+
+    def answers(self, checks, reference, cases, dtypes=FLOATS, *, exact=None, **changes):
+        """Also compares the op with PyTorch: exactly, if it is correctly rounded."""
+        exact = self.ulps <= 0.5 if exact is None else exact
+        counterpart = self.in_pytorch(checks, reference, cases, dtypes, exact, **changes)
+        return replace(self, counterparts=(*self.counterparts, counterpart))
+
+    def function(self, library):
+        if self.pytorch:
+            return on_new_handles(self.call)
+        return self.call or operator.attrgetter(self.name)(library)
 
     def dtypes_of(self, case):
         """The dtypes that `case` runs on, the most usual one first."""
@@ -128,6 +172,15 @@ class Row:
     @property
     def valid_cases(self):
         return [case for case in self.cases if not case.error and self.dtypes_of(case)]
+
+
+def on_new_handles(function):
+    """An assignment in `function` then leaves the caller's arrays as they were."""
+
+    def renew(leaf):
+        return leaf.astype(leaf.dtype) if isinstance(leaf, mx.array) else leaf
+
+    return lambda *args, **kwargs: function(*map_leaves(renew, args), **map_leaves(renew, kwargs))
 
 
 class Sample:
@@ -153,31 +206,48 @@ class Sample:
         scalars = [leaf.value for leaf in leaves(self.case.args) if isinstance(leaf, Scalar)]
         return reduce(promote_weak, scalars, common)
 
+    @cached_property
+    def free(self):
+        """The places of the inputs that have derivatives."""
+        pairs = enumerate(zip(self.case.inputs, self.dtypes, strict=True))
+        return [i for i, (spec, dtype) in pairs if spec.operand and dtype in INEXACT]
+
+    def with_free(self, inputs, free):
+        replaced = dict(zip(self.free, free, strict=True))
+        return [replaced.get(i, each) for i, each in enumerate(inputs)]
+
+    def directions(self, like, dtypes):
+        """Random tangents or cotangents shaped like those given, in NumPy and as arrays."""
+        pairs = zip(like, dtypes, strict=True)
+        values = [rounded(between(-1, 1)(self.rng, x.shape, d), d) for x, d in pairs]
+        return values, [to_array(mx, x, d) for x, d in zip(values, dtypes, strict=True)]
+
     def out_dtypes(self, count):
         out = self.case.out or self.row.out
         rules = out[:count] if isinstance(out, tuple) else [out] * count
         return [rule if isinstance(rule, str) else rule(self.common_dtype) for rule in rules]
 
-    def arrays(self, mx):
+    def arrays(self, library):
         inputs = zip(self.values, self.dtypes, self.layouts, strict=True)
-        return [to_array(mx, *each) for each in inputs]
+        return [to_array(library, *each) for each in inputs]
 
-    def run(self, mx, arrays, **options):
-        """The op's results in the library `mx`, as a list."""
-        function = self.row.function(mx)
-        return self._call(mx, function, arrays, lambda x: x, lambda n: getattr(mx, n), options)
+    def run(self, library, arrays, function=None, **options):
+        """The results of the op, or of another `function`, as a list."""
+        function = function or self.row.function(library)
+        dtype = partial(getattr, library)
+        return self._call(library, function, arrays, lambda x: x, dtype, options)
 
-    def error(self, mx):
+    def error(self, library):
         """What building or evaluating the results raises, if anything."""
-        arrays = self.arrays(mx)
+        arrays = self.arrays(library)
         try:
-            mx.eval(self.run(mx, arrays))
+            library.eval(self.run(library, arrays))
         except Exception as error:
             return error
         return None
 
     def reference(self, values=None, function=None):
-        """The reference's results for other `values`, or for the sample's once promoted."""
+        """A NumPy reference's results for other `values`, or for the sample's once promoted."""
         function = function or self.row.reference
         dtype = self.common_dtype
         if dtype in EXACT and self.out_dtypes(1)[0] in INEXACT and self.row.ulps:
@@ -208,16 +278,20 @@ class Sample:
 
 
 def samples(row):
-    """Each valid case in float32 in every layout, and in each other dtype in mixed layouts."""
+    """Each valid case in its first dtype in every layout, and once in each other dtype."""
     for number, case in enumerate(row.valid_cases):
         main, *others = row.dtypes_of(case)
         layouts = LAYOUTS
-        if case.size >= LARGE:
+        if row.pytorch and row.scale == "largest":
+            # Broadcasting repeats values. Attention to equal keys, for one, has a gradient that is
+            # zero only by cancellation, and then there is no largest element to go by.
+            layouts = tuple(each for each in LAYOUTS if each != "broadcast")
+        elif not row.pytorch and case.size >= LARGE:
             others, layouts = others[number % 4 :: 4], ("contiguous", "transposed")
-        elif all(not spec.shape for spec in case.inputs):
-            layouts = ("contiguous",)
-        yield from (Sample(row, case, main, layout) for layout in layouts)
-        yield from (Sample(row, case, dtype, None) for dtype in others)
+        has_layout = any(spec.shape for spec in case.inputs)
+        yield from (Sample(row, case, main, each) for each in layouts[: None if has_layout else 1])
+        for turn, dtype in enumerate(others, start=number):
+            yield Sample(row, case, dtype, layouts[turn % len(layouts)] if row.pytorch else None)
 
 
 def bad_samples(row):

@@ -6,12 +6,12 @@ import pytest
 import lazulite.core as mx
 from ops.checks import assert_close
 from ops.dtypes import rounded, ulp
-from ops.table import elementwise
+from ops.table import ROWS
 
 ONE = "sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh "
 ONE += "arcsinh arccosh arctanh erf erfinv sigmoid"
 TWO = "power arctan2 logaddexp"
-ROWS = {row.name: row for row in elementwise.FUNCTIONS}
+BY_NAME = {row.name: row for row in ROWS}
 
 
 def bit_patterns(start, stop, count):
@@ -34,7 +34,7 @@ def arguments():
 
 
 def check(name, *inputs):
-    row = ROWS[name]
+    row = BY_NAME[name]
     exact = row.reference(*(x.astype(np.float64) for x in inputs))
     got = np.array(getattr(mx, name)(*map(mx.array, inputs)), np.float64)
     scale = row.scale(*inputs) if callable(row.scale) else exact

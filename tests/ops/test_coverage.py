@@ -2,15 +2,19 @@
 
 import inspect
 import operator
+import re
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import lazulite.core as mx
-from lazulite import _native
+from lazulite import _native, ops
 from ops.checks import Failures, assert_same_bits
 from ops.rows import Sample
-from ops.table import ROWS
+from ops.spellings import spelling
+from ops.table import NOT_APPLICABLE, OPERATORS, ROWS
 
 # Public functions that are not array ops, and have tests of their own.
 NOT_OPS = {
@@ -32,6 +36,7 @@ NOT_OPS = {
 }
 NAMESPACES = {"": mx, "fft.": mx.fft, "linalg.": mx.linalg, "fast.": mx.fast}
 FUNCTION_ROWS = [row for row in ROWS if not row.name.startswith("array.")]
+COMPOSITES = {name for name, value in vars(ops).items() if callable(value) and name[0] != "_"}
 
 
 def public(namespaces):
@@ -53,6 +58,20 @@ def test_every_public_op_has_a_row():
     assert functions - set(" ".join(NOT_OPS.values()).split()) == in_table
 
 
+def test_every_composite_has_a_row_and_is_documented():
+    assert set(re.findall(r"\bops\.(\w+)", " ".join(map(spelling, OPERATORS)))) == COMPOSITES
+    page = (Path(__file__).parents[2] / "docs/operators.md").read_text(encoding="utf-8")
+    assert not [name for name in COMPOSITES if not re.search(rf"`(ops\.)?{name}\b", page)]
+
+
+def test_every_check_of_the_matrix_is_accounted_for_once():
+    checks = Counter(check for row in OPERATORS for check in row.checks)
+    checks.update(list(NOT_APPLICABLE))
+    assert checks.total() == 450
+    assert [check for check, count in checks.items() if count > 1] == ["arange"]
+    assert len(NOT_APPLICABLE) <= 25
+
+
 def test_every_public_name_has_a_docstring():
     everything = public(NAMESPACES | {"random.": mx.random, "metal.": mx.metal})
     undocumented = [
@@ -71,16 +90,19 @@ def prose(name, docstring):
 
 def test_every_op_runs_on_the_stream_that_it_is_given():
     stream = mx.new_stream(mx.cpu)
+    # `depends` computes nothing, and takes no stream in MLX either.
+    rows = [replace(r, call=None, canonical=None) for r in FUNCTION_ROWS if r.name != "depends"]
+    rows += [row for row in OPERATORS if spelling(row).removeprefix("ops.") in COMPOSITES]
     with Failures() as failures:
-        for row in FUNCTION_ROWS:
-            if row.name == "depends":  # It computes nothing, and takes no stream in MLX either.
-                continue
+        for row in rows:
             case = row.valid_cases[0]
-            sample = Sample(replace(row, call=None, canonical=None), case, row.dtypes_of(case)[0])
+            sample = Sample(row, case, row.dtypes_of(case)[0])
             with failures.of(sample):
                 arrays = sample.arrays(mx)
                 results = sample.run(mx, arrays, stream=stream)
-                astray = [node.op for node in _native.tape(results) if node.stream != stream]
+                nodes = _native.tape(results)
+                assert nodes or not row.pytorch, "nothing is computed"
+                astray = [node.op for node in nodes if node.stream != stream]
                 assert not astray, f"{astray} are on another stream"
                 assert_same_bits(mx, results, sample.run(mx, arrays))
 
@@ -95,13 +117,9 @@ def test_other_spellings_agree(kind):
 
     with Failures() as failures:
         for row in FUNCTION_ROWS:
-            for spelling in spellings(row):
-                other = replace(
-                    row, call=lambda mx, *args, f=spelling, **kwargs: f(*args, **kwargs)
-                )
+            for other in spellings(row):
                 for case in row.valid_cases[:4]:
-                    dtype = row.dtypes_of(case)[0]
-                    plain, spelled = Sample(row, case, dtype), Sample(other, case, dtype)
-                    with failures.of(plain):
-                        arrays = plain.arrays(mx)
-                        assert_same_bits(mx, spelled.run(mx, arrays), plain.run(mx, arrays))
+                    sample = Sample(row, case, row.dtypes_of(case)[0])
+                    with failures.of(sample):
+                        arrays = sample.arrays(mx)
+                        assert_same_bits(mx, sample.run(mx, arrays, other), sample.run(mx, arrays))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import lazulite.core as mx
-from ops.checks import Failures, assert_close
-from ops.dtypes import INEXACT, name_of, rounded
-from ops.inputs import LAYOUTS, between, to_array, to_numpy
+from ops.checks import Failures, assert_close, host
+from ops.dtypes import INEXACT, name_of
+from ops.inputs import LAYOUTS
 from ops.rows import Sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -33,8 +33,7 @@ class Point:
 
     def __init__(self, sample):
         self.sample = sample
-        specs = enumerate(sample.case.inputs)
-        self.free = [i for i, spec in specs if spec.operand and sample.dtypes[i] in INEXACT]
+        self.free = sample.free
         self.dtypes = [sample.dtypes[i] for i in self.free]
         self.values = [sample.values[i] for i in self.free]
         self.arrays = sample.arrays(mx)
@@ -46,33 +45,19 @@ class Point:
         self.out_dtypes = [out_dtypes[i] for i in self.kept]
         self.tolerance = max(map(TOLERANCES.get, self.dtypes + self.out_dtypes), default=0)
 
-    def _with(self, everything, free):
-        replaced = dict(zip(self.free, free, strict=True))
-        return [replaced.get(i, each) for i, each in enumerate(everything)]
-
     def ours(self, *primals):
-        results = self.sample.run(mx, self._with(self.arrays, primals))
+        results = self.sample.run(mx, self.sample.with_free(self.arrays, primals))
         return self._varying(mx, results)
 
     def reference(self, step):
         moved = [np.asarray(x + dx) for x, dx in zip(self.values, step, strict=True)]
-        results = self.sample.reference(self._with(self.sample.values, moved))
+        results = self.sample.reference(self.sample.with_free(self.sample.values, moved))
         return self._varying(np, results)
 
     def _varying(self, xp, results):
         """Without the integers, and the infinities that an exclusive scan starts from."""
         kept = [results[i] for i in self.kept]
         return kept if self.is_finite else [xp.where(xp.isfinite(y), y, 0) for y in kept]
-
-    def random(self, like, dtypes):
-        """Random values shaped like those given, in NumPy and as arrays."""
-        pairs = list(zip(like, dtypes, strict=True))
-        values = [rounded(between(-1, 1)(self.sample.rng, x.shape, d), d) for x, d in pairs]
-        return values, [to_array(mx, x, d) for x, d in zip(values, dtypes, strict=True)]
-
-
-def host(arrays):
-    return [to_numpy(mx, each, name_of(each)) for each in arrays]
 
 
 def dot(xs, ys):
@@ -117,7 +102,7 @@ def second_difference(function, u, v):
 
 def assert_tangents(mode, got, wanted, dtypes, tolerance):
     assert [name_of(each) for each in got] == dtypes, f"{mode} gives the wrong dtypes"
-    for values, exact in zip(host(got), wanted, strict=True):
+    for values, exact in zip(map(host, got), wanted, strict=True):
         try:
             assert_close(values, exact, tolerance * np.abs(exact).max(initial=1))
         except AssertionError as error:
@@ -127,7 +112,7 @@ def assert_tangents(mode, got, wanted, dtypes, tolerance):
 def assert_cotangents(mode, got, primals, direction, wanted, tolerance):
     for each, primal in zip(got, primals, strict=True):
         assert (each.shape, each.dtype) == (primal.shape, primal.dtype), f"{mode} gives {each!r}"
-    (value, size), (exact, exact_size) = dot(host(got), direction), wanted
+    (value, size), (exact, exact_size) = dot(map(host, got), direction), wanted
     assert abs(value - exact) <= tolerance * (1 + size + exact_size), (
         f"{mode}: {value}, not {exact}"
     )
@@ -136,10 +121,10 @@ def assert_cotangents(mode, got, primals, direction, wanted, tolerance):
 def check_first(point):
     """With respect to all operands, and to each alone."""
     everything = list(range(len(point.free)))
-    u, tangents = point.random(point.values, point.dtypes)
+    u, tangents = point.sample.directions(point.values, point.dtypes)
     for chosen in [everything, *([i] for i in everything if len(everything) > 1)]:
         slopes = first_difference(point.reference, [x * (i in chosen) for i, x in enumerate(u)])
-        w, cotangents = point.random(slopes, point.out_dtypes)
+        w, cotangents = point.sample.directions(slopes, point.out_dtypes)
 
         def function(*varied, chosen=chosen):
             replaced = dict(zip(chosen, varied, strict=True))
@@ -155,9 +140,9 @@ def check_first(point):
 
 def check_second(point):
     """Each mode of each mode. Squaring the result gives linear ops a second derivative too."""
-    (u, us), (v, vs) = (point.random(point.values, point.dtypes) for _ in range(2))
+    (u, us), (v, vs) = (point.sample.directions(point.values, point.dtypes) for _ in range(2))
     bends = second_difference(lambda step: [y * y for y in point.reference(step)], u, v)
-    w, ws = point.random(bends, point.out_dtypes)
+    w, ws = point.sample.directions(bends, point.out_dtypes)
     primals, wanted, tolerance = point.primals, dot(w, bends), max(1e-6, 5 * point.tolerance)
 
     def squared(*xs):

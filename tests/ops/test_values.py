@@ -5,9 +5,9 @@ import functools
 import pytest
 
 import lazulite.core as mx
-from ops.checks import Expected, Failures, assert_close
+from ops.checks import Expected, Failures, assert_close, check_error
 from ops.inputs import to_numpy
-from ops.rows import BadIndex, bad_samples, samples
+from ops.rows import bad_samples, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -37,7 +37,4 @@ def test_errors(row):
     with Failures() as failures:
         for sample, error in bad_samples(row):
             with failures.of(sample):
-                raised = sample.error(mx)
-                wanted = (IndexError, ValueError) if error is BadIndex else (error,)
-                assert all(isinstance(raised, kind) for kind in wanted), f"got {raised!r}"
-                assert str(raised).startswith("["), f"{raised!r} does not name its op"
+                check_error(sample, error)

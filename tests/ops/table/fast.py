@@ -5,6 +5,7 @@ import scipy.special
 
 from ops.dtypes import EXACT, FLOATS, FULL, HALVES
 from ops.inputs import Given, Index, Input, Mask, X, between
+from ops.pytorch import F
 from ops.rows import BadIndex, Row, case
 
 
@@ -88,6 +89,7 @@ WIDTHS = [(3, 5), (9,), (2, 2, 8), (0, 4), (2, 67), (2, 1025), (131, 577)]
 PERIODS = Input((3,), "float32", between(1, 50), operand=False)
 FUSED = {"dtypes": FLOATS, "scale": "largest"}
 
+
 ROWS = [
     Row(
         "fast.rms_norm",
@@ -102,6 +104,10 @@ ROWS = [
         ],
         ulps=4,
         **FUSED,
+    ).answers(
+        "rmsnorm",
+        lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
+        [case(X(5, 33), X(33), 1e-5), case(X(2, 3, 600), None, 1e-5)],
     ),
     Row(
         "fast.layer_norm",
@@ -115,6 +121,10 @@ ROWS = [
         ],
         ulps=4,
         **FUSED,
+    ).answers(
+        "layernorm layernorm_backward",
+        lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
+        [case(X(5, 33), X(33), X(33), 1e-5), case(X(2, 3, 600), None, None, 1e-5)],
     ),
     # The mean's rounding is 100 times the spread's; subtracting squares would cost 10,000 times.
     Row(

@@ -14,7 +14,8 @@ from ops.dtypes import (
     real_part,
     same,
 )
-from ops.inputs import X, between, ordinary, whole_axes
+from ops.inputs import X, between, distinct, ordinary, whole_axes
+from ops.pytorch import torch
 from ops.rows import BadIndex, Row, case
 
 
@@ -61,8 +62,9 @@ def triangular(upper):
 def on_triangle(name):
     """For ops that promise nothing about the other triangle."""
 
-    def call(mx, a, upper=False):
-        return getattr(mx.linalg, name)((mx.triu if upper else mx.tril)(a), upper)
+    def call(a, upper=False):
+        xp = a.__array_namespace__()
+        return getattr(xp.linalg, name)((xp.triu if upper else xp.tril)(a), upper)
 
     return call
 
@@ -164,6 +166,7 @@ SYSTEMS = [
 ]
 INF = float("inf")
 
+
 ROWS = [
     Row(
         "linalg.norm",
@@ -189,6 +192,11 @@ ROWS = [
         ("int32", *INEXACT),
         out=real_floating,
         ulps=16,
+    ).answers(
+        "vectornorm",
+        torch.linalg.vector_norm,
+        [case(X(5, 33), order, 1) for order in (2, 1, 3, 0, np.inf, -np.inf)],
+        fill=distinct(0, 2),
     ),
     Row("matrix_norm", norm, [case(X(3, 5)), case(X(3, 5), 1)], FULL, ulps=4),
     Row(

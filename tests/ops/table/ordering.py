@@ -1,11 +1,13 @@
-"""Sorting, selecting and searching."""
+"""Sorting, selecting, searching and counting."""
 
 import numpy as np
 
+from lazulite import ops
 from ops.dtypes import FLOATS, REAL, floating, rounded, same
-from ops.inputs import X, ordinary, special, tied, whole_axes
+from ops.inputs import Given, Index, X, between, distinct, ordinary, special, tied, whole_axes
+from ops.pytorch import COMMON, exact, normwise, summing, torch
 from ops.rows import BadIndex, Row, case
-from ops.table.reductions import AXES, NANS, NOT_EMPTY
+from ops.table.reductions import AXES, NANS, NOT_EMPTY, WITH_NAN, each_axis, ordered
 
 SORTS = [
     case(X(3, 13)),
@@ -71,6 +73,37 @@ def unique(a, size, return_index=False, return_inverse=False, return_counts=Fals
     return values, *(extra for extra, keep in zip(extras, wanted, strict=True) if keep)
 
 
+# For the comparison with PyTorch.
+
+
+def start_of_sort(x, k, axis, largest=True):
+    return [each.narrow(axis, 0, k) for each in x.sort(dim=axis, descending=largest, stable=True)]
+
+
+def quantile(x, q, axis=None, keepdims=False, method="linear"):
+    return torch.quantile(x, torch.as_tensor(q), axis, keepdims, interpolation=method)
+
+
+def bincount(x, weights=None, minlength=0, length=0):
+    if weights is None:
+        return torch.bincount(x, None, max(minlength, length))
+    bins = len(torch.bincount(x, None, max(minlength, length)))
+    return torch.zeros(bins).index_add(0, x, weights)  # `torch.bincount` has no derivative.
+
+
+def first_occurrences(x, **options):
+    """`torch.unique` has no derivative, so the values are read from where they first occur."""
+    found = x.flatten()[np.unique(x.numpy(force=True), return_index=True)[1]]
+    return (found, *torch.unique(x.detach(), **options)[1:]) if any(options.values()) else found
+
+
+def Bins(*shape):
+    return Index(20, *shape, dtype="uint8")
+
+
+METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
+
+
 ROWS = [
     Row("sort", lambda a, axis=-1: np.sort(a, axis, "stable"), SORTS),
     Row("argsort", lambda a, axis=-1: np.argsort(a, axis, "stable"), SORTS, out="uint32"),
@@ -126,5 +159,76 @@ ROWS = [
         REAL,
         out=(same, "uint32", "uint32", "int32"),
         signed_zeros=False,
+    ),
+    ordered(
+        "sort",
+        ops.sort,
+        lambda x, axis, descending=False: x.sort(dim=axis, descending=descending, stable=True),
+        each_axis() + each_axis(descending=True),
+        case(X(0, 3), 0, descending=True),
+    ),
+    ordered(
+        "topk",
+        ops.topk,
+        start_of_sort,
+        [*each_axis(2), *each_axis(3, largest=False), case(X(2, 203, 3), 5, 1)],
+        case(X(4, 3), 0, 1),
+        case(X(4, 3), 4, 1).raises(),
+    ),
+    normwise(
+        "quantile_without_dim quantile_dim",
+        ops.quantile,
+        quantile,
+        [
+            *(case(X(5, 33), [0, 0.3, 0.5, 0.77, 1], 1, method=method) for method in METHODS),
+            *(case(X(6, 9), [0.1, 0.5, 0.7], 0, True, method) for method in METHODS),
+            case(X(4, 3, 5), [0.2, 0.9], None, True),
+            case(X(12, 9), 0.25, 0),
+            case(X(9, 33), X(3, fill=between(0.1, 0.9)), 0).edge(),
+            case(X(9, 9, fill=WITH_NAN), [0.1, 0.9], 1).edge(),
+            case(X(4), 1.5).raises(),
+            case(X(4), Given([-0.1], "float32")).raises(BadIndex),
+            case(X(0), 0.5).raises(),
+        ],
+        fill=distinct(),
+    ),
+    summing(
+        "bincount_base bincount_weighted bincount_minlength",
+        ops.bincount,
+        bincount,
+        [
+            case(Bins(99), X(99), length=24),
+            case(Bins(99), X(99)).eager(),
+            *(case(Bins(99), None, least).on("float32").eager() for least in (0, 40)),
+            case(Bins(0), None, 3).on("float32"),
+            case(Given([1, -1])).raises(),
+            case(Given([1, -1]), length=3).raises(BadIndex),
+            case(X(3)).raises(),
+        ],
+    ),
+    exact(
+        "isin",
+        ops.isin,
+        torch.isin,
+        [
+            *(case(X(5, 33), X(count)) for count in (60, 3, 0)),
+            case(X(5, 33), X(4, 9), invert=True),
+            case(X(5, 33, fill=WITH_NAN), X(20, fill=WITH_NAN)),
+            case(X(5, 33, fill=tied), 1),
+            case(1, X(20, fill=tied)),
+        ],
+        COMMON,
+        fill=lambda rng, shape, dtype: rng.integers(-50, 50, shape),
+    ),
+    exact(
+        "unique",
+        ops.unique,
+        first_occurrences,
+        [
+            case(X(*shape, fill=tied), return_inverse=extra, return_counts=extra).eager()
+            for shape in [(5, 33), (1,), (0,)]
+            for extra in (False, True)
+        ],
+        COMMON,
     ),
 ]

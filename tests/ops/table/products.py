@@ -4,8 +4,11 @@ import operator
 
 import numpy as np
 
-from ops.dtypes import EXACT, FLOATS, INEXACT, widened
+import lazulite.core as mx
+from lazulite import ops
+from ops.dtypes import COMPLEX, EXACT, FLOATS, INEXACT, widened
 from ops.inputs import X, sprinkled
+from ops.pytorch import COMMON, summing, torch
 from ops.rows import Row, case
 
 
@@ -51,7 +54,7 @@ def transposed(x, weight, stride=1, padding=0, dilation=1, output_padding=0, gro
     return convolution(x, weight, 1, (low, low + output_padding), dilation, stride, groups, True)
 
 
-def imatmul(mx, a, b):
+def imatmul(a, b):
     return operator.imatmul(a[...], b)
 
 
@@ -82,9 +85,26 @@ MATMULS = [
     case(X(), X(3)).raises(),
 ]
 
+
+# For the comparison with PyTorch.
+
+SCALED = [(1, 1), (0.5, 0.25), (100.001, 0.001), (1, 0)]
+
+
 ROWS = [
     product("matmul", np.matmul, MATMULS, refuses=EXACT),
-    product("array.__matmul__", np.matmul, MATMULS[:2], call=lambda mx, a, b: a @ b),
+    product("array.__matmul__", np.matmul, MATMULS[:2], call=lambda a, b: a @ b)
+    .answers(
+        "mm",
+        torch.mm,
+        [case(X(m, k), X(k, n)) for m, k, n in [(5, 33, 9), (1, 1, 1), (3, 0, 2), (70, 257, 45)]],
+    )
+    .answers(
+        "bmm bmm_out bmm_non_contiguous",
+        torch.bmm,
+        [case(X(3, 5, 17), X(3, 17, 9)), case(X(4, 30, 130), X(4, 130, 21))],
+    )
+    .answers("mv", torch.mv, [case(X(9, 33), X(33)), case(X(40, 999), X(999))]),
     product("array.__imatmul__", np.matmul, [case(X(3, 4), X(4, 4))], call=imatmul),
     Row(
         "addmm",
@@ -100,18 +120,43 @@ ROWS = [
         ulps=3,
         stepwise=True,
         scale="largest",
+    )
+    .answers(
+        "addmm addmm_out",
+        lambda c, a, b, alpha, beta: torch.addmm(c, a, b, alpha=alpha, beta=beta),
+        [case(X(*c), X(5, 17), X(17, 9), *s) for c in [(5, 9), (9,)] for s in SCALED],
+        scale="terms",
+    )
+    .answers(
+        "baddbmm baddbmm_backward",
+        lambda c, a, b, alpha, beta: torch.baddbmm(c, a, b, alpha=alpha, beta=beta),
+        [case(X(3, 5, 9), X(3, 5, 17), X(3, 17, 9), *s) for s in SCALED],
+        scale="terms",
+    )
+    .answers(
+        "addmv addmv_out",
+        lambda c, a, v, alpha, beta: torch.addmv(c, a, v, alpha=alpha, beta=beta),
+        [case(X(9), X(9, 17), X(17), *s) for s in SCALED],
+        scale="terms",
     ),
     product(
         "inner",
         np.inner,
         [case(X(5), X(5)), case(X(2, 5), X(3, 2, 5)), case(X(), X(3)), case(X(2), X(3)).raises()],
     ),
-    Row("outer", np.outer, [case(X(3), X(5)), case(X(2, 2), X()), case(X(0), X(2))], ulps=0.5),
+    Row(
+        "outer", np.outer, [case(X(3), X(5)), case(X(2, 2), X()), case(X(0), X(2))], ulps=0.5
+    ).answers("outer", torch.outer, [case(X(9), X(33))], COMMON),
     Row(
         "kron",
         np.kron,
         [case(X(2, 3), X(3, 2)), case(X(3), X(2, 1, 2)), case(X(3), X(4))],
         ulps=0.5,
+    ).answers(
+        "kron",
+        torch.kron,
+        [case(X(*a), X(*b)) for a, b in [((3, 4), (2, 5)), ((9,), (2, 2, 3)), ((2, 3, 2), (9,))]],
+        COMMON,
     ),
     product(
         "vecdot",
@@ -126,7 +171,7 @@ ROWS = [
         out=widened,
         ulps=2,
         stepwise=True,
-    ),
+    ).answers("dot_tensor_tensor", torch.dot, [case(X(n), X(n)) for n in (33, 1, 4099)]),
     product(
         "tensordot",
         tensordot,
@@ -258,5 +303,18 @@ ROWS = [
             case(X(1, 5, 2), X(3, 2, 2), stride=(1, 1)).raises(),
         ],
         FLOATS,
+    ),
+    summing(
+        "vdot",
+        ops.vdot,
+        torch.vdot,
+        [*(case(X(n), X(n)) for n in (33, 1, 4099)), case(X(2), X(3)).raises()],
+        FLOATS + COMPLEX,
+    ),
+    summing(
+        "addr",
+        lambda c, u, v, alpha, beta: mx.addmm(c, u[:, None], v[None], alpha, beta),
+        lambda c, u, v, alpha, beta: torch.addr(c, u, v, alpha=alpha, beta=beta),
+        [case(X(9, 17), X(9), X(17), *s) for s in SCALED],
     ),
 ]

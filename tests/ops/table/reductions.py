@@ -3,7 +3,10 @@
 import numpy as np
 import scipy.special
 
+import lazulite.core as mx
+from lazulite import ops
 from ops.dtypes import (
+    BOOL,
     EXACT,
     FLOATS,
     FULL,
@@ -15,9 +18,10 @@ from ops.dtypes import (
     real_floating,
     widened,
 )
-from ops.inputs import Type, X, between, sprinkled, tied, whole_axes
+from ops.inputs import Type, X, between, distinct, sprinkled, tied, whole_axes
+from ops.pytorch import COMMON, exact, normwise, torch
 from ops.rows import BadIndex, Row, case
-from ops.table.elementwise import RANK_9
+from ops.table.unary import RANK_9
 
 NANS, INFINITIES = sprinkled(np.nan), sprinkled(np.inf, -np.inf)
 
@@ -135,6 +139,48 @@ SHIFTED = [
 MASKED = case(X(9, 35, fill=sprinkled(-np.inf)), axis=1).on(FLOATS).edge()
 SMOOTH = [*AXES, *WIDTHS, *LARGE[:3], *SHIFTED, MASKED, ODD[1].on(FLOATS)]
 
+
+# For the comparison with PyTorch.
+
+WITH_NAN = sprinkled(np.nan, fill=tied)
+SHAPES_AND_AXES = [((5, 33), 1), ((5, 33), 0), ((4, 3, 5), -2)]
+
+
+def constant(value):
+    return lambda rng, shape, dtype: np.full(shape, value)
+
+
+def whole(fill=None):
+    return [case(X(*shape, fill=fill)) for shape in [(5, 33), (1,), (2, 3, 4)]]
+
+
+def each_axis(*args, fill=None, **options):
+    return [case(X(*shape, fill=fill), *args, axis, **options) for shape, axis in SHAPES_AND_AXES]
+
+
+def with_ties(cases):
+    """The cases, and the same again with equal values and with NaN."""
+    return cases + [
+        case(X(*each.args[0].shape, fill=fill), *each.args[1:], **each.kwargs).edge()
+        for each in cases
+        for fill in (tied, WITH_NAN)
+    ]
+
+
+def ordered(checks, call, reference, cases, *more):
+    return exact(checks, call, reference, [*with_ties(cases), *more], COMMON, fill=distinct())
+
+
+def mostly_true(rng, shape, dtype):
+    return rng.random(shape) < 0.9
+
+
+LONG = [case(X(3, 20_011), 1), case(X(20_011, 3), 0)]
+SEVERAL = [case(X(4, 3, 5), (0, 2), True), case(X(4, 3, 5), (1, 2))]
+EVERY_WAY = [*whole(), case(X(0)), *each_axis(), *SEVERAL]
+LINES = [case(X(5, 33), -1), case(X(7, 3, 4), 0), case(X(3, 4099), 1)]
+
+
 ROWS = [
     Row(
         "sum",
@@ -151,7 +197,7 @@ ROWS = [
         out=widened,
         ulps=4,
         scale="terms",
-    ),
+    ).answers("sum_without_dim sum_dim", torch.sum, [*EVERY_WAY, *LONG], COMMON),
     # Each factor adds a rounding, so the bound grows with their number.
     Row(
         "prod",
@@ -160,6 +206,11 @@ ROWS = [
         out=widened,
         fill=near_one,
         ulps=16,
+    ).answers(
+        "prod_without_dim prod_dim",
+        torch.prod,
+        [case(X(2, 3, 4)), case(X(1)), *each_axis()],
+        fill=between(0.7, 1.35),
     ),
     Row("prod", np.prod, KERNEL[4:], out=widened, fill=near_one, ulps=1000),
     Row(
@@ -169,19 +220,60 @@ ROWS = [
         out=floating,
         ulps=4,
         scale="terms",
+    ).answers(
+        "mean_without_dim mean_dim mean_dim_large_k",
+        torch.mean,
+        [*whole(), *each_axis(), *SEVERAL, *LONG],
     ),
     Row("var", spread(np.var), MOMENTS, out=real_floating, ulps=8, scale="largest"),
-    Row("std", spread(np.std), MOMENTS, out=real_floating, ulps=8, scale="largest"),
+    Row("std", spread(np.std), MOMENTS, out=real_floating, ulps=8, scale="largest").answers(
+        "std",
+        lambda x, axis, correction: torch.std(x, axis, correction=correction),
+        [case(X(9, 33), axis, correction) for axis in (0, 1, None) for correction in (0, 1)],
+        fill=distinct(),
+        scale="element",
+        call=lambda x, axis, correction: mx.std(x, axis, ddof=correction),
+    ),
     Row("var", np.var, LARGE[:3], out=real_floating, ulps=8, scale="largest"),
     Row("std", np.std, LARGE[:3], out=real_floating, ulps=8, scale="largest"),
-    Row("max", np.max, [*AXES, *NOT_EMPTY, *ODD, *KERNEL]),
-    Row("min", np.min, [*AXES, *NOT_EMPTY, *ODD, *KERNEL]),
+    Row("max", np.max, [*AXES, *NOT_EMPTY, *ODD, *KERNEL])
+    .answers("amax", torch.amax, each_axis() + each_axis(fill=tied) + SEVERAL, COMMON)
+    .answers(
+        "max_without_dim max_without_dim_all_neg_inf max_without_dim_uncontiguous max_int",
+        torch.max,
+        [*with_ties(whole()), case(X(5, 33, fill=constant(-np.inf))).on(FLOATS)],
+        COMMON,
+    ),
+    Row("min", np.min, [*AXES, *NOT_EMPTY, *ODD, *KERNEL]).answers(
+        "min_without_dim min_without_dim_all_inf",
+        torch.min,
+        [*with_ties(whole()), case(X(5, 33, fill=constant(np.inf))).on(FLOATS)],
+        COMMON,
+    ),
     Row("minmax", lambda a, **k: (np.min(a, **k), np.max(a, **k)), [*AXES, *NOT_EMPTY]),
-    Row("all", np.all, [*AXES, *EMPTY, *ODD, *KERNEL], out="bool_", fill=mostly(True)),
-    Row("any", np.any, [*AXES, *EMPTY, *ODD, *KERNEL], out="bool_", fill=mostly(False)),
-    Row("count_nonzero", np.count_nonzero, [*AXES, *EMPTY, ODD[0]], out="int32", fill=tied),
-    Row("argmax", np.argmax, [*ONE_AXIS, *KEPT, *NOT_EMPTY, *ODD, *TIES, *KERNEL], out="uint32"),
-    Row("argmin", np.argmin, [*ONE_AXIS, *KEPT, *NOT_EMPTY, *ODD, *TIES, *KERNEL], out="uint32"),
+    Row("all", np.all, [*AXES, *EMPTY, *ODD, *KERNEL], out="bool_", fill=mostly(True)).answers(
+        "all_without_dim all_dims", torch.all, EVERY_WAY, COMMON + BOOL, fill=mostly_true
+    ),
+    Row("any", np.any, [*AXES, *EMPTY, *ODD, *KERNEL], out="bool_", fill=mostly(False)).answers(
+        "any_without_dim any_dims",
+        torch.any,
+        EVERY_WAY,
+        COMMON + BOOL,
+        fill=lambda *args: ~mostly_true(*args),
+    ),
+    Row("count_nonzero", np.count_nonzero, [*AXES, *EMPTY, ODD[0]], out="int32", fill=tied).answers(
+        "count_nonzero",
+        torch.count_nonzero,
+        whole(tied) + each_axis(fill=tied),
+        COMMON + BOOL,
+        call=lambda x, axis=None: mx.count_nonzero(x, axis=axis),
+    ),
+    Row(
+        "argmax", np.argmax, [*ONE_AXIS, *KEPT, *NOT_EMPTY, *ODD, *TIES, *KERNEL], out="uint32"
+    ).answers("argmax", torch.argmax, with_ties(whole() + each_axis()), COMMON, fill=distinct()),
+    Row(
+        "argmin", np.argmin, [*ONE_AXIS, *KEPT, *NOT_EMPTY, *ODD, *TIES, *KERNEL], out="uint32"
+    ).answers("argmin", torch.argmin, with_ties(whole() + each_axis()), COMMON, fill=distinct()),
     Row(
         "logsumexp",
         scipy.special.logsumexp,
@@ -201,7 +293,7 @@ ROWS = [
         [*(c for c in SMOOTH if "keepdims" not in c.kwargs), case(X(3, 13), -1, precise=True)],
         FLOATS,
         ulps=16,
-    ),
+    ).answers("softmax softmax_backward", torch.softmax, LINES),
     Row(
         "cumsum",
         scan(np.cumsum, lambda dtype: 0),
@@ -215,7 +307,7 @@ ROWS = [
         ulps=4,
         scale="terms",
         aliases=("cumulative_sum",),
-    ),
+    ).answers("cumsum", torch.cumsum, each_axis() + LONG, COMMON),
     Row(
         "cumsum", np.cumsum, along(0, *ODD, *WIDTHS, *LARGE[:3]), out=counted, ulps=4, scale="terms"
     ),
@@ -267,5 +359,22 @@ ROWS = [
         out=widened,
         ulps=2,
         scale="terms",
+    ).answers("trace", torch.trace, [case(X(*s)) for s in [(9, 9), (3, 7), (0, 2)]], COMMON),
+    normwise(
+        "varmean",
+        lambda x, axis: (mx.var(x, axis, ddof=1), mx.mean(x, axis)),
+        torch.var_mean,
+        each_axis(),
     ),
+    ordered(
+        "max_dim max_dim_big_shape",
+        lambda x, axis: (x.max(axis), x.argmax(axis)),
+        torch.max,
+        each_axis(),
+        case(X(3, 20_011, fill=tied), 1).edge(),
+        case(X(20_011, 3, fill=tied), 0).edge(),
+    ),
+    ordered("min_dim", lambda x, axis: (x.min(axis), x.argmin(axis)), torch.min, each_axis()),
+    ordered("cummax cummax_with_nan", ops.cummax, torch.cummax, each_axis()),
+    ordered("cummin cummin_with_nan", ops.cummin, torch.cummin, each_axis()),
 ]

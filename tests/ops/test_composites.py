@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 import scipy.special
-from ops.dtypes import FULL, rounded, ulp
-from ops.inputs import special_values, to_array
 
 import lazulite.core as mx
 from lazulite import autograd, ops
+from ops.dtypes import FULL, rounded, ulp
+from ops.inputs import special_values, to_array
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -3,14 +3,18 @@
 import itertools
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from ops.inputs import Given, Input, Mask, X, between
-from ops.rows import BadIndex, case
 
 import lazulite.core as mx
 from lazulite import ops
-from operators.entries import KEY, exact, normwise
+from ops.inputs import (
+    Given,
+    Input,
+    Mask,
+    X,
+    between,
+)
+from ops.pytorch import KEY, F, exact, normwise, torch
+from ops.rows import BadIndex, case
 
 SMALL = between(-1.5, 1.5)
 
@@ -124,8 +128,8 @@ SLOTS = [Given(slots) for slots in ([7, 0, 13, 14, 2], [-1, 0, 9, -1, -1], [-1] 
 UNIT = between(-1, 1)
 
 
-def flash(names, cases, ours=ops.attention, reference=values_of_formula, **options):
-    return normwise(names, ours, reference, cases, fill=SMALL, **options)
+def flash(checks, cases, call=ops.attention, reference=values_of_formula, **options):
+    return normwise(checks, call, reference, cases, fill=SMALL, **options)
 
 
 ROWS = [

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from operators.entries import TOLERANCES, form_of
-from operators.measuring import NOT_MEASURED, TRANSFORMS
+from ops.measuring import NOT_MEASURED, TRANSFORMS
+from ops.rows import PYTORCH_ULPS
+from ops.spellings import form_of, spelling
 
 SHOWN = ("float64", "float32", "float16", "bfloat16")
 
@@ -12,7 +13,7 @@ Errors are the worst, forward/backward, in units of the last place; complex64 co
 Allowed: {allowed}, and twice that backward. Exact operators are allowed none forward.
 yes: ran and was right. no: refused, as its shape depends on values, or for Metal, fell back to the
 CPU. some: both, by its arguments. -: nothing to differentiate or to map.\
-""".format(allowed=", ".join(f"{TOLERANCES[dtype]} in {dtype}" for dtype in SHOWN))
+""".format(allowed=", ".join(f"{PYTORCH_ULPS[dtype]} in {dtype}" for dtype in SHOWN))
 
 
 def _errors(measurements, dtype):
@@ -27,7 +28,7 @@ def _errors(measurements, dtype):
 def _counts(measurements):
     return [
         sum(m.passed for m in measurements),
-        sum(len(m.failures) for m in measurements),
+        sum(len(m.failures.errors) for m in measurements),
         sum(m.skips.total() for m in measurements),
         *(_errors(measurements, dtype) for dtype in SHOWN),
     ]
@@ -56,7 +57,9 @@ def matrix(families):
         + [_share(family.values(), transform) for transform in TRANSFORMS]
         for name, family in (families | {"all": rows}).items()
     ]
-    notes = [f"FAILED {row.name}: {failure}" for row, m in rows.items() for failure in m.failures]
+    notes = [
+        f"FAILED {row.name}: {failure}" for row, m in rows.items() for failure in m.failures.lines()
+    ]
     notes += [
         f"Skipped {count} of {row.name}: {reason}."
         for row, m in rows.items()
@@ -76,7 +79,7 @@ def matrix(families):
 def spellings(operators, not_applicable):
     """Each check, with what to write for it and sample arguments, or why it does not apply."""
     lines = [
-        (check, f"{row.spelling(form_of(check))}  # as in {row.valid_cases[0]}")
+        (check, f"{spelling(row, form_of(check))}  # as in {row.valid_cases[0]}")
         for row in operators
         for check in row.checks or [row.name]
     ]

@@ -1,15 +1,11 @@
 """What model servers fuse: fp8 blocks, routing to experts, penalties, and RWKV's steps."""
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from ops.inputs import Given, Index, Input, Mask, Type, X, between, tied
-from ops.rows import BadIndex, case
 
 from lazulite import ops
-from operators.entries import entry, exact, normwise, summing
-
-FP8 = torch.float8_e4m3fn
+from ops.inputs import Given, Index, Input, Mask, Type, X, between, tied
+from ops.pytorch import F, entry, exact, normwise, summing, torch
+from ops.rows import BadIndex, case
 
 
 def tiles(x, block):
@@ -30,16 +26,20 @@ def spread(scales, x, block):
 
 
 def quantize(x, block, power_of_two=False):
+    from torch import float8_e4m3fn, uint8
+
     x = x.float().double()
     ranges = torch.tensor([[x[tile].abs().max() for tile in row] for row in tiles(x, block)])
     scales = (ranges.clamp(min=np.float32(1e-10)) / 448).float().double()
     if power_of_two:
         scales = 2 ** scales.log2().ceil()
-    return (x / spread(scales, x, block)).float().to(FP8).view(torch.uint8), scales
+    return (x / spread(scales, x, block)).float().to(float8_e4m3fn).view(uint8), scales
 
 
 def dequantize(codes, scales, block, _=None):
-    return codes.to(torch.uint8).view(FP8).double() * spread(scales, codes, block)
+    from torch import float8_e4m3fn
+
+    return codes.byte().view(float8_e4m3fn).double() * spread(scales, codes, block)
 
 
 def fp8_matmul(x, x_scales, w, w_scales, block, _):
@@ -63,7 +63,7 @@ def route(logits, k, scoring="softmax", bias=None, groups=1, top_groups=1, **opt
     scores = {"softmax": logits.softmax(-1), "sigmoid": logits.sigmoid(), None: logits}[scoring]
     merit = (scores if bias is None else scores + bias).unflatten(-1, (groups, -1))
     ratings = merit.amax(-1) if bias is None else merit.topk(2).values.sum(-1)
-    dropped = torch.ones_like(ratings, dtype=torch.bool).scatter(-1, best(ratings, top_groups), 0)
+    dropped = torch.ones_like(ratings, dtype=bool).scatter(-1, best(ratings, top_groups), 0)
     chosen = best(merit.masked_fill(dropped[..., None], -np.inf).flatten(-2), k)
     weights = scores.gather(-1, chosen)
     if options.get("renormalize"):

@@ -1,11 +1,9 @@
 """Resizing, pooling and pixel shuffles."""
 
-import torch.nn.functional as F
-from ops.inputs import X, tied
-from ops.rows import case
-
 from lazulite import ops
-from operators.entries import channels_first, exact, normwise, summing
+from ops.inputs import X, tied
+from ops.pytorch import F, channels_first, exact, normwise, summing
+from ops.rows import case
 
 
 @channels_first
@@ -41,6 +39,7 @@ def pools(**options):
 LINE = ((9,), [20, 4, 9, 1], [2, 0.5, 1.7])
 PLANE = ((6, 7), [(13, 9), (3, 4), (1, 16)], [2, (0.6, 1.7)])
 VOLUME = ((3, 4, 5), [(7, 3, 8)], [2])
+
 
 ROWS = [
     exact("upsample_nearest1d", ops.interpolate, interpolate, resizes(*LINE)),

@@ -1,25 +1,38 @@
-"""Runs an operator's cases against its reference, and finds out which transforms it has."""
+"""Runs a row's cases against PyTorch, and finds out which transforms it has."""
 
-import copy
+import operator
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from ops.dtypes import ALL, EXACT, INEXACT, name_of, rounded, ulp
-from ops.inputs import LAYOUTS, between, to_array, to_numpy
-from ops.rows import Sample, bad_samples
-from ops.test_transforms import BATCH, check_compile, check_vmap, mappings
 
 import lazulite.core as mx
-from operators.entries import TOLERANCES, form_of
+from ops.checks import Failures, check_error, host, largest_finite
+from ops.dtypes import ALL, EXACT, name_of, rounded, ulp
+from ops.rows import PYTORCH_ULPS, Sample, bad_samples, on_new_handles, samples
+from ops.spellings import form_of
+from ops.transforms import check_compile, small_cases, vmap_checks
 
 TRANSFORMS = ("vjp", "jvp", "vmap", "compile", "Metal")
 NOT_MEASURED, NOTHING_TO_DO = "?", "-"
 
+_UPDATES = {
+    "+=": operator.iadd,
+    "-=": operator.isub,
+    "*=": operator.imul,
+    "/=": operator.itruediv,
+    "//=": operator.ifloordiv,
+    "%=": operator.imod,
+    "**=": operator.ipow,
+    "&=": operator.iand,
+    "|=": operator.ior,
+    "<<=": operator.ilshift,
+    ">>=": operator.irshift,
+}
 # What a case's `Type` means to the reference.
 _IN_DOUBLE = SimpleNamespace(
     **{name: getattr(torch, name.rstrip("_")) if name in EXACT else torch.float64 for name in ALL}
@@ -29,7 +42,7 @@ _IN_DOUBLE = SimpleNamespace(
 @dataclass
 class Measurement:
     passed: int = 0
-    failures: list = field(default_factory=list)
+    failures: Failures = field(default_factory=Failures)
     skips: Counter = field(default_factory=Counter)
     # The worst error in units of the last place, by ("forward" or "backward", dtype).
     worst: Counter = field(default_factory=Counter)
@@ -37,16 +50,11 @@ class Measurement:
 
     def run(self, check, *labels):
         """Counts one case, and says whether it passed."""
-        try:
+        with self.failures.of(*labels):
             check()
-        except Exception as error:
-            self.fail(labels, error)
-            return False
-        self.passed += 1
-        return True
-
-    def fail(self, labels, error):
-        self.failures.append(f"{', '.join(map(str, labels))}: {type(error).__name__}: {error}")
+            self.passed += 1
+            return True
+        return False
 
 
 @contextmanager
@@ -57,14 +65,6 @@ def _double_by_default():
         yield
     finally:
         torch.set_default_dtype(former)
-
-
-def _host(array):
-    return to_numpy(mx, array, name_of(array))
-
-
-def _largest(values):
-    return np.abs(values[np.isfinite(values)] * 1.0).max(initial=0)
 
 
 def error_in_ulps(got, exact, scale, dtype):
@@ -83,10 +83,7 @@ class Trial:
 
     def __init__(self, sample, measurement):
         self.sample, self.row, self.measurement = sample, sample.row, measurement
-        specs = zip(sample.case.inputs, sample.dtypes, strict=True)
-        self.free = [
-            i for i, (spec, dtype) in enumerate(specs) if spec.operand and dtype in INEXACT
-        ]
+        self.free = sample.free
         self.arrays = sample.arrays(mx)
 
     def _tensors(self, values):
@@ -96,13 +93,16 @@ class Trial:
             for spec, tensor in zip(self.sample.case.inputs, tensors, strict=True)
         ]
 
+    def _reference(self, tensors):
+        return self.sample.run(_IN_DOUBLE, tensors, self.row.reference)
+
     @cached_property
     def graph(self):
         """The reference's inputs and results, ready to be differentiated."""
         tensors = self._tensors(self.sample.values)
         for i in self.free:
             tensors[i].requires_grad_(not self.sample.case.is_edge)
-        return tensors, [torch.as_tensor(y) for y in self.sample.run(_IN_DOUBLE, tensors)]
+        return tensors, [torch.as_tensor(y) for y in self._reference(tensors)]
 
     @cached_property
     def exact(self):
@@ -111,12 +111,12 @@ class Trial:
     @cached_property
     def scales(self):
         if self.row.scale == "largest":
-            return [_largest(y) for y in self.exact]
+            return [largest_finite(y) for y in self.exact]
         if self.row.scale == "element":
             return self.exact
         values = enumerate(self.sample.values)
         sizes = self._tensors(np.abs(x) + 0 * x if i in self.free else x for i, x in values)
-        terms = [y.numpy(force=True) for y in self.sample.run(_IN_DOUBLE, sizes)]
+        terms = [y.numpy(force=True) for y in self._reference(sizes)]
         return [np.fmax(abs(a), abs(b)) for a, b in zip(terms, self.exact, strict=True)]
 
     @cached_property
@@ -131,13 +131,13 @@ class Trial:
 
     def _compare(self, direction, array, exact, scale, allowed):
         dtype = name_of(array)
-        error = error_in_ulps(_host(array), exact, scale, dtype)
+        error = error_in_ulps(host(array), exact, scale, dtype)
         worst = self.measurement.worst
         worst[direction, dtype] = max(worst[direction, dtype], error)
         assert error <= allowed, f"{dtype}{list(array.shape)} errs by {error:.3g} ulps of {allowed}"
 
     def _allowed(self, dtype):
-        return TOLERANCES.get(dtype, 0) if self.row.ulps else 0
+        return PYTORCH_ULPS.get(dtype, 0) if self.row.ulps else 0
 
     def check_values(self, results):
         is_named = len(results) == 1 and isinstance(self.sample.case.out or self.row.out, str)
@@ -155,7 +155,7 @@ class Trial:
         results = self.sample.run(mx, self.arrays)
         if not self.row.verify:
             return self.check_values(results)
-        self.row.verify(_host(results[0]), *self.sample.case.args)
+        self.row.verify(host(results[0]), *self.sample.case.args)
         assert results[0].dtype.kind != "f" or name_of(results[0]) == self.sample.dtype
 
     @property
@@ -171,14 +171,15 @@ class Trial:
 
         def update(x, *args, **kwargs):
             earlier = x[...]
-            self.row.run_in_place(x, *args, **kwargs)
+            if self.row.update:
+                _UPDATES[self.row.update](x, *args, **kwargs)
+            elif (result := self.row.call(x, *args, **kwargs)) is not x:
+                x[...] = result
             return x, earlier
 
-        updating = copy.copy(self.sample)
-        updating.row = replace(self.row, ours=update)
-        x, earlier = updating.run(mx, self.arrays)
+        x, earlier = self.sample.run(mx, self.arrays, on_new_handles(update))
         self.check_values([x])
-        np.testing.assert_array_equal(_host(earlier), self.sample.values[0])
+        np.testing.assert_array_equal(host(earlier), self.sample.values[0])
 
     def out(self):
         (result,) = self.sample.run(mx, self.arrays)
@@ -187,15 +188,11 @@ class Trial:
         self.check_values([out])
 
     def _function(self, *primals):
-        replaced = dict(zip(self.free, primals, strict=True))
-        results = self.sample.run(mx, [replaced.get(i, x) for i, x in enumerate(self.arrays)])
+        results = self.sample.run(mx, self.sample.with_free(self.arrays, primals))
         return [results[i] for i in self.kept]
 
     def _random(self, arrays):
-        """Values for cotangents or tangents of `arrays`, in NumPy and as arrays."""
-        pairs = [(a.shape, name_of(a)) for a in arrays]
-        values = [rounded(between(-1, 1)(self.sample.rng, *each), each[1]) for each in pairs]
-        return values, [to_array(mx, x, d) for x, (_, d) in zip(values, pairs, strict=True)]
+        return self.sample.directions(arrays, [name_of(each) for each in arrays])
 
     def _gradients(self, cotangents):
         tensors, results = self.graph
@@ -214,16 +211,16 @@ class Trial:
         results = self._function(*primals)
         w, cotangents = self._random(results)
         wanted = self._gradients(w)
-        scales = [_largest(each) for each in wanted]
+        scales = [largest_finite(each) for each in wanted]
         if "broadcast" in self.sample.layouts or any(each.size < 8 for each in wanted):
             # A few distinct sums may all cancel by chance; other cotangents show their size.
             for _ in range(3):
-                others = map(_largest, self._gradients(self._random(results)[0]))
+                others = map(largest_finite, self._gradients(self._random(results)[0]))
                 scales = list(map(max, scales, others))
         gradients = mx.vjp(self._function, primals, cotangents)[1]
         for x, gradient, exact, scale in zip(primals, gradients, wanted, scales, strict=True):
             assert gradient.dtype == x.dtype, f"a {gradient.dtype} gradient for {x.dtype}"
-            allowed = 2 * TOLERANCES[name_of(x)]
+            allowed = 2 * PYTORCH_ULPS[name_of(x)]
             self._compare("backward", gradient, exact, scale, allowed)
 
     def jvp(self):
@@ -234,10 +231,10 @@ class Trial:
         v, tangents = self._random(primals)
         results, changes = mx.jvp(self._function, primals, tangents)
         w, _ = self._random(results)
-        ours = _products(w, map(_host, changes))
+        ours = _products(w, map(host, changes))
         theirs = _products(self._gradients(w), v)
         unit = max(ulp(abs(theirs).sum(), name_of(each)) for each in (*primals, *results))
-        allowed = 2 * TOLERANCES[self.sample.dtype] * unit
+        allowed = 2 * PYTORCH_ULPS[self.sample.dtype] * unit
         assert abs(ours.sum() - theirs.sum()) <= allowed, f"{ours.sum()}, not {theirs.sum()}"
         return "yes"
 
@@ -251,9 +248,11 @@ class Trial:
             mx.eval(on_gpu)
         stayed = mx.metal.counters()["fallbacks"] == before
         for got, wanted in zip(on_gpu, on_cpu, strict=True):
-            dtype, values = name_of(wanted), _host(wanted)
-            error = error_in_ulps(_host(got), values, _largest(values), dtype)
-            assert got.dtype == wanted.dtype and error <= TOLERANCES.get(dtype, 0), f"{error} ulps"
+            dtype, values = name_of(wanted), host(wanted)
+            error = error_in_ulps(host(got), values, largest_finite(values), dtype)
+            assert got.dtype == wanted.dtype and error <= PYTORCH_ULPS.get(dtype, 0), (
+                f"{error} ulps"
+            )
         return "yes" if stayed else "no"
 
 
@@ -261,23 +260,10 @@ def _products(xs, ys):
     return np.concatenate([np.ravel(np.conj(x) * y).real for x, y in zip(xs, ys, strict=True)])
 
 
-def _samples(row):
-    """Each case in its first dtype in every layout, and in each other dtype in one of them."""
-    # Broadcasting repeats values. Attention to equal keys, for one, has a gradient that is zero
-    # only by cancellation, and then there is no largest element to go by.
-    layouts = [each for each in LAYOUTS if each != "broadcast" or row.scale != "largest"]
-    for number, case in enumerate(row.valid_cases):
-        first, *others = row.dtypes_of(case)
-        has_layout = any(spec.shape for spec in case.inputs)
-        yield from (Sample(row, case, first, each) for each in layouts[: None if has_layout else 1])
-        for turn, dtype in enumerate(others, start=number):
-            yield Sample(row, case, dtype, layouts[turn % len(layouts)])
-
-
 def _run_cases(row, measurement):
     forms = {form_of(check) for check in row.checks}
     ran_in_place, gradients_are_right = False, []
-    for sample in _samples(row):
+    for sample in samples(row):
         trial = Trial(sample, measurement)
         if not measurement.run(trial.forward, sample):
             continue
@@ -289,41 +275,28 @@ def _run_cases(row, measurement):
         if "out" in forms:
             measurement.run(trial.out, sample, "out")
     measurement.has["vjp"] = _summary({"yes" if each else "FAIL" for each in gradients_are_right})
-    if "in place" in forms and not ran_in_place:
-        measurement.fail([row.name], AssertionError("no case ran in place"))
+    with measurement.failures.of(row.name):
+        assert ran_in_place or "in place" not in forms, "no case ran in place"
     for _, reason in row.lacks:
         measurement.skips[reason] += len(row.valid_cases)
     for sample, kind in bad_samples(row):
-        measurement.run(partial(_check_refusal, sample, kind), sample)
-
-
-def _check_refusal(sample, kind):
-    error = sample.error(mx)
-    assert isinstance(error, ValueError) and str(error).startswith("["), f"got {error!r}"
-    assert isinstance(error, IndexError) or not issubclass(kind, IndexError), f"got {error!r}"
-
-
-def _small_cases(row):
-    return [case for case in row.valid_cases if case.size <= 2000]
+        measurement.run(partial(check_error, sample, kind), sample)
 
 
 def _jvp(row):
-    for case in _small_cases(row):
+    for case in small_cases(row):
         dtypes = [d for d in ("float64", "float32", "complex64") if d in row.dtypes_of(case)]
         for dtype in dtypes[:1]:
             yield case, Trial(Sample(row, case, dtype), Measurement()).jvp
 
 
 def _vmap(row):
-    for case in _small_cases(row):
-        batch = [Sample(row, case, row.dtypes_of(case)[0], seed=seed) for seed in range(BATCH)]
-        arrays = [sample.arrays(mx) for sample in batch]
-        for in_axes in mappings(case) if case.inputs else ():
-            yield case, partial(check_vmap, batch[0], arrays, in_axes)
+    for case in small_cases(row):
+        yield from ((case, check) for _, check in vmap_checks(row, case))
 
 
 def _compile(row):
-    for case in _small_cases(row):
+    for case in small_cases(row):
         yield case, partial(check_compile, row, case, row.dtypes_of(case)[0])
 
 
@@ -348,7 +321,7 @@ def _verdict(name, attempts, measurement):
             is_refusal = case.is_eager and "depends on values" in str(error)
             outcomes.add("no" if is_refusal else "FAIL")
             if not is_refusal:
-                measurement.fail([case, name], error)
+                measurement.failures.errors.append(((case, name), error))
     return _summary(outcomes)
 
 

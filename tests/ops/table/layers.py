@@ -1,14 +1,12 @@
 """Normalisations, losses and dropout."""
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from ops.inputs import Given, Index, Input, X, between
-from ops.rows import BadIndex, case
 
 import lazulite.core as mx
 from lazulite import nn, ops
-from operators.entries import KEY, channels_first, distinct, entry, normwise
+from ops.inputs import Given, Input, Place, X, between, distinct
+from ops.pytorch import KEY, F, channels_first, entry, normwise, torch
+from ops.rows import BadIndex, case
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -20,10 +18,6 @@ def Fixed(*shape, fill):
 
 def Signs(*shape):
     return Fixed(*shape, fill=lambda rng, shape, dtype: rng.choice([-1, 1], shape))
-
-
-def Classes(count, *shape):
-    return Index(count, *shape, dtype="uint32")
 
 
 def batch_norm(x, mean, variance, weight, bias, training):
@@ -46,7 +40,7 @@ def by_class(loss):
 
 def classifications(*space, **options):
     weights = Fixed(7, fill=between(0.2, 2))
-    x, targets = X(9, *space, 7), Classes(7, 9, *space)
+    x, targets = X(9, *space, 7), Place(7, 9, *space)
     return [
         *(case(x, targets, weights, ignore_index=1, reduction=r, **options) for r in REDUCTIONS),
         case(X(9, 7, *space), targets, axis=1, **options),
@@ -65,23 +59,11 @@ def kept_by_dropout(x, p):
     return torch.from_numpy(np.array(mx.random.bernoulli(1.0 - p, tuple(x.shape), key=KEY)))
 
 
-def nll_loss(names, cases):
-    return entry(names, ops.nll_loss, by_class(F.nll_loss), cases, fill=between(-6, 0))
+def nll_loss(checks, cases):
+    return entry(checks, ops.nll_loss, by_class(F.nll_loss), cases, fill=between(-6, 0))
 
 
 ROWS = [
-    normwise(
-        "layernorm layernorm_backward",
-        mx.fast.layer_norm,
-        lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
-        [case(X(5, 33), X(33), X(33), 1e-5), case(X(2, 3, 600), None, None, 1e-5)],
-    ),
-    normwise(
-        "rmsnorm",
-        mx.fast.rms_norm,
-        lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
-        [case(X(5, 33), X(33), 1e-5), case(X(2, 3, 600), None, 1e-5)],
-    ),
     normwise(
         "skip_layernorm",
         lambda x, residual, weight, bias: mx.fast.layer_norm(x + residual, weight, bias, 1e-5),
@@ -200,9 +182,7 @@ ROWS = [
         ops.multi_margin_loss,
         by_class(F.multi_margin_loss),
         [
-            case(
-                X(9, 7), Classes(7, 9), Fixed(7, fill=between(0.2, 2)), p=p, margin=0.7, reduction=r
-            )
+            case(X(9, 7), Place(7, 9), Fixed(7, fill=between(0.2, 2)), p=p, margin=0.7, reduction=r)
             for p, r in zip((1, 2, 1), REDUCTIONS, strict=True)
         ],
         listed=False,

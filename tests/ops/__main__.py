@@ -1,4 +1,4 @@
-"""Prints the accuracy matrix: `python tests/operators`. It needs PyTorch."""
+"""Prints the accuracy matrix: `python tests/ops`. It needs PyTorch."""
 
 import re
 import sys
@@ -8,9 +8,9 @@ import click
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from operators import report
-from operators.measuring import measure
-from operators.table import FAMILIES, NOT_APPLICABLE
+from ops import report
+from ops.measuring import measure
+from ops.table import MATRIX, NOT_APPLICABLE
 
 
 @click.command()
@@ -24,7 +24,7 @@ def main(pattern, spellings):
 
     chosen = {
         family: picked
-        for family, rows in FAMILIES.items()
+        for family, rows in MATRIX.items()
         if (picked := [row for row in rows if is_wanted(family, row.name, *row.checks)])
     }
     reasons = {check: why for check, why in NOT_APPLICABLE.items() if is_wanted(check)}
@@ -35,7 +35,7 @@ def main(pattern, spellings):
         return
     measured = {family: {row: measure(row) for row in rows} for family, rows in chosen.items()}
     click.echo(report.matrix(measured))
-    sys.exit(any(m.failures for family in measured.values() for m in family.values()))
+    sys.exit(any(m.failures.errors for family in measured.values() for m in family.values()))
 
 
 main()

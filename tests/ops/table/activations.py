@@ -1,18 +1,14 @@
-"""Activations, gated ones, and the softmax."""
+"""Activations, gated ones, and forms of the softmax."""
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from ops.inputs import X
-from ops.rows import case
 
 import lazulite.core as mx
 from lazulite import nn, ops
-from operators.entries import KEY, entry, exact, normwise, off_corners
-
-
-def points(*args):
-    return [case(X(*shape, fill=off_corners), *args) for shape in [(5, 33), (2, 3, 4, 5), (0, 3)]]
+from ops.inputs import X, off_corners
+from ops.pytorch import KEY, F, entry, exact, normwise, torch
+from ops.rows import case
+from ops.table.reductions import LINES
+from ops.table.unary import points
 
 
 def halved(activation):
@@ -39,8 +35,8 @@ def slopes_of(x, lower, upper):
 
 
 HALVED = [case(X(5, 34)), case(X(3, 4, 5), 1), case(X(0, 2)), case(X(4, 3)).raises()]
-LINES = [case(X(5, 33), -1), case(X(7, 3, 4), 0), case(X(3, 4099), 1)]
 PRODUCTS = [case(X(5, 33), X(5, 33))]
+
 
 ROWS = [
     exact("relu relu_", nn.relu, F.relu, points()),
@@ -67,8 +63,6 @@ ROWS = [
         "celu celu_", nn.celu, lambda x, alpha=1: alpha * F.elu(x / alpha), points() + points(0.3)
     ),
     entry("selu selu_", nn.selu, F.selu, points()),
-    entry("sigmoid sigmoid_ sigmoid_backward", mx.sigmoid, torch.sigmoid, points()),
-    entry("tanh tanh_ tanh_backward", mx.tanh, torch.tanh, points()),
     entry("log_sigmoid", nn.log_sigmoid, F.logsigmoid, points()),
     entry("silu silu_ silu_backward", nn.silu, F.silu, points()),
     entry("hardsigmoid", ops.hardsigmoid, lambda x: F.relu6(x + 3) / 6, points()),
@@ -88,7 +82,6 @@ ROWS = [
     normwise("geglu dgeglu", ops.geglu, halved(gelu), [*HALVED, case(X(5, 34), approximate=True)]),
     entry("silu_and_mul", lambda x, y: nn.silu(x) * y, lambda x, y: F.silu(x) * y, PRODUCTS),
     normwise("gelu_and_mul", lambda x, y: nn.gelu(x) * y, lambda x, y: gelu(x) * y, PRODUCTS),
-    entry("softmax softmax_backward", mx.softmax, torch.softmax, LINES),
     normwise("log_softmax log_softmax_backward", nn.log_softmax, torch.log_softmax, LINES),
     normwise(
         "scaled_softmax_forward scaled_softmax_backward",

@@ -1,1 +1,0 @@
-"""PyTorch's operators, their spellings here, and the matrix of their accuracy."""
