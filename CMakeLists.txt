@@ -31,7 +31,7 @@ set(kernel_level -O3)
 set(loopless_level -O2)
 if(LAZULITE_SANITIZE)
   set(kernel_level -O1)
-  set(loopless_level -O1)
+  set(loopless_level -Og)  # half of -O1's time to compile
   target_compile_options(lazulite_options INTERFACE
     -fsanitize=${LAZULITE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   target_link_options(lazulite_options INTERFACE -fsanitize=${LAZULITE_SANITIZE})

@@ -1,10 +1,12 @@
 """Every sample of the op table on the GPU, against the reference and against the CPU."""
 
+import os
+
 import pytest
-from ops.checks import Expected, Failures, assert_close
-from ops.dtypes import FLOATS
+from ops.checks import Expected, Failures, assert_close, check_error
+from ops.dtypes import ALL, FLOATS
 from ops.inputs import to_numpy
-from ops.rows import BadIndex, bad_samples, samples
+from ops.rows import bad_samples, samples
 from ops.table import ROWS
 
 import lazulite.core as mx
@@ -20,6 +22,8 @@ pytestmark = [
 ON_THE_CPU = ("fft.", "linalg.", "arange", "linspace", "bartlett", "blackman", "hamming", "hanning")
 ROUTED_BY_THE_CPU = ("gather_mm", "gather_qmm", "gather_qqmm", "segmented_mm")
 CPU_DTYPES = {"float64", "complex64"}
+# The emulator compiles each kernel anew for each dtype, which takes most of its time.
+DTYPES = os.environ.get("LAZULITE_METAL_DTYPES", "").split() or ALL
 
 
 def may_fall_back(expected):
@@ -62,6 +66,8 @@ def check(expected, keeps_inputs):
 def test_values(row):
     with Failures() as failures:
         for number, sample in enumerate(samples(row)):
+            if sample.dtype not in DTYPES:
+                continue
             expected = Expected(sample)
             for is_reversed in in_each_order():
                 with failures.of(sample, "reversed" if is_reversed else "forward"):
@@ -72,6 +78,4 @@ def test_errors(row):
     with Failures() as failures, mx.stream(mx.gpu):
         for sample, error in bad_samples(row):
             with failures.of(sample):
-                raised = sample.error(mx)
-                wanted = (IndexError, ValueError) if error is BadIndex else (error,)
-                assert all(isinstance(raised, kind) for kind in wanted), f"got {raised!r}"
+                check_error(sample, error)
