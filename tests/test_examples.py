@@ -11,9 +11,11 @@ LEARNED = {
     "mlp": lambda accuracy: accuracy > 0.97,
     "llama": lambda sample: "one two three four five six seven eight nine ten " * 2 in sample,
 }
+# tests/models trains own_model.py, which the commands run.
+PROGRAMS = {path.stem for path in EXAMPLES.glob("*.py")} - {"own_model"}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted(PROGRAMS))
 def test_example_learns(name):
     result = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]()
     assert LEARNED[name](result), result

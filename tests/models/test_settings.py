@@ -1,0 +1,77 @@
+"""The settings that are refused, and those that float32 logits of transformers cannot check."""
+
+import pytest
+from models.families import FULL, GEMMA, GRANITE, LFM2, SLIDING
+
+import lazulite.core as mx
+from lazulite.models import Settings, new_model
+
+
+def build(settings):
+    return new_model(Settings("config.json", settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        (GEMMA, "attn_logit_softcapping", 50.0),
+        (GEMMA, "use_bidirectional_attention", True),
+        (GEMMA, "hidden_activation", "gelu"),
+        (GEMMA, "layer_types", [FULL]),
+        (GEMMA, "layer_types", [SLIDING, "conv"]),
+        (GEMMA, "sliding_window", 0),
+        (GEMMA, "partial_rotary_factor", 0.5),
+        (GEMMA, "num_key_value_heads", 3),
+        (GRANITE, "num_experts_per_tok", 9),
+        (GRANITE, "shared_intermediate_size", 64),
+        (GRANITE, "hidden_act", "gelu"),
+        (GRANITE, "logits_scaling", 0),
+        (GRANITE, "sliding_window", 8),
+        (LFM2, "block_use_swiglu", False),
+        (LFM2, "use_pos_enc", False),
+        (LFM2, "layer_types", ["conv", SLIDING]),
+        (LFM2, "full_attn_idxs", "1"),
+        (LFM2, "num_experts", 4),
+        (LFM2 | {"rope_theta": 10.0}, "theta", 20.0),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(family, name, value):
+    with pytest.raises(ValueError, match=f"config.json sets {name} to "):
+        build(family | {name: value})
+
+
+def test_gemma_refuses_rope_parameters_that_name_no_kind_of_layer():
+    with pytest.raises(ValueError, match="but it must be under full_attention"):
+        build(GEMMA | {"rope_parameters": {"rope_theta": 5.0}})
+
+
+def test_a_token_cannot_take_more_experts_than_there_are():
+    with pytest.raises(ValueError, match="num_experts_per_tok to 2"):
+        build(GRANITE | {"num_local_experts": 1})
+
+
+def test_lfm2_does_not_round_its_width_if_the_multiplier_is_null():
+    """As in transformers 4. Version 5 refuses the null."""
+    settings = LFM2 | {"block_ff_dim": 100}
+    assert build(settings).config.intermediate_size == 96
+    assert build(settings | {"block_ffn_dim_multiplier": None}).config.intermediate_size == 66
+
+
+def test_lfm2_s_theta_is_written_as_transformers_5_reads_it():
+    model = build(LFM2 | {"theta": 50.0})
+    assert model.config.rope == build(LFM2 | {"rope_theta": 50.0}).config.rope
+    assert model.stored_settings()["rope_theta"] == 50
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(mx.float32, 1152**0.5), (mx.bfloat16, 34)])
+def test_gemma_rounds_the_scale_of_its_embeddings_to_its_type(dtype, scale):
+    model = build(GEMMA | {"hidden_size": 1152})
+    model.set_dtype(dtype)
+    row = model.model.embed_tokens.weight[5].astype(mx.float32)
+    assert mx.allclose(model.embed(mx.array([[5]])), row * scale, rtol=1e-6)
+
+
+def test_gemma_s_norms_keep_a_gain_that_bfloat16_would_round_to_one():
+    norm = build(GEMMA).model.norm
+    norm.weight = mx.full((64,), 2**-10, mx.bfloat16)
+    assert mx.allclose(norm(mx.full((64,), 100, mx.bfloat16)), mx.array(1 + 2**-10), rtol=1e-6)
