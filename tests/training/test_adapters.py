@@ -12,6 +12,8 @@ from training.toy import arrays, same_bits
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
+from lazulite.formats import Settings
+from lazulite.models.loading import new_model
 from lazulite.train import evaluate_llama, train_llama
 
 VERSION_1 = Path(__file__).with_name("version1")
@@ -103,6 +105,31 @@ def test_mlx_lm_and_we_read_each_other(base, adapter, reference, tmp_path):
     tiny.write_json(tmp_path / "adapter_config.json", config)
     found = np.array(model(theirs.array([TOKENS]))[0])
     np.testing.assert_allclose(logits(base, tmp_path), found, atol=1e-4)
+
+
+def test_mlx_lm_and_we_read_each_others_adapters_of_experts(answers, reference, tmp_path):
+    theirs, utils = reference("mlx.core"), reference("mlx_lm.utils")
+    tuner, base = reference("mlx_lm.tuner.utils"), tiny.write_tokenizer(tmp_path / "base")
+    config = tiny.CONFIG | {"model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"]}
+    tiny.write_json(base / "config.json", config)
+    new_model(Settings("", config)).save_weights(base / "model.safetensors")
+    base, ours = convert(base, tmp_path / "stated").path, tmp_path / "ours"
+    train_llama(answers, ours, model=base, steps=3, learning_rate=0.02, lora_targets="up_proj")
+    assert np.abs(logits(base, ours) - logits(base)).max() > 0.01
+    model = tuner.load_adapters(utils.load_model(base)[0], str(ours))
+    np.testing.assert_allclose(model(theirs.array([TOKENS]))[0], logits(base, ours), atol=1e-4)
+
+    # By default it adapts the routers too.
+    model, parameters = utils.load_model(base)[0], {"rank": 2, "scale": 20.0, "dropout": 0.0}
+    model.freeze()
+    tuner.linear_to_lora_layers(model, 1, parameters)
+    shapes = reference("mlx.utils").tree_flatten(model.trainable_parameters())
+    factors = {name: 0.03 * theirs.random.normal(factor.shape) for name, factor in shapes}
+    assert any("router" in name for name in factors)
+    model.load_weights(list(factors.items()), strict=False)
+    theirs.save_safetensors(str(tmp_path / WEIGHTS), factors)
+    tiny.write_json(tmp_path / "adapter_config.json", {"lora_parameters": parameters})
+    np.testing.assert_allclose(logits(base, tmp_path), model(theirs.array([TOKENS]))[0], atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

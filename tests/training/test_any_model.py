@@ -162,3 +162,9 @@ def test_code_runs_only_when_the_command_line_names_it(tower, answers, run, tmp_
     assert "model_code was sha256" in run(*train, "--resume", "--model-code", CODE, code=1).stderr
     scratch = ["train", "lm", "--data", answers, "--out", tmp_path / "new", "--model-code", code]
     assert "of a --model" in run(*scratch, code=1).stderr
+
+
+def test_a_tied_table_that_is_stored_twice_counts_once(tower, tmp_path):
+    tied = shutil.copytree(tower, tmp_path / "tied")
+    tiny.edit_json(tied / "config.json", tie_word_embeddings=True)
+    assert inspect(tower).parameters - inspect(tied).parameters == 320 * 64

@@ -8,6 +8,7 @@ from lazulite.formats import Quantized, Tensor, gguf
 from lazulite.formats.folder import read_folder
 from lazulite.formats.gguf.keys import SIZE_KEYS
 from lazulite.formats.sources import Source, locate_model
+from lazulite.models.loading import described
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def inspect(model: Source) -> Summary:
         config["vocab_size"] = len(vocabulary) if isinstance(vocabulary, list) else None
         has_template = any(key.startswith("tokenizer.chat_template") for key in metadata)
     else:
-        checkpoint = read_folder(path, needs_config=False)
+        checkpoint = described(read_folder(path, needs_config=False))
         config, tokenizer = dict(checkpoint.config.values), checkpoint.tokenizer
         is_adapter = bool(checkpoint.tensors) and all(".lora_" in n for n in checkpoint.tensors)
         architecture = "lora" if is_adapter else config.get("model_type")

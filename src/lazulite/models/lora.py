@@ -44,7 +44,7 @@ class LoRALinear(_Adapted):
         # Added to a product that is rounded already, a small update would be rounded away.
         # Training takes the quicker product: its gradient passes through that rounding.
         is_widened = x.dtype.size < mx.float32.size and not self.training
-        y = self.base(x.astype(mx.float32) if is_widened else x, *chosen)
+        y: mx.array = self.base(x.astype(mx.float32) if is_widened else x, *chosen)
         total = y + self._update(self.dropout(x), *chosen)
         return total.astype(x.dtype if is_widened else y.dtype)
 
