@@ -145,7 +145,7 @@ def test_meta_checkpoints(shards, embedding_axis, tmp_path, expected, reference)
     if shards > 1:
         (folder / "consolidated.01.pth").unlink()
         with pytest.raises(ValueError, match="A shard may be missing"):
-            read_checkpoint(folder)
+            lazulite.load(folder)
 
 
 def test_llama_3_in_metas_form(tmp_path, reference):
@@ -301,7 +301,7 @@ def test_what_llama_cpp_quantized_stays_quantized(mixture, tmp_path, reference, 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda w: w.add_string("general.architecture", "gemma"), '"gemma", but only llama'),
+        (lambda w: w.add_string("general.architecture", "gemma"), '"gemma", but only .*llama'),
         (lambda w: w.add_expert_count(8), "mixtures of experts"),
         (lambda w: w.add_rope_dimension_count(8), "only the head size, 16"),
         (lambda w: w.add_string("llama.rope.scaling.type", "longrope"), '"longrope"'),

@@ -15,8 +15,8 @@ import lazulite
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.convert import convert, inspect, save_model
+from lazulite.engine import Sampling
 from lazulite.formats import read_checkpoint, saving
-from lazulite.text import Sampling
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 RELATIVES = {
@@ -238,7 +238,7 @@ def test_values_past_float16_are_kept_or_refused(folder, tmp_path):
     weights = {name: mx.array(w, mx.bfloat16) for name, w in samples.weights().items()}
     weights["lm_head.weight"][0, :2] = mx.array([1.5, 2**20])
     mx.save_safetensors(folder / "model.safetensors", weights)
-    kept = read_checkpoint(convert(folder, tmp_path / "a.gguf").path).tensors["lm_head.weight"]
+    kept = read_checkpoint(convert(folder, tmp_path / "a.gguf").path).tensors["output.weight"]
     assert kept[0, :2].tolist() == [1.5, 2**20]
     with pytest.raises(ValueError, match=r"lm_head\.weight has values too large for float16"):
         convert(folder, tmp_path / "out", dtype="float16")

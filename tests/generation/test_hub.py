@@ -195,12 +195,12 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights(here, changes, tm
 
 
 def test_a_gguf_file_that_cannot_run_is_refused_from_its_first_bytes(here, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "other.gguf", "gemma3")
+    writer = gguf.GGUFWriter(tmp_path / "other.gguf", "bloom")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
     here.files = {"other.gguf": (tmp_path / "other.gguf").read_bytes() + bytes(100_000)}
-    with pytest.raises(ValueError, match='architecture to "gemma3", but only llama'):
+    with pytest.raises(ValueError, match=r'architecture to "bloom", but only .*llama'):
         lazulite.load("owner/tiny")
     assert here.downloads == []
 

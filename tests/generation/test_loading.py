@@ -8,7 +8,7 @@ from generation import tiny
 
 import lazulite
 import lazulite.core as mx
-from lazulite.text import Sampling
+from lazulite.engine import Sampling
 from lazulite.utils import tree_flatten
 
 INDEX = "model.safetensors.index.json"
@@ -88,7 +88,7 @@ def test_the_type_of_most_weights_is_the_models(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type to "gpt2", but only llama'),
+        ({"model_type": "gpt2"}, 'model_type to "gpt2", but only .*llama.*--model-code'),
         ({"model_type": None}, "lacks the setting model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act to "gelu"'),

@@ -27,7 +27,7 @@ from lazulite.commands.reporting import note, peak_memory_mb, print_json
     epilog="""\b
 Examples:
   lazulite convert HuggingFaceTB/SmolLM2-135M-Instruct smollm-q4 --quantize q4
-  lazulite convert ./Llama-3.2-1B/original llama.gguf --quantize q8
+  lazulite convert ./my-model/original model.gguf --quantize q8
   lazulite convert model.gguf ./dense --dequantize --dtype bfloat16
 """,
 )

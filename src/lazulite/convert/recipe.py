@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeAlias
 
 import lazulite.core as mx
-from lazulite import nn
 from lazulite.convert.fusing import Fuser
 from lazulite.convert.quantization import Scheme, Shapes, choose_schemes, quantize_matrix
 from lazulite.core.io import blocks
 from lazulite.core.ops.packing import GROUP_SIZES
 from lazulite.formats import Checkpoint, Quantized, Tensor
 from lazulite.models import LanguageModel
-from lazulite.models.loading import load_weights, prevailing_dtype
+from lazulite.models.loading import can_pack, load_weights, prevailing_dtype
 
 Layout: TypeAlias = Literal["mlx", "gguf"]
 Progress: TypeAlias = Callable[[int, int], None]
@@ -87,7 +86,7 @@ class Recipe:
 
     def _matrices(self, model: LanguageModel, checkpoint: Checkpoint) -> Shapes:
         """The weights that may be quantized. A router or a convolution's kernel is not one."""
-        packable = {f"{path}.weight" for path, layer in model.named_modules() if _can_pack(layer)}
+        packable = {f"{path}.weight" for path, layer in model.named_modules() if can_pack(layer)}
         return {
             name: tensor.shape
             for name, tensor in checkpoint.tensors.items()
@@ -237,11 +236,6 @@ class Recipe:
 
     def _eight_bits(self) -> Scheme:
         return Scheme(8, 32, symmetric=self.layout == "gguf")
-
-
-def _can_pack(layer: nn.Module) -> bool:
-    """Whether loading keeps the layer's weight quantized."""
-    return type(layer) in (nn.Linear, nn.Embedding) or hasattr(layer, "with_packed_weight")
 
 
 def _has(matrix: Quantized, scheme: Scheme) -> bool:

@@ -8,7 +8,8 @@ from lazulite.formats.settings import Settings
 SpaceRule: TypeAlias = Literal["always", "first", "never"]
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"
-SPACE_MARKING_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
+SENTENCEPIECE_CLASS = "LlamaTokenizer"
+SPACE_MARKING_CLASSES = (SENTENCEPIECE_CLASS, "CodeLlamaTokenizer")
 BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
 USUAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -87,7 +88,7 @@ def class_space_rule(config: Settings, name: str, adds_space: bool = True) -> Sp
     """The rule of one of `SPACE_MARKING_CLASSES`."""
     if not config.flag("add_prefix_space", adds_space):
         return "never"
-    return "always" if name == "LlamaTokenizer" and config.flag("legacy", False) else "first"
+    return "always" if name == SENTENCEPIECE_CLASS and config.flag("legacy", False) else "first"
 
 
 def default_tokens(name: str, *, is_json: bool = True) -> dict[str, str]:

@@ -106,12 +106,7 @@ class LanguageModel(nn.Module):
         if cls.is_built_in():
             refuse_other_models(settings)
         model = cls.from_settings(settings)
-        lacking = [part for part in _PARTS if not hasattr(model, part)]
-        if lacking or not hasattr(model.config, "vocab_size"):
-            raise ValueError(
-                f"{cls.__name__} has no {lacking[0] if lacking else 'config.vocab_size'}. "
-                "A model needs embed, blocks, head, context_length and config.vocab_size."
-            )
+        _require_parts(model)
         # A user's class stands in for the code that a folder points to.
         replaced = () if cls.is_built_in() else CODE_SETTINGS
         known = {*settings.asked, *cls.harmless_settings, *replaced}
@@ -180,3 +175,18 @@ class LanguageModel(nn.Module):
     def overrule_tokenizer(cls, data: TokenizerData) -> TokenizerData:
         """A tokenizer that came with this family, as transformers reads it for that reason."""
         return data
+
+
+def _require_parts(model: LanguageModel) -> None:
+    lacking = [part for part in _PARTS if not hasattr(model, part)]
+    if lacking or not hasattr(model.config, "vocab_size"):
+        raise ValueError(
+            f"{type(model).__name__} has no {lacking[0] if lacking else 'config.vocab_size'}. "
+            "A model needs embed, blocks, head, context_length and config.vocab_size."
+        )
+    for block in model.blocks:
+        if not hasattr(block, "make_cache"):
+            raise ValueError(
+                f"{type(block).__name__} has no make_cache. A block needs it to say what it keeps "
+                "about a sequence, which may be an empty tuple."
+            )

@@ -17,6 +17,7 @@ from lazulite.models.layers.attention import Attention, interleaved
 from lazulite.models.layers.feed_forward import FeedForward
 from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.rope import Rope, with_plain_rope
+from lazulite.models.layers.sizes import Sizes
 from lazulite.models.spelling import Rule
 from lazulite.models.state import KVCache
 from lazulite.utils import tree_flatten
@@ -37,20 +38,13 @@ _LEFT_OVER = names("""
 
 
 @dataclass(frozen=True)
-class LlamaConfig:
+class LlamaConfig(Sizes):
     """A model's sizes and options, named as in config.json.
 
     LLaMA's relatives add biases to queries, keys and values (Qwen 2), normalize each head's queries
     and keys (Qwen 3), or have a layer see only the last `sliding_windows[layer]` positions.
     """
 
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
     rope: Rope
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
@@ -64,27 +58,12 @@ class LlamaConfig:
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json."""
         family = config.text("model_type", "llama")
-        hidden_size = config.integer("hidden_size", most=2**16)
-        heads = config.integer("num_attention_heads", most=hidden_size)
-        kv_heads = config.integer("num_key_value_heads", heads)
-        usual_head_dim = 128 if family == "qwen3" else hidden_size // heads
-        head_dim = config.integer("head_dim", usual_head_dim, most=2**12)
-        if heads % kv_heads:
-            raise config.error("num_key_value_heads", f"it must divide the {heads} query heads")
-        if head_dim % 2:
-            raise ValueError(f"{config.origin} implies an odd head_dim, {head_dim}.")
+        sizes = Sizes.read(config.with_defaults({"head_dim": 128} if family == "qwen3" else {}))
         if config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise config.error("hidden_act", "only silu is supported")
-        rope = Rope.from_settings(config, head_dim)
-        layers = config.integer("num_hidden_layers", most=1024)
+        rope, layers = Rope.from_settings(config, sizes.head_dim), sizes.num_hidden_layers
         return cls(
-            vocab_size=config.integer("vocab_size", most=2**22),
-            hidden_size=hidden_size,
-            intermediate_size=config.integer("intermediate_size", most=2**20),
-            num_hidden_layers=layers,
-            num_attention_heads=heads,
-            num_key_value_heads=kv_heads,
-            head_dim=head_dim,
+            **vars(sizes),
             rope=rope,
             rms_norm_eps=config.number("rms_norm_eps", 1e-6),
             attention_bias=config.flag("attention_bias", False),
@@ -262,6 +241,8 @@ class Llama(LanguageModel):
     }
     tied_weights = ("lm_head", "model.embed_tokens")
     gguf = LlamaInGGUF()
+
+    config: LlamaConfig
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()

@@ -23,6 +23,7 @@ from lazulite.models.registry import (
     family_of,
     family_tokenizer,
     gguf_spelling_of,
+    registered,
     run_model_code,
 )
 from lazulite.models.spelling import Tensors, read_by, written_by
@@ -60,15 +61,13 @@ def load_weights(
     arrays, packed = [], []
     for name, tensor in checkpoint.tensors.items():
         path, _, kind = name.rpartition(".")
-        if isinstance(tensor, mx.array):
-            arrays.append((name, tensor.astype(dtype)))
-            mx.eval(arrays[-1][1])
-        elif kind == "weight" and (layer := _packed(layers.get(path), tensor)) is not None:
-            packed.append((path, layer))
+        if isinstance(tensor, Quantized) and kind == "weight" and can_pack(layers.get(path)):
+            packed.append((path, _packed(layers[path], tensor)))
             mx.eval(tensor.parts)
         else:
-            arrays.append((name, tensor.dense(dtype)))
-            mx.eval(arrays[-1][1])
+            dense = tensor.dense(dtype) if isinstance(tensor, Quantized) else tensor.astype(dtype)
+            arrays.append((name, dense))
+            mx.eval(dense)
         # What had to be copied out of its file would otherwise be in memory twice.
         checkpoint.release()
     if packed:
@@ -107,8 +106,12 @@ def checkpoint_of(model: LanguageModel, source: Checkpoint) -> tuple[LanguageMod
 
 
 def described(stored: Checkpoint) -> Checkpoint:
-    """A checkpoint as it is stored, with the settings that a config.json would have."""
-    return _described(stored, ())[0]
+    """A folder's checkpoint with the settings and names of transformers, even if it cannot run."""
+    if stored.layout == "consolidated" and registered(
+        stored.config.text("model_type", DEFAULT_TYPE)
+    ):
+        return _described(stored, ())[0]
+    return stored
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -120,6 +123,12 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
             tensors[f"{path}.weight"] = Quantized(*parts, layer.group_size, layer.bits)
             del tensors[f"{path}.scales"], tensors[f"{path}.biases"]
     return tensors
+
+
+def can_pack(layer: nn.Module | None) -> bool:
+    """Whether `layer` has a twin that multiplies by a quantized weight as it is."""
+    # A subclass may compute something else, which its twin would lose.
+    return type(layer) in (nn.Linear, nn.Embedding) or hasattr(layer, "with_packed_weight")
 
 
 def stored_tensors(model: LanguageModel, tensors: Tensors) -> Tensors:
@@ -257,14 +266,6 @@ def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> di
     return {name: tensors[name] for name in expected}
 
 
-def _packed(layer: nn.Module | None, matrix: Quantized) -> nn.Module | None:
-    """What takes the place of `layer` to multiply by `matrix` as it is, if anything can."""
-    arguments = *matrix.parts, matrix.group_size, matrix.bits
-    if layer is not None and hasattr(layer, "with_packed_weight"):
-        packed: nn.Module = layer.with_packed_weight(*arguments)
-        return packed
-    # A subclass may compute something else, which its quantized twin would lose.
-    if type(layer) in (nn.Linear, nn.Embedding):
-        assert layer is not None
-        return with_packed_weight(layer, *arguments)
-    return None
+def _packed(layer: nn.Module, matrix: Quantized) -> nn.Module:
+    pack = getattr(layer, "with_packed_weight", partial(with_packed_weight, layer))
+    return pack(*matrix.parts, matrix.group_size, matrix.bits)

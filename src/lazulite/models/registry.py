@@ -21,15 +21,24 @@ _TABLE_MODELS = ("mlp", "regression")
 _PACKAGE = Path(__file__).parent
 
 
+def registered(model_type: str) -> Family | None:
+    """The class that is registered for `model_type`, if there is one."""
+    families = _families(model_type) if model_type else ()
+    return next((family for family in families if model_type in family.model_types), None)
+
+
 def family_of(settings: Settings, own: Sequence[Family] = ()) -> Family:
     """The class for the settings' `model_type`. If `own` classes are given, it is one of them."""
     name = settings.text("model_type")
-    if name in _TABLE_MODELS and not own:
-        raise settings.error("model_type", "that is no language model. Use `lazulite predict`")
-    if family := next((f for f in own or _families(name) if name in f.model_types), None):
-        return family
+    for own_family in own:
+        if name in own_family.model_types:
+            return own_family
     if own:
         raise settings.error("model_type", f"--model-code defines only {_listed(own, _types)}")
+    if name in _TABLE_MODELS:
+        raise settings.error("model_type", "that is no language model. Use `lazulite predict`")
+    if family := registered(name):
+        return family
     raise settings.error(
         "model_type",
         f"only {_listed(list(_families()), _types)} are supported. "
@@ -51,8 +60,7 @@ def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpel
 
 def family_tokenizer(data: TokenizerData) -> TokenizerData:
     """A tokenizer under the rules of the family that it came with, if that is a known one."""
-    families = _families(data.model_type) if data.model_type else ()
-    family = next((family for family in families if data.model_type in family.model_types), None)
+    family = registered(data.model_type)
     return data if family is None else family.overrule_tokenizer(data)
 
 
@@ -72,14 +80,14 @@ def run_model_code(file: str | os.PathLike[str] | None) -> list[Family]:
     module = ModuleType(f"lazulite_model_code_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    registered = len(FAMILIES)
+    before = len(FAMILIES)
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         raise ValueError(_failure(path, error)) from error
     finally:
-        FAMILIES[registered:] = [
-            family for family in FAMILIES[registered:] if family.__module__ != module.__name__
+        FAMILIES[before:] = [
+            family for family in FAMILIES[before:] if family.__module__ != module.__name__
         ]
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     families = [c for c in classes if issubclass(c, LanguageModel) and "model_types" in vars(c)]

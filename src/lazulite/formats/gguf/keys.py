@@ -35,15 +35,10 @@ _DESCRIPTIONS = ("general", "split", "quantize", "training")
 
 
 def model_keys(metadata: Settings) -> Settings:
-    """The keys of the file's architecture, without that prefix. They are its family's."""
-    prefix = metadata.text("general.architecture") + "."
-    own = {key: value for key, value in metadata.values.items() if key.startswith(prefix)}
-    values = {key.removeprefix(prefix): as_written(value) for key, value in own.items()}
-    return Settings(metadata.origin, values, prefix)
+    """The keys of the file's architecture, without that prefix. Its family knows what they mean.
 
-
-def check_general_keys(metadata: Settings) -> None:
-    """Refuses a key of sampling, or of no known group, that is not handled or harmless."""
+    A key of sampling, or of no known group, is refused here unless it is handled or harmless.
+    """
     architecture = metadata.text("general.architecture")
     _check(metadata, "general.sampling.", _SAMPLING_KEYS, _NEUTRAL_SAMPLING_VALUES)
     for key, value in metadata.values.items():
@@ -51,6 +46,10 @@ def check_general_keys(metadata: Settings) -> None:
         is_note = isinstance(value, str)
         if not is_note and key.partition(".")[0] not in (architecture, "tokenizer", *_DESCRIPTIONS):
             raise metadata.error(key, "that is not supported")
+    prefix = f"{architecture}."
+    own = {key: value for key, value in metadata.values.items() if key.startswith(prefix)}
+    values = {key.removeprefix(prefix): as_written(value) for key, value in own.items()}
+    return Settings(metadata.origin, values, prefix)
 
 
 def check_tokenizer_keys(metadata: Settings) -> None:

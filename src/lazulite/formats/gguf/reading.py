@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from lazulite.formats.checkpoint import Checkpoint, Tensor
-from lazulite.formats.gguf.keys import check_general_keys
 from lazulite.formats.gguf.parts import companion_kind, open_parts, read_metadata
 from lazulite.formats.gguf.sampling import read_sampling
 from lazulite.formats.settings import Settings
@@ -15,7 +14,6 @@ def read_gguf(path: Path) -> Checkpoint:
     metadata = read_metadata(path, files)
     if companion := companion_kind(files[0].metadata):
         raise ValueError(f"{path} holds {companion}, not a model. Give the model's own file.")
-    check_general_keys(metadata)
     tensors: dict[str, Tensor] = {
         name: t.quantized() if t.is_quantized and len(t.shape) > 1 else t.dense()
         for file in files

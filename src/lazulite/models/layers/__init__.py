@@ -7,6 +7,7 @@ from lazulite.models.layers.attention import Attention, interleaved, join_heads,
 from lazulite.models.layers.feed_forward import FeedForward, gated
 from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.rope import Rope
+from lazulite.models.layers.sizes import Sizes
 
 if TYPE_CHECKING:
     from lazulite.models.layers.convolution import ShortConvolution
@@ -21,6 +22,7 @@ __all__ = [
     "Rope",
     "Router",
     "ShortConvolution",
+    "Sizes",
     "gated",
     "interleaved",
     "join_heads",

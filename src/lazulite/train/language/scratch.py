@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lazulite.files.atomic import atomic_write
 from lazulite.formats import Checkpoint, Settings, TokenizerData
+from lazulite.formats.tokenizer_config import SENTENCEPIECE_CLASS
 from lazulite.models import LanguageModel
 from lazulite.models.untrained import untrained_model
 from lazulite.text import Tokenizer
@@ -93,7 +94,7 @@ def train_tokenizer(documents: Documents, vocab_size: int | None, cache: Path) -
         with atomic_write(path) as file:
             file.write(serialized)
     config = {
-        "tokenizer_class": "LlamaTokenizer",
+        "tokenizer_class": SENTENCEPIECE_CLASS,
         "bos_token": "<s>",
         "eos_token": "</s>",
         "unk_token": "<unk>",
