@@ -72,11 +72,12 @@ def on_triangle(name):
 def on_hermitian(name):
     """Derivatives are defined for changes that keep the matrix Hermitian."""
 
-    def call(xp, a, **options):
+    def call(a, **options):
+        xp = a.__array_namespace__()
         square = a.ndim > 1 and a.shape[-1] == a.shape[-2] and "int" not in str(a.dtype)
         return getattr(xp.linalg, name)((a + adjoint(xp, a)) / 2 if square else a, **options)
 
-    return {"call": call, "reference": lambda a, **options: call(np, a, **options)}
+    return {"call": call, "reference": call}
 
 
 def each_matrix(function, signature):
