@@ -16,7 +16,8 @@ from lazulite.convert import convert, inspect
 from lazulite.convert.calibration import calibrate
 from lazulite.convert.quantization import Scheme, choose_schemes, quantize_matrix
 from lazulite.formats import Settings
-from lazulite.models.loading import new_model
+from lazulite.formats.adapters import Adapter, LowRank, write_adapter
+from lazulite.models.loading import model_tensors, new_model
 from lazulite.train import evaluate_llama, train_llama
 
 CODE = Path(__file__).with_name("tower.py")
@@ -110,6 +111,30 @@ def test_an_adapter_of_experts_learns_and_fuses(quantize, tower, answers, tmp_pa
     assert np.abs(update).max() > 0.01
     np.testing.assert_allclose(change, update, atol=1e-6)
     np.testing.assert_allclose(logits(base, adapter_path=out), logits(fused), atol=2e-3)
+
+
+def test_a_small_update_of_quantized_experts_survives_their_preset(tower, tmp_path):
+    layer, options = "floors.0.rooms.up_proj", {"quantize": "q4", "model_code": CODE}
+    base = convert(tower, tmp_path / "base", **options).path
+    a, b = mx.random.normal((4, 64, 2)), mx.random.normal((4, 2, 64))
+    write_adapter(tmp_path, Adapter(tmp_path, {layer: LowRank(a, b, 1e-3)}), "base", [])
+    fused = convert(base, tmp_path / "fused", adapter_path=tmp_path, **options).path
+    before, after = (model_tensors(load(path))[f"{layer}.weight"] for path in (base, fused))
+    assert mx.array_equal(before.scales, after.scales)
+    change, update = after.dense() - before.dense(), 1e-3 * (a @ b).swapaxes(1, 2)
+    assert float((change * update).sum() / (update * update).sum()) == pytest.approx(1, abs=0.1)
+
+
+def test_a_router_that_another_program_quantized_is_expanded(tower, tmp_path):
+    weights, theirs = mx.load(tower / "model.safetensors"), shutil.copytree(tower, tmp_path / "in")
+    parts = mx.quantize(weights["floors.0.usher.weight"], 64, 8)
+    names = [f"floors.0.usher.{part}" for part in ("weight", "scales", "biases")]
+    mx.save_safetensors(
+        theirs / "model.safetensors", weights | dict(zip(names, parts, strict=True))
+    )
+    tiny.edit_json(theirs / "config.json", quantization={"bits": 8, "group_size": 64})
+    written = arrays(convert(theirs, tmp_path / "out", model_code=CODE).path)
+    np.testing.assert_allclose(written[names[0]], mx.dequantize(*parts, 64, 8), atol=1e-7)
 
 
 def test_an_adapter_may_use_the_names_of_files_and_adapt_a_router(tower, tmp_path):
