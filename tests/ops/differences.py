@@ -103,6 +103,7 @@ DIFFERENCES = [
     Difference("More inputs", "(gather_)?qqmm", lambda s: not s.case.error),
     Difference("More inputs", "hadamard_transform", lambda s: s.dtype in ("float64", "complex64")),
     Difference("Attention", r"fast\.scaled.*", lambda s: "length" in s.case.kwargs),
+    Difference("Attention", r"fast\.paged_attention"),
     values("Attention", r"fast\.scaled.*", lambda s: has_mask(s) and not s.values[3].any(-1).all()),
     values(
         "Special values",

@@ -115,6 +115,8 @@ class Row:
     signed_zeros: bool = True
     # Whether the derivatives are those of the reference. Integer results have none in any case.
     differentiable: bool = True
+    # If not, `vmap` must refuse it.
+    mappable: bool = True
     # A function that stands in for the one at `name`.
     call: Callable | None = None
     # `canonical(mx or np, result, *args)` removes what the op is free to choose, such as a sign.

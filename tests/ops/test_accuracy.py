@@ -4,14 +4,19 @@ import numpy as np
 import pytest
 
 import lazulite.core as mx
+from lazulite import _native
 from ops.checks import assert_close
 from ops.dtypes import rounded, ulp
 from ops.table import ROWS
 
-ONE = "sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh "
-ONE += "arcsinh arccosh arctanh erf erfinv sigmoid"
-TWO = "power arctan2 logaddexp"
 BY_NAME = {row.name: row for row in ROWS}
+
+
+def transcendental(arity):
+    """The elementwise ops whose results are always inexact, but for division."""
+    kinds = [(arity, "Inexact"), (arity, "Floating")]
+    table = _native.elementwise_table()
+    return [name for name, kind in table.items() if kind in kinds and name != "divide"]
 
 
 def bit_patterns(start, stop, count):
@@ -43,12 +48,12 @@ def check(name, *inputs):
     assert_close(got, wanted, row.ulps * ulp(scale, "float32"), inputs=inputs)
 
 
-@pytest.mark.parametrize("name", ONE.split())
+@pytest.mark.parametrize("name", transcendental(1))
 def test_functions_of_one_argument(name, arguments, instruction_set):
     check(name, arguments)
 
 
-@pytest.mark.parametrize("name", TWO.split())
+@pytest.mark.parametrize("name", ["power", *transcendental(2)])
 def test_functions_of_two_arguments(name, arguments, instruction_set):
     check(name, arguments, np.random.default_rng(0).permutation(arguments))
 

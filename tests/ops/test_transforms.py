@@ -14,7 +14,11 @@ def test_vmap(row):
         for case in small_cases(row):
             for in_axes, check in () if case.is_eager else vmap_checks(row, case):
                 with failures.of(f"{row.name}{case}", f"in_axes={in_axes}"):
-                    check()
+                    if row.mappable:
+                        check()
+                    else:
+                        with pytest.raises(ValueError, match="mapped"):
+                            check()
 
 
 def test_compile(row):

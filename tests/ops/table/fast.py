@@ -67,6 +67,16 @@ def attention(q, k, v, *, scale, mask=None, sinks=None, window_size=-1, length=N
     return weights / np.where(total == 0, 1, total) @ v
 
 
+def paged_attention(q, k, v, pages, rows, positions, *, page_size, **options):
+    result = np.zeros((*q.shape[:2], v.shape[2]))
+    for token, (row, position) in enumerate(zip(rows, positions, strict=True)):
+        page, offset = np.divmod(np.arange(position + 1), page_size)
+        slots = pages[row, page] * page_size + offset
+        seen = k[None, :, slots], v[None, :, slots]
+        result[token] = attention(q[None, token, :, None], *seen, **options)[0, :, 0]
+    return result
+
+
 def cross_entropy(logits, targets):
     chosen = np.take_along_axis(logits, targets[..., None].astype(int), -1)
     return scipy.special.logsumexp(logits - chosen, -1)
@@ -79,6 +89,12 @@ def turn(x, dims, traditional=False, base=100.0, scale=1.0, offset=0, **options)
 def attend(batch, heads, kv_heads, queries, keys, width, **options):
     q, k = X(batch, heads, queries, width), X(batch, kv_heads, keys, width)
     return case(q, k, X(*k.shape), scale=width**-0.5, **options)
+
+
+def paged(rows, positions, pages=((2, 0), (3, 1)), page_size=4, **options):
+    floats = X(len(rows), 4, 5), X(2, 16, 5), X(2, 16, 3)
+    indices = map(Given, (pages, rows, positions))
+    return case(*floats, *indices, scale=0.5, page_size=page_size, **options)
 
 
 def targets(classes, *shape):
@@ -182,6 +198,23 @@ ROWS = [
         ],
         fill=between(-2, 2),
         ulps=16,
+        **FUSED,
+    ),
+    Row(
+        "fast.paged_attention",
+        paged_attention,
+        [
+            paged([0, 1, 1, 1], [7, 2, 3, 4]),
+            paged([1, 0], [6, 0], window_size=3, sinks=X(4)),
+            paged([2], [0]).raises(BadIndex),
+            paged([0], [8]).raises(BadIndex),
+            paged([0], [5], pages=[[0, 4]]).raises(BadIndex),
+            paged([0], [0], page_size=3).raises(),
+        ],
+        fill=between(-2, 2),
+        ulps=16,
+        differentiable=False,
+        mappable=False,
         **FUSED,
     ),
     Row(
