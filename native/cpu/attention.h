@@ -1,61 +1,63 @@
 #pragma once
 
-#include "cpu/gemm.h"
+#include <numeric>
+
 #include "cpu/rows.h"
 #include "runtime/refusals.h"
 
-namespace lazulite::cpu {
+// What attention's kernels share. They work on blocks of rows, where the rows of a key head are its
+// queries, step by step, with the heads of its group side by side. So each key and value is read
+// once for the whole group.
+namespace lazulite::cpu::attending {
 
-// What attention's forward and backward kernels share. They work on blocks of rows, where the rows
-// of a key head are its queries, step by step, with the heads of its group side by side. So each
-// key and value is read once for the whole group.
+struct Block {
+  int64_t sequence, key_head, first_row, rows;
+};
+
+// A range of positions.
+struct Keys {
+  int64_t begin, end;
+
+  int64_t count() const { return end - begin; }
+  Keys within(Keys other) const {
+    return {std::clamp(begin, other.begin, other.end), std::clamp(end, other.begin, other.end)};
+  }
+};
+
+// Where the block's head starts in `k` or `v`, or in a tensor of their shape.
+inline int64_t head_offset(const Tensor& tensor, const Block& block) {
+  return block.sequence * tensor.stride(0) + block.key_head * tensor.stride(1);
+}
+
+// In one row's scores of `keys`, hides those that the row does not see.
 template <typename T>
-class AttentionProblem {
+void hide_unseen(T* scores, Keys keys, Keys seen) {
+  seen = seen.within(keys);
+  std::fill(scores, scores + (seen.begin - keys.begin), -INFINITY);
+  std::fill(scores + (seen.end - keys.begin), scores + keys.count(), -INFINITY);
+}
+
+// The keys that at least one row of the block sees.
+template <typename Problem>
+Keys seen_by_any(const Problem& problem, const Block& block) {
+  return {problem.seen_by(block, 0).begin, problem.seen_by(block, block.rows - 1).end};
+}
+
+// Tensors of the shape (sequences, heads, steps, features), and how to reach their rows.
+template <typename T>
+class Operands {
  public:
-  struct Block {
-    int64_t sequence, key_head, first_row, rows;
-  };
-  struct Keys {
-    int64_t begin, end;
-    int64_t count() const { return end - begin; }
-  };
-
-  explicit AttentionProblem(const Call& call)
-      : q(call.input(0)),
-        k(call.input(1)),
-        v(call.input(2)),
-        settings(call.arguments<args::Attention>()),
-        group_(q.size(1) / k.size(1)) {
-    const auto [mask, sinks, lengths] = settings.optionals<Tensor>(call.inputs);
-    if (mask) mask_ = mask->broadcast_to({q.size(0), q.size(1), q.size(2), k.size(2)});
+  Operands(Tensor q, Tensor k, Tensor v, const Tensor* sinks, double scale)
+      : q(std::move(q)),
+        k(std::move(k)),
+        v(std::move(v)),
+        scale(scale),
+        group(this->q.size(1) / this->k.size(1)) {
     if (sinks) sinks_ = row_major(*sinks, dtype_of<T>);
-    if (lengths) lengths_ = as_indices(*lengths);
-    for (int64_t sequence = 0; sequence < q.size(0); ++sequence) {
-      if (length_of(sequence) < 0 || length_of(sequence) > k.size(2)) {
-        refuse_length(length_of(sequence), k.size(2));
-      }
-    }
   }
 
-  int64_t rows_per_head() const { return q.size(2) * group_; }
-  int64_t head_count() const { return k.size(0) * k.size(1); }
-  int64_t work_per_row() const { return k.size(2) * (q.size(3) + v.size(3) + 16) / 4; }
-
-  Block block(int64_t head, int64_t first_row, int64_t most_rows) const {
-    return {head / k.size(1), head % k.size(1), first_row,
-            std::min(most_rows, rows_per_head() - first_row)};
-  }
-
-  // The keys that at least one row of the block sees.
-  Keys visible(const Block& block) const {
-    return {visible(block, 0).begin, visible(block, block.rows - 1).end};
-  }
-
-  // Some rows of `k` or `v`, or of a tensor of their shape.
-  static Matrix rows_of(const Tensor& tensor, const Block& block, Keys keys) {
-    return matrix_at(tensor, block.sequence * tensor.stride(0) + block.key_head * tensor.stride(1))
-        .row_block(keys.begin, keys.count());
-  }
+  // For one row and one key, in elements of a cheap op.
+  int64_t work_per_score() const { return (q.size(3) + v.size(3) + 16) / 4; }
 
   // Where a row lies in a tensor whose first three axes are those of `q`.
   std::byte* row_in(const Tensor& tensor, const Block& block, int64_t row) const {
@@ -78,57 +80,24 @@ class AttentionProblem {
     loops().elementwise.cast(dtype_of<T>, target.dtype)(row_in(target, block, row), width, values);
   }
 
-  // The masked scores of the block's scaled queries, as a dense matrix.
-  Matrix score(T* scores, const T* queries, const Block& block, Keys keys) const {
-    const Matrix result = Matrix::dense(scores, block.rows, keys.count());
-    multiply_here<T>(result, Matrix::dense(queries, block.rows, q.size(3)),
-                     rows_of(k, block, keys).transposed(), false);
-    for (int64_t row = 0; row < block.rows; ++row, scores += keys.count()) {
-      if (settings.has_mask) apply_mask(scores, block, row, keys);
-      const Keys own = visible(block, row);
-      const auto place = [&](int64_t key) {
-        return std::clamp(key, keys.begin, keys.end) - keys.begin;
-      };
-      std::fill(scores, scores + place(own.begin), -INFINITY);
-      std::fill(scores + place(own.end), scores + keys.count(), -INFINITY);
-    }
-    return result;
-  }
-
   // The softmax of a row before any key: empty, or holding its sink.
   Exponentials<T> initial_total(const Block& block, int64_t row) const {
-    if (!settings.has_sinks) return {-INFINITY, 0};
+    if (!sinks_.data) return {-INFINITY, 0};
     const T sink = sinks_.as<T>()[head_of(block, row)];
     return {sink, sink == -INFINITY ? T(0) : T(1)};
   }
 
-  // What a sum made under the shift `from` is worth under the shift `to`.
-  static T rescaling(T from, T to) { return from == to ? 1 : std::exp(from - to); }
   // A row that sees nothing gives zeros.
   static T reciprocal(T sum) { return sum == 0 ? 0 : 1 / sum; }
 
-  const Tensor &q, &k, &v;
-  const args::Attention& settings;
+  const Tensor q, k, v;
+  const T scale;
+  const int64_t group;
 
- private:
-  int64_t step_of(const Block& block, int64_t row) const {
-    return (block.first_row + row) / group_;
-  }
+ protected:
+  int64_t step_of(const Block& block, int64_t row) const { return (block.first_row + row) / group; }
   int64_t head_of(const Block& block, int64_t row) const {
-    return block.key_head * group_ + (block.first_row + row) % group_;
-  }
-  int64_t length_of(int64_t sequence) const {
-    if (!settings.has_length) return k.size(2);
-    return lengths_.as<int64_t>()[lengths_.size() == 1 ? 0 : sequence];
-  }
-
-  Keys visible(const Block& block, int64_t row) const {
-    const int64_t length = length_of(block.sequence);
-    const int64_t own = length - q.size(2) + step_of(block, row);
-    const int64_t everything = length + q.size(2);
-    const int64_t reach = settings.window > 0 ? std::min(settings.window, everything) : everything;
-    const auto clamp = [length](int64_t key) { return std::clamp<int64_t>(key, 0, length); };
-    return {clamp(own - reach + 1), clamp(own + (settings.causal ? 1 : reach))};
+    return block.key_head * group + (block.first_row + row) % group;
   }
 
   // Reads `count` elements along the last axis of `source`, starting at `first`.
@@ -140,13 +109,56 @@ class AttentionProblem {
       cast(target + i, 1, first + i * stride * size_of(source.dtype));
   }
 
+ private:
+  Tensor sinks_;
+};
+
+// Sequences of equally many queries, each with its keys in order.
+template <typename T>
+class DenseProblem : public Operands<T> {
+ public:
+  using Operands<T>::q, Operands<T>::k;
+
+  DenseProblem(const Call& call, Tensor keys, Tensor values)
+      : Operands<T>(call.input(0), std::move(keys), std::move(values), optionals_of(call).sinks,
+                    call.arguments<args::Attention>().scale),
+        settings_(call.arguments<args::Attention>()) {
+    const auto [mask, sinks, lengths] = optionals_of(call);
+    if (mask) mask_ = mask->broadcast_to({q.size(0), q.size(1), q.size(2), k.size(2)});
+    if (lengths) lengths_ = as_indices(*lengths);
+    for (int64_t sequence = 0; sequence < q.size(0); ++sequence) {
+      if (length_of(sequence) < 0 || length_of(sequence) > k.size(2)) {
+        refuse_length(length_of(sequence), k.size(2));
+      }
+    }
+  }
+
+  int64_t head_count() const { return k.size(0) * k.size(1); }
+  // All the rows of one of those heads.
+  Block head(int64_t index) const {
+    return {index / k.size(1), index % k.size(1), 0, q.size(2) * this->group};
+  }
+
+  Keys seen_by(const Block& block, int64_t row) const {
+    const int64_t length = length_of(block.sequence), window = settings_.window;
+    const int64_t own = length - q.size(2) + this->step_of(block, row);
+    const int64_t everything = length + q.size(2);
+    const int64_t reach = window > 0 ? std::min(window, everything) : everything;
+    return Keys{own - reach + 1, own + (settings_.causal ? 1 : reach)}.within({0, length});
+  }
+
+  void find_slots(int64_t* slots, const Block&, Keys keys) const {
+    std::iota(slots, slots + keys.count(), keys.begin);
+  }
+
   void apply_mask(T* scores, const Block& block, int64_t row, Keys keys) const {
+    if (!settings_.has_mask) return;
     constexpr int64_t kPiece = 256;
-    const std::byte* first = row_in(mask_, block, row);
+    const std::byte* first = this->row_in(mask_, block, row);
     T values[kPiece];
     for (int64_t key = keys.begin; key < keys.end; key += kPiece, scores += kPiece) {
       const int64_t count = std::min(kPiece, keys.end - key);
-      widen(values, first + key * mask_.stride(3) * size_of(mask_.dtype), mask_, count);
+      this->widen(values, first + key * mask_.stride(3) * size_of(mask_.dtype), mask_, count);
       if (mask_.dtype == Dtype::Bool) {
         for (int64_t i = 0; i < count; ++i) scores[i] = values[i] != 0 ? scores[i] : -INFINITY;
       } else {
@@ -155,8 +167,26 @@ class AttentionProblem {
     }
   }
 
-  const int64_t group_;
-  Tensor mask_, sinks_, lengths_;
+ private:
+  static args::Attention::Optionals<Tensor> optionals_of(const Call& call) {
+    return call.arguments<args::Attention>().optionals<Tensor>(call.inputs);
+  }
+  int64_t length_of(int64_t sequence) const {
+    if (!settings_.has_length) return k.size(2);
+    return lengths_.as<int64_t>()[lengths_.size() == 1 ? 0 : sequence];
+  }
+
+  const args::Attention& settings_;
+  Tensor mask_, lengths_;
 };
 
-}  // namespace lazulite::cpu
+// Calls `visit` on each piece of at most `most_rows` rows.
+template <typename Visit>
+void for_each_piece(const Block& whole, int64_t most_rows, Visit visit) {
+  for (int64_t row = 0; row < whole.rows; row += most_rows) {
+    visit(Block{whole.sequence, whole.key_head, whole.first_row + row,
+                std::min(most_rows, whole.rows - row)});
+  }
+}
+
+}  // namespace lazulite::cpu::attending

@@ -21,6 +21,7 @@ namespace lazulite::cpu {
                                       base::kReductionLoops,           \
                                       dense::kMatrixLoops,             \
                                       base::kRowLoops,                 \
+                                      base::kAttentionLoops,           \
                                       quantized::kQuantizedLoops,      \
                                       quantized::kQuantizedTileLoops}; \
   }

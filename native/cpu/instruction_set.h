@@ -180,6 +180,10 @@ struct RowLoops {
                     int64_t count);
 };
 
+// Defined in cpu/attention_loops.h.
+template <typename T>
+struct AttentionLoops;
+
 template <template <typename> typename Loops>
 struct ByPrecision {
   Loops<float> single;
@@ -201,6 +205,7 @@ struct InstructionSet {
   const ReductionLoops& reductions;
   const ByPrecision<MatrixLoops>& matrices;
   const ByPrecision<RowLoops>& rows;
+  const ByPrecision<AttentionLoops>& attention;
   const QuantizedLoops& quantized;
   const QuantizedTileLoops& quantized_tiles;
 };
@@ -212,12 +217,13 @@ std::vector<std::string> available_instruction_sets();
 void select_instruction_set(std::string_view name);
 
 // What each instruction set's namespace defines.
-#define LAZULITE_DECLARE_LOOPS                        \
-  extern const ElementwiseLoops kElementwiseLoops;    \
-  extern const ReductionLoops kReductionLoops;        \
-  extern const ByPrecision<MatrixLoops> kMatrixLoops; \
-  extern const ByPrecision<RowLoops> kRowLoops;       \
-  extern const QuantizedLoops kQuantizedLoops;        \
+#define LAZULITE_DECLARE_LOOPS                              \
+  extern const ElementwiseLoops kElementwiseLoops;          \
+  extern const ReductionLoops kReductionLoops;              \
+  extern const ByPrecision<MatrixLoops> kMatrixLoops;       \
+  extern const ByPrecision<RowLoops> kRowLoops;             \
+  extern const ByPrecision<AttentionLoops> kAttentionLoops; \
+  extern const QuantizedLoops kQuantizedLoops;              \
   extern const QuantizedTileLoops kQuantizedTileLoops;
 
 }  // namespace lazulite::cpu

@@ -165,4 +165,11 @@ struct Attention {
   }
 };
 
+struct PagedAttention {
+  double scale;
+  int64_t page_size, window;
+  bool has_sinks;
+  LAZULITE_FIELDS(scale, page_size, window, has_sinks)
+};
+
 }  // namespace lazulite::args

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "metal/kernels.h"
 #include "runtime/refusals.h"
 
@@ -82,6 +84,43 @@ void attention_backward(const Call& call) {
   Dispatch keys = over_heads(builtin("key_gradients", {q.dtype, tiles, value_tiles}), call);
   run_over_tiles(keys.read(cotangent).read(summaries).write(call.output(1)).write(call.output(2)),
                  v);
+}
+
+void paged_attention(const Call& call) {
+  const Tensor &q = call.input(0), &k = call.input(1), &v = call.input(2), &pages = call.input(3);
+  const auto& given = call.arguments<args::PagedAttention>();
+  const Tensor* const sinks = given.has_sinks ? &call.input(6) : nullptr;
+  PagedAttention settings{};
+  settings.heads = q.size(1);
+  settings.group = q.size(1) / k.size(0);
+  settings.width = q.size(2);
+  settings.value_width = v.size(2);
+  settings.window = given.window;
+  settings.row_count = pages.size(0);
+  settings.pages_per_row = pages.size(1);
+  settings.page_count = k.size(1) / given.page_size;
+  settings.page_shift = std::countr_zero<uint64_t>(given.page_size);
+  settings.q = {0, q.stride(1), q.stride(0), q.stride(2)};
+  settings.k = {0, k.stride(0), k.stride(1), k.stride(2)};
+  settings.v = {0, v.stride(0), v.stride(1), v.stride(2)};
+  settings.scale = static_cast<float>(given.scale);
+  settings.has_sinks = given.has_sinks;
+  if (sinks) settings.sink_stride = sinks->stride(0);
+  const auto refuse = [settings](int64_t index, uint32_t which) {
+    if (which == kBadRow) refuse_paging("row", index, settings.row_count);
+    if (which == kBadPage) refuse_paging("page", index, settings.page_count);
+    refuse_paging("position", index, settings.pages_per_row << settings.page_shift);
+  };
+
+  const Tensor table = row_major(pages);
+  const Tensor rows = row_major(call.input(4)), positions = row_major(call.input(5));
+  Tensor& result = call.output();
+  result.allocate();
+  const int64_t widest = std::max(q.size(2), v.size(2));
+  Dispatch dispatch(builtin("attend_pages", {q.dtype, pieces(widest, kSimdWidth)}));
+  dispatch.read(q).read(k).read(v).read(table).read(rows).read(positions).read(sinks);
+  dispatch.value(settings).fault(refuse).write(result);
+  dispatch.run_groups(q.size(0) * q.size(1), kMostThreads);
 }
 
 }  // namespace lazulite::metal

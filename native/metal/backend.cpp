@@ -14,7 +14,14 @@ bool has_dtype_beyond_metal(const Call& call) {
 
 constexpr bool is_factorisation(Op op) { return op == Op::LuFactor || op == Op::SolveTriangular; }
 
+// A threadgroup's memory holds a whole head for each of its SIMD groups.
+bool has_too_wide_heads(const Call& call) {
+  constexpr int64_t kWidestHead = 768;
+  return std::max(call.input(1).size(-1), call.input(2).size(-1)) > kWidestHead;
+}
+
 bool suits_its_kernel(const Call& call) {
+  if (call.op == Op::PagedAttention && has_too_wide_heads(call)) return false;
   if (only_moves_elements(call.op)) return true;
   if (call.op == Op::Arange && !is_whole_progression(call.arguments<args::Arange>())) return false;
   return !has_dtype_beyond_metal(call);

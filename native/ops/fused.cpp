@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "ops/checks.h"
 #include "ops/ops.h"
 
@@ -32,20 +34,41 @@ void check_per_sequence(const Query& query, const Type& type, const char* role) 
   }
 }
 
+// Makes a mask or sinks ready to be added to the scores of a result of type `dtype`.
+Array as_scores(Op op, const Array& scores, Dtype dtype, const char* role) {
+  if (promote(scores.dtype(), dtype) != dtype) {
+    fail(name_of(op), "The ", role, " has the type ", scores.dtype(),
+         ", which does not promote to the result's ", dtype, ".");
+  }
+  return ops::cast(scores, dtype);
+}
+
+[[noreturn]] void refuse_operands(const Query& query, const char* reason) {
+  fail(query.name, reason, ", but q, k and v have the shapes ", query.input(0).shape, ", ",
+       query.input(1).shape, " and ", query.input(2).shape, ".");
+}
+
+// The heads are on axis 1 of `q`, and on the third last of `k` and `v`.
+void check_heads(const Query& query, int64_t rank) {
+  const Type &q = real_rows(query), &k = query.input(1), &v = query.input(2);
+  const auto require = [&](bool holds, const char* reason) {
+    if (!holds) refuse_operands(query, reason);
+  };
+  require(q.rank() == rank && k.rank() == rank && v.rank() == rank,
+          rank == 4 ? "Expected four dimensions" : "Expected three dimensions");
+  require(q.size(-1) == k.size(-1), "Queries and keys must have one head size");
+  require(without_last(k.shape, 1) == without_last(v.shape, 1), "Each key needs one value");
+  require(k.size(-3) > 0 && q.size(1) % k.size(-3) == 0, "Key heads must divide query heads");
+}
+
 Arrays apply_attention(Op op, Arrays operands, const MaybeArray& mask, const MaybeArray& sinks,
                        const MaybeArray& length, double scale, bool causal, int64_t window) {
   Arrays inputs = ops::promoted(std::move(operands));
   const Dtype dtype = inputs[0].dtype();
-  const auto add_scores = [&](const Array& scores, const char* role) {
-    if (promote(scores.dtype(), dtype) != dtype) {
-      fail("attention", "The ", role, " has the type ", scores.dtype(),
-           ", which does not promote to the result's ", dtype, ".");
-    }
-    inputs.push_back(ops::cast(scores, dtype));
-  };
-  if (mask && mask->dtype() == Dtype::Bool) inputs.push_back(*mask);
-  if (mask && mask->dtype() != Dtype::Bool) add_scores(*mask, "mask");
-  if (sinks) add_scores(*sinks, "array of sinks");
+  if (mask) {
+    inputs.push_back(mask->dtype() == Dtype::Bool ? *mask : as_scores(op, *mask, dtype, "mask"));
+  }
+  if (sinks) inputs.push_back(as_scores(op, *sinks, dtype, "array of sinks"));
   if (length) inputs.push_back(*length);
   const args::Attention arguments{
       scale, causal, window, mask.has_value(), sinks.has_value(), length.has_value()};
@@ -147,18 +170,9 @@ Array ops::attention(const Array& q, const Array& k, const Array& v, const Maybe
 }
 
 Types infer::attention(const Query& query) {
-  const Type& q = real_rows(query);
-  const Type& k = query.input(1);
-  const Type& v = query.input(2);
-  const auto refuse = [&](const char* reason) {
-    fail(query.name, reason, ", but q, k and v have the shapes ", q.shape, ", ", k.shape, " and ",
-         v.shape, ".");
-  };
-  if (q.rank() != 4 || k.rank() != 4 || v.rank() != 4) refuse("Expected four dimensions");
-  if (q.size(0) != k.size(0)) refuse("The batch sizes must agree");
-  if (q.size(3) != k.size(3)) refuse("Queries and keys must have one head size");
-  if (without_last(k.shape, 1) != without_last(v.shape, 1)) refuse("Each key needs one value");
-  if (k.size(1) == 0 || q.size(1) % k.size(1) != 0) refuse("Key heads must divide query heads");
+  check_heads(query, 4);
+  const Type &q = query.input(0), &k = query.input(1), &v = query.input(2);
+  if (q.size(0) != k.size(0)) refuse_operands(query, "The batch sizes must agree");
 
   const auto& arguments = query.arguments<args::Attention>();
   if (arguments.window < 0) fail(query.name, "The window cannot be negative.");
@@ -183,6 +197,44 @@ Arrays ops::attention_backward(const Array& q, const Array& k, const Array& v,
 Types infer::attention_backward(const Query& query) {
   require_shape(query, query.input(3), attention(query)[0].shape, "cotangent");
   return {query.input(0), query.input(1), query.input(2)};
+}
+
+Array ops::paged_attention(const Array& q, const Array& k, const Array& v, const Array& pages,
+                           const Array& rows, const Array& positions, const MaybeArray& sinks,
+                           double scale, int64_t page_size, int64_t window) {
+  Arrays inputs = with_present(promoted({q, k, v}), {pages, rows, positions});
+  if (sinks) {
+    inputs.push_back(as_scores(Op::PagedAttention, *sinks, inputs[0].dtype(), "array of sinks"));
+  }
+  return apply(Op::PagedAttention, std::move(inputs),
+               args::PagedAttention{scale, page_size, window, sinks.has_value()});
+}
+
+Types infer::paged_attention(const Query& query) {
+  check_heads(query, 3);
+  const Type &q = query.input(0), &v = query.input(2), &pages = query.input(3);
+  const auto& arguments = query.arguments<args::PagedAttention>();
+  const int64_t page_size = arguments.page_size;
+  if (page_size <= 0 || !std::has_single_bit<uint64_t>(page_size) || v.size(1) % page_size != 0) {
+    fail(query.name, "Expected a page size that is a power of two and divides the ", v.size(1),
+         " slots, but received ", page_size, ".");
+  }
+  if (arguments.window < 0) fail(query.name, "The window cannot be negative.");
+  if (pages.rank() != 2) {
+    fail(query.name, "Expected pages of two dimensions, but their shape is ", pages.shape, ".");
+  }
+  const auto require_int32 = [&](const Type& type, const char* role) {
+    if (type.dtype != Dtype::Int32) {
+      fail(query.name, "Expected the ", role, " as int32, but received ", type.dtype, ".");
+    }
+  };
+  require_int32(pages, "pages");
+  require_int32(query.input(4), "rows");
+  require_int32(query.input(5), "positions");
+  require_shape(query, query.input(4), {q.size(0)}, "rows");
+  require_shape(query, query.input(5), {q.size(0)}, "positions");
+  if (arguments.has_sinks) require_shape(query, query.input(6), {q.size(1)}, "sinks");
+  return {{q.dtype, {q.size(0), q.size(1), v.size(2)}}};
 }
 
 }  // namespace lazulite

@@ -75,6 +75,9 @@ Array attention(const Array& q, const Array& k, const Array& v, const MaybeArray
 Arrays attention_backward(const Array& q, const Array& k, const Array& v, const Array& cotangent,
                           const MaybeArray& mask, const MaybeArray& sinks, const MaybeArray& length,
                           double scale, bool causal, int64_t window);
+Array paged_attention(const Array& q, const Array& k, const Array& v, const Array& pages,
+                      const Array& rows, const Array& positions, const MaybeArray& sinks,
+                      double scale, int64_t page_size, int64_t window);
 
 // Casts the arrays to the dtype that they promote to.
 Arrays promoted(Arrays arrays);

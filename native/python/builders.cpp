@@ -90,6 +90,8 @@ void bind_fused(nb::module_& m) {
         "length"_a.none(), "scale"_a, "causal"_a, "window"_a);
   m.def("attention_backward", &ops::attention_backward, "q"_a, "k"_a, "v"_a, "cotangent"_a,
         "mask"_a.none(), "sinks"_a.none(), "length"_a.none(), "scale"_a, "causal"_a, "window"_a);
+  m.def("paged_attention", &ops::paged_attention, "q"_a, "k"_a, "v"_a, "pages"_a, "rows"_a,
+        "positions"_a, "sinks"_a.none(), "scale"_a, "page_size"_a, "window"_a);
 }
 
 }  // namespace

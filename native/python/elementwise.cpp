@@ -16,8 +16,7 @@ bool is_squaring(Op op, std::span<const nb::handle> operands) {
 }
 
 bool is_bitwise(Op op) {
-  return op == Op::BitwiseAnd || op == Op::BitwiseOr || op == Op::BitwiseXor ||
-         op == Op::LeftShift || op == Op::RightShift;
+  return primitive(op).typing == Typing::Bits || primitive(op).typing == Typing::Integer;
 }
 
 // Converts `value`, whose partner in the op is `other`.
@@ -66,6 +65,14 @@ nb::object function_for(Op op) {
   }
 }
 
+nb::dict elementwise_table() {
+  nb::dict rows;
+#define ELEMENTWISE(id, name, arity, typing, docstring) rows[name] = nb::make_tuple(arity, #typing);
+#include "graph/elementwise.def"
+#undef ELEMENTWISE
+  return rows;
+}
+
 }  // namespace
 
 Array apply_to_objects(Op op, std::span<const nb::handle> operands) {
@@ -92,6 +99,7 @@ void bind_elementwise(nb::module_& module) {
     if (row.docstring) functions[row.name] = function_for(static_cast<Op>(id));
   }
   module.attr("elementwise_ops") = functions;
+  module.def("elementwise_table", &elementwise_table);
 }
 
 }  // namespace lazulite::python

@@ -29,4 +29,10 @@ class [[gnu::visibility("default")]] Unsupported : public std::invalid_argument 
   fail<OutOfRange>("attention", "The length ", length, " is outside the ", keys, " keys.");
 }
 
+// `role` is "row", "position" or "page".
+[[noreturn]] inline void refuse_paging(const char* role, int64_t index, int64_t count) {
+  fail<OutOfRange>("paged_attention", "The ", role, " ", index, " is out of range: there are ",
+                   count, " ", role, "s.");
+}
+
 }  // namespace lazulite

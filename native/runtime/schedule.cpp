@@ -11,7 +11,8 @@ std::atomic<bool> fusion_enabled{true};
 
 // These can take seconds on small inputs.
 bool pairs_all_elements(Op op) {
-  return op == Op::Convolution || op == Op::Attention || op == Op::AttentionBackward;
+  return op == Op::Convolution || op == Op::Attention || op == Op::AttentionBackward ||
+         op == Op::PagedAttention;
 }
 
 int64_t work_of(const Value& value) {

@@ -387,6 +387,9 @@ def metal_kernel(
 elementwise_ops: dict[str, Callable[..., array]]
 """The public elementwise functions by name, which is also their node's `op`."""
 
+def elementwise_table() -> dict[str, tuple[int, str]]:
+    """The arity and the typing of each, as native/graph/elementwise.def spells them."""
+
 def cast(a: array, dtype: Dtype) -> array: ...  # "cast" [a]; no node if the dtype is a's
 def copy(a: array) -> array: ...  # "copy" [a]: fresh memory, fused like any elementwise op
 def identity(a: array) -> array: ...  # "identity" [a]
@@ -547,6 +550,23 @@ def attention_backward(
     window: int,
 ) -> list[array]:
     """ "attention_backward": the cotangents of q, k and v."""
+
+def paged_attention(
+    q: array,
+    k: array,
+    v: array,
+    pages: array,
+    rows: array,
+    positions: array,
+    sinks: array | None,
+    scale: float,
+    page_size: int,
+    window: int,
+) -> array:
+    """ "paged_attention" [q (T, H, D), k (Hkv, slots, D), v (Hkv, slots, Dv), ...].
+
+    `pages` (R, P), `rows` (T,) and `positions` (T,) are int32. A `window` of 0 is none.
+    """
 
 def cross_entropy(logits: array, targets: array) -> array:
     """ "cross_entropy" [logits (..., V), integer targets (...)]: float32, or float64 for it."""

@@ -65,8 +65,8 @@ struct Running {
   float shift, sum;
 };
 
-template <typename T>
-inline Running before_any_key(constant Attention& settings, device const T* sinks, int64_t head) {
+template <typename Settings, typename T>
+inline Running before_any_key(constant Settings& settings, device const T* sinks, int64_t head) {
   const float sink =
       settings.has_sinks != 0 ? widen(sinks[head * settings.sink_stride]) : -INFINITY;
   return Running{sink, sink == -INFINITY ? 0.0f : 1.0f};

@@ -64,8 +64,85 @@ inline void read_features(thread float* features, Dense<T> lines, int64_t line, 
   }
 }
 
-// For decoding: a threadgroup takes one query. Its SIMD groups share out the keys, and each lane
-// holds `Count` features.
+// The keys of one query that lie in order, in slots numbered by their positions.
+struct KeysInOrder {
+  Span seen;
+  Sight sight;
+  int64_t head, step;
+};
+
+inline int64_t slot_of(KeysInOrder, int64_t key) { return key; }
+
+template <typename T>
+inline float score_of(float product, KeysInOrder keys, int64_t key) {
+  return score_of<T>(product, keys.sight, keys.head, keys.step, key);
+}
+
+// Those that one row of a page table finds.
+struct KeysInPages {
+  Span seen;
+  constant PagedAttention* settings;
+  device const int* pages;
+  device metal::atomic_uint* fault;
+};
+
+// Negative if the page is out of range.
+inline int64_t slot_of(KeysInPages keys, int64_t key) {
+  const int64_t shift = keys.settings->page_shift, page = keys.pages[key >> shift];
+  if (page >= 0 && page < keys.settings->page_count) {
+    return (page << shift) + key - (key >> shift << shift);
+  }
+  report(keys.fault, page, kBadPage);
+  return -1;
+}
+
+template <typename T>
+inline float score_of(float product, KeysInPages keys, int64_t) {
+  return product * keys.settings->scale;
+}
+
+// One query, and all the slots of its key head.
+template <typename T>
+struct QueryOperands {
+  Dense<T> query, keys, values;
+};
+
+// A threadgroup takes one query. Its SIMD groups share out the keys, and each lane holds `Count`
+// features. `shares` has room for `Count * kMostThreads` floats.
+template <int Count, typename T, typename Keys>
+inline void attend_as_team(device T* result, QueryOperands<T> operands, Keys keys, Running initial,
+                           threadgroup float* shares, threadgroup float* scratch, uint member) {
+  const uint lane = lane_of(member), share = simd_group_of(member);
+  float query[Count], features[Count], totals[Count] = {};
+  read_features<Count>(query, operands.query, 0, lane);
+  Running running = {-INFINITY, 0.0f};
+  if (share == 0) running = initial;
+  for (int64_t key = keys.seen.begin + share; key < keys.seen.end; key += kMostSimdGroups) {
+    const int64_t slot = slot_of(keys, key);
+    if (slot < 0) break;
+    read_features<Count>(features, operands.keys, slot, lane);
+    float product = 0.0f;
+    for (int i = 0; i < Count; ++i) product = metal::fma(query[i], features[i], product);
+    const float score = score_of<T>(metal::simd_sum(product), keys, key);
+    const float factor = raise_shift(running, score), weight = exp_below(score, running.shift);
+    running.sum += weight;
+    read_features<Count>(features, operands.values, slot, lane);
+    for (int i = 0; i < Count; ++i) totals[i] = metal::fma(weight, features[i], totals[i] * factor);
+  }
+
+  const Team team = {member, kMostThreads};
+  const uint pitch = Count * kSimdWidth;
+  const float factor = raise_shift(running, team_max(running.shift, scratch, team));
+  for (int i = 0; i < Count; ++i) shares[share * pitch + lane + kSimdWidth * i] = totals[i] * factor;
+  running.sum = metal::simd_sum(from_simd_groups(running.sum, 0.0f, scratch, team));
+  for (uint feature = member; feature < operands.values.depth; feature += kMostThreads) {
+    float total = 0.0f;
+    for (int other = 0; other < kMostSimdGroups; ++other) total += shares[other * pitch + feature];
+    result[feature] = T(total * reciprocal_of(running));
+  }
+}
+
+// For decoding.
 template <typename T, int Count>
 kernel void attend_row(device const T* q [[buffer(0)]],
                        device const T* k [[buffer(1)]],
@@ -79,38 +156,59 @@ kernel void attend_row(device const T* q [[buffer(0)]],
                        uint group [[threadgroup_position_in_grid]],
                        uint member [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[kMostSimdGroups];
-  threadgroup float shares[kMostSimdGroups][Count * kSimdWidth];
+  threadgroup float shares[Count * kMostThreads];
   int64_t sequence = group;
   const int64_t step = take_digit(sequence, settings.steps);
   const int64_t head = take_digit(sequence, settings.heads), key_head = head / settings.group;
   const Sight sight = sight_of(settings, sequence, mask, lengths, fault);
-  const Span seen = keys_seen(sight, step, step);
-  const Dense<T> keys = steps_of(k, settings.k, sight, key_head, seen, settings.width);
-  const Dense<T> values = steps_of(v, settings.v, sight, key_head, seen, settings.value_width);
-  const uint lane = lane_of(member), share = simd_group_of(member);
+  const Span all = {0, sight.length};
+  const QueryOperands<T> operands = {
+      steps_of(q, settings.q, sight, head, Span{step, step + 1}, settings.width),
+      steps_of(k, settings.k, sight, key_head, all, settings.width),
+      steps_of(v, settings.v, sight, key_head, all, settings.value_width)};
+  attend_as_team<Count>(result + group * settings.value_width, operands,
+                        KeysInOrder{keys_seen(sight, step, step), sight, head, step},
+                        before_any_key(settings, sinks, head), shares, scratch, member);
+}
 
-  float query[Count], features[Count], totals[Count] = {};
-  read_features<Count>(
-      query, steps_of(q, settings.q, sight, head, Span{step, step + 1}, settings.width), 0, lane);
-  Running running = {-INFINITY, 0.0f};
-  if (share == 0) running = before_any_key(settings, sinks, head);
-  for (int64_t key = share; key < keys.count; key += kMostSimdGroups) {
-    read_features<Count>(features, keys, key, lane);
-    float product = 0.0f;
-    for (int i = 0; i < Count; ++i) product = metal::fma(query[i], features[i], product);
-    const float score = score_of<T>(metal::simd_sum(product), sight, head, step, seen.begin + key);
-    const float factor = raise_shift(running, score), weight = exp_below(score, running.shift);
-    running.sum += weight;
-    read_features<Count>(features, values, key, lane);
-    for (int i = 0; i < Count; ++i) totals[i] = metal::fma(weight, features[i], totals[i] * factor);
+// One head's steps from `first` on, as lines of features.
+template <typename T>
+inline Dense<T> lines_of(device const T* data, constant HeadStrides& strides, int64_t head,
+                         int64_t first, int64_t count, int64_t width) {
+  return Dense<T>{data + head * strides.head + first * strides.step, count, width, strides.step,
+                  strides.feature};
+}
+
+// For a ragged batch. A prompt's tokens go one to a threadgroup too, so that a token's result does
+// not depend on the others.
+template <typename T, int Count>
+kernel void attend_pages(device const T* q [[buffer(0)]],
+                         device const T* k [[buffer(1)]],
+                         device const T* v [[buffer(2)]],
+                         device const int* pages [[buffer(3)]],
+                         device const int* rows [[buffer(4)]],
+                         device const int* positions [[buffer(5)]],
+                         device const T* sinks [[buffer(6)]],
+                         constant PagedAttention& settings [[buffer(7)]],
+                         device metal::atomic_uint* fault [[buffer(8)]],
+                         device T* result [[buffer(9)]],
+                         uint group [[threadgroup_position_in_grid]],
+                         uint member [[thread_index_in_threadgroup]]) {
+  threadgroup float scratch[kMostSimdGroups];
+  threadgroup float shares[Count * kMostThreads];
+  int64_t token = group;
+  const int64_t head = take_digit(token, settings.heads), key_head = head / settings.group;
+  const int64_t row = rows[token], position = positions[token];
+  if (row < 0 || row >= settings.row_count) return report(fault, row, kBadRow);
+  if (position < 0 || position >> settings.page_shift >= settings.pages_per_row) {
+    return report(fault, position, kBadPosition);
   }
-
-  const Team team = {member, kMostThreads};
-  const float factor = raise_shift(running, team_max(running.shift, scratch, team));
-  for (int i = 0; i < Count; ++i) shares[share][lane + kSimdWidth * i] = totals[i] * factor;
-  running.sum = metal::simd_sum(from_simd_groups(running.sum, 0.0f, scratch, team));
-  if (member >= settings.value_width) return;
-  float total = 0.0f;
-  for (int other = 0; other < kMostSimdGroups; ++other) total += shares[other][member];
-  result[group * settings.value_width + member] = T(total * reciprocal_of(running));
+  const int64_t end = position + 1, slots = settings.page_count << settings.page_shift;
+  const Span seen = {settings.window > 0 ? greater(end - settings.window, int64_t(0)) : 0, end};
+  const QueryOperands<T> operands = {lines_of(q, settings.q, head, token, 1, settings.width),
+                                     lines_of(k, settings.k, key_head, 0, slots, settings.width),
+                                     lines_of(v, settings.v, key_head, 0, slots, settings.value_width)};
+  attend_as_team<Count>(result + group * settings.value_width, operands,
+                        KeysInPages{seen, &settings, pages + row * settings.pages_per_row, fault},
+                        before_any_key(settings, sinks, head), shares, scratch, member);
 }

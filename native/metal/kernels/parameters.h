@@ -114,6 +114,18 @@ struct Attention {
   int32_t is_causal, mask_kind, has_sinks, has_lengths;
 };
 
+// The strides of `k` and `v` count slots as steps, and those of `q` count tokens.
+struct PagedAttention {
+  int64_t heads, group, width, value_width, window, sink_stride;
+  int64_t row_count, pages_per_row, page_count, page_shift;
+  HeadStrides q, k, v;
+  float scale;
+  int32_t has_sinks;
+};
+
+// Which kind of index paged attention found out of range.
+enum : int32_t { kBadRow, kBadPosition, kBadPage };
+
 // What attention's backward pass keeps of one query's softmax.
 struct QuerySummary {
   float shift, reciprocal, expected;

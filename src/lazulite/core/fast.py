@@ -15,6 +15,7 @@ __all__ = [
     "gated_delta_update",
     "layer_norm",
     "metal_kernel",
+    "paged_attention",
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",
@@ -84,6 +85,15 @@ def rope(
     return _native.rope(a, positions, frequencies, dims, traditional, scale)
 
 
+def _window(name: str, window_size: int) -> int:
+    """The window as the kernels take it, where 0 is no limit."""
+    if window_size == -1:
+        return 0
+    if index(window_size) <= 0:
+        raise ValueError(f"[{name}] Expected a positive window_size or -1, not {window_size}.")
+    return index(window_size)
+
+
 def _check_promotes(what: str, extra: array, q: array, k: array, v: array) -> None:
     if extra.dtype is q.dtype:
         return
@@ -138,10 +148,44 @@ def scaled_dot_product_attention(
         _check_promotes("mask", mask, q, k, v)
     if sinks is not None:
         _check_promotes("sinks", sinks, q, k, v)
-    window = 0 if window_size == -1 else index(window_size)
-    if window <= 0 and window_size != -1:
-        raise ValueError(
-            f"[scaled_dot_product_attention] Expected a positive window_size or -1, not {window}."
-        )
+    window = _window("scaled_dot_product_attention", window_size)
     lengths = filled_length(k) if length is None else as_array(length)
     return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window)
+
+
+@op
+def paged_attention(
+    q: array,
+    k: array,
+    v: array,
+    pages: array,
+    rows: array,
+    positions: array,
+    *,
+    scale: float,
+    page_size: int,
+    window_size: int = -1,
+    sinks: array | None = None,
+    stream: StreamOrDevice = None,
+) -> array:
+    """Causal attention for the tokens of a ragged batch, over a paged KV cache.
+
+    `q` is (T, H, D), `k` is (Hkv, slots, D), `v` is (Hkv, slots, Dv) and the result is (T, H, Dv).
+    Token t sees the keys of row `rows[t]` up to and including position `positions[t]`. Pages and
+    slots that no token sees are not read. Neighbouring tokens of one row, at equal or consecutive
+    positions, are computed together, and need all their values to be finite.
+
+    A token's result has the same bits whatever the other tokens, its pages and the number of
+    threads are. The op has no derivative, and `vmap` refuses it.
+
+    Args:
+        pages: The int32 page table (R, P). Position p of row r lies in slot
+            `pages[r, p // page_size] * page_size + p % page_size`.
+        rows: Each token's row of `pages`, as int32 (T,).
+        positions: Each token's position in its row, as int32 (T,).
+        page_size: The slots in a page: a power of two that divides their number.
+        window_size: Only this many keys count, ending with the token's own; -1 is no limit.
+        sinks: An extra logit (H,) for each head, which takes weight but has no value.
+    """
+    window = _window("paged_attention", window_size)
+    return _native.paged_attention(q, k, v, pages, rows, positions, sinks, scale, page_size, window)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import lazulite.core as mx
+from lazulite import _native
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 _ORDERED = (*_FLOATS, mx.int8, mx.int64)
@@ -37,6 +38,12 @@ def _cotangents(function: Callable[..., mx.array], *inputs: mx.array) -> mx.arra
 
 def _attend(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask="causal")
+
+
+def _attend_to_pages(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    pages = mx.array([[4, 0, 2], [1, 3, -1]])
+    rows, positions = mx.array([0, 1, 1]), mx.array([21, 9, 10])
+    return mx.fast.paged_attention(q, k, v, pages, rows, positions, scale=0.3, page_size=8)
 
 
 def _quantized_products(x: mx.array, weight: mx.array) -> mx.array:
@@ -108,32 +115,26 @@ KERNEL_CASES = {
     "convolve_directly": Case(partial(mx.conv1d, stride=2, groups=6), [(2, 30, 6), (6, 4, 1)]),
     "attend_tiles": Case(_attend, _HEADS),
     "attend_row": Case(_attend, [(1, 4, 1, 24), *_HEADS[1:]]),
+    "attend_pages": Case(_attend_to_pages, [(3, 4, 24), (2, 40, 24), (2, 40, 36)]),
     "query_gradients": _ATTENTION_GRADIENTS,
     "key_gradients": _ATTENTION_GRADIENTS,
 }
 
-_REAL_UNARY = """abs negative sign floor ceil trunc rint square sqrt rsqrt exp expm1 log log2 log10
-    log1p sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh erf erfinv sigmoid isnan
-    isinf isfinite"""
-_REAL_BINARY = "divide logaddexp arctan2"
-_ANY_BINARY = """add subtract multiply floor_divide remainder power maximum minimum equal not_equal
-    less less_equal greater greater_equal logical_and logical_or"""
-_BITWISE = "bitwise_and bitwise_or bitwise_xor left_shift right_shift"
+
+def _elementwise_dtypes(arity: int, typing: str) -> tuple[mx.Dtype, ...]:
+    if typing in ("Bits", "Integer"):
+        return (mx.int32,)
+    if arity == 1 or typing in ("Inexact", "Floating"):
+        return (mx.float32,)
+    return (mx.float32, mx.int64)
 
 
 def elementwise_cases() -> dict[str, Case]:
     """The functions that the programs call, of which Metal's library supplies many."""
-    one, two = [(300,)], [(300,), (300,)]
-    groups = [
-        (_REAL_UNARY, one, (mx.float32,)),
-        (_REAL_BINARY, two, (mx.float32,)),
-        (_ANY_BINARY, two, (mx.float32, mx.int64)),
-        (_BITWISE, two, (mx.int32,)),
-    ]
+    one = [(300,)]
     cases = {
-        name: Case(getattr(mx, name), shapes, dtypes)
-        for names, shapes, dtypes in groups
-        for name in names.split()
+        name: Case(_native.elementwise_ops[name], one * arity, _elementwise_dtypes(arity, typing))
+        for name, (arity, typing) in _native.elementwise_table().items()
     }
     cases["arccosh"] = Case(lambda x: mx.arccosh(x + 2), one, (mx.float32,))
     cases["astype"] = Case(lambda x: (x * 64).astype(mx.int16).astype(mx.bfloat16), one)

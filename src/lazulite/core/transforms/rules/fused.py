@@ -1,7 +1,7 @@
 """Fused ops. Kernels serve the common cases, and the composite definitions all the others."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from lazulite import _native as native
 from lazulite._native import Node, array
@@ -161,12 +161,25 @@ def _attention_vmap(node: Node, inputs: list[array], batched: list[bool]) -> lis
     return [native.unflatten(a, 0, (size, own)) for a in node.with_inputs(operands)]
 
 
+def _refuse_paged_attention(*_: object) -> NoReturn:
+    raise ValueError(
+        "[paged_attention] It is for generation, and can be neither differentiated nor mapped. "
+        "Use scaled_dot_product_attention."
+    )
+
+
 def _cross_entropy_backward(logits: array, targets: array, cotangent: array) -> list[array]:
     return _derivative(lambda x: composites.cross_entropy(x, targets), logits, cotangent=cotangent)
 
 
 _fused("attention", composites.attention, _attention_kernel, _attention_vmap)
 _fused("attention_backward", _attention_backward, vmap=_attention_vmap)
+register(
+    "paged_attention",
+    vjp=_refuse_paged_attention,
+    jvp=_refuse_paged_attention,
+    vmap=_refuse_paged_attention,
+)
 _fused(
     "cross_entropy",
     composites.cross_entropy,

@@ -1,0 +1,201 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/attention.h"
+#include "cpu/attention_loops.h"
+#include "runtime/interrupt.h"
+
+namespace lazulite::cpu::attending {
+
+// The loops read each key and each value as one run of memory.
+inline Tensor with_contiguous_features(const Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : row_major(tensor);
+}
+
+// Takes the keys a chunk at a time, so that memory does not grow with the product of the lengths.
+//
+// A row's result has the same bits in any block and on any number of threads: chunks start at fixed
+// positions, each gives a partial softmax of its own, and those are merged first to last.
+//
+// A `Problem` is `Operands` that also say which keys each row sees, and in which slots they lie.
+template <typename T, typename Problem>
+class Forward {
+  using Part = PartialSoftmax<T>;
+  static constexpr int64_t kChunkKeys = 128;
+  static constexpr int64_t kMaxRows = AttentionLoops<T>::kMaxRows;
+  // The parts of a block with no more rows than this take far less memory than its keys.
+  static constexpr int64_t kFewRows = kMaxRows / 4;
+
+  // Some of a block's keys.
+  struct Task {
+    Block block;
+    Keys keys;
+    // Where it leaves the part of each chunk, if other tasks take the block's other keys.
+    T* parts = nullptr;
+
+    int64_t first_chunk() const { return keys.begin / kChunkKeys; }
+    int64_t chunk_count() const {
+      return keys.count() > 0 ? ceil_div(keys.end, kChunkKeys) - first_chunk() : 0;
+    }
+    // The keys in its own chunks from `begin` to `end`.
+    Keys chunks(int64_t begin, int64_t end) const {
+      const int64_t first = first_chunk();
+      return Keys{(first + begin) * kChunkKeys, (first + end) * kChunkKeys}.within(keys);
+    }
+    // Reading a key costs as much as several rows' products with it.
+    int64_t cost() const { return (block.rows + 5) * keys.count(); }
+  };
+
+ public:
+  Forward(const Problem& problem, const Tensor& result)
+      : problem_(problem),
+        result_(result),
+        kernels_(loops().attention.of<T>()),
+        pitch_(round_up(result.size(3), kernels_.lanes)) {}
+
+  void run() const {
+    std::vector<Task> tasks = whole_blocks();
+    int64_t cost = 0;
+    for (const Task& task : tasks) cost += task.cost();
+    if (thread_count() > 1 && cost >= kParallelWork / problem_.work_per_score()) {
+      return run_on_threads(std::move(tasks), cost);
+    }
+    for (const Task& task : tasks) attend(task);
+  }
+
+ private:
+  std::vector<Task> whole_blocks() const {
+    const int64_t all_rows = product(result_.shape, 0, 3);
+    const int64_t most_rows =
+        std::clamp(all_rows / thread_count() / kFewRows * kFewRows, kFewRows, kMaxRows);
+    std::vector<Task> tasks;
+    tasks.reserve(problem_.head_count());
+    for (int64_t index = 0; index < problem_.head_count(); ++index) {
+      for_each_piece(problem_.head(index), most_rows, [&](const Block& block) {
+        tasks.push_back({block, seen_by_any(problem_, block)});
+      });
+    }
+    return tasks;
+  }
+
+  // Decoding has few blocks, and one may be far longer than the rest. All threads share those.
+  void run_on_threads(std::vector<Task> tasks, int64_t cost) const {
+    const int64_t threads = thread_count();
+    const auto is_for_one_thread = [&](const Task& task) {
+      return task.block.rows > kFewRows || task.chunk_count() < 2 ||
+             task.cost() < cost / (4 * threads);
+    };
+    const auto first_shared = std::partition(tasks.begin(), tasks.end(), is_for_one_thread);
+    std::vector<Task> shared(first_shared, tasks.end());
+    tasks.erase(first_shared, tasks.end());
+
+    int64_t room = 0;
+    for (const Task& task : shared) room += task.chunk_count() * part_size(task.block);
+    const Scratch<T> parts(room);
+    T* next = parts.data();
+    for (Task& task : shared) {
+      task.parts = next;
+      const int64_t chunks = task.chunk_count(), count = std::min(chunks, threads);
+      for (int64_t i = 0; i < count; ++i) {
+        const Keys keys = task.chunks(chunks * i / count, chunks * (i + 1) / count);
+        tasks.push_back({task.block, keys, next});
+        next += tasks.back().chunk_count() * part_size(task.block);
+      }
+    }
+
+    // The longest go first, so that the threads finish together.
+    std::ranges::sort(tasks, std::greater(), &Task::cost);
+    parallel_for(std::ssize(tasks), [&](int64_t index) { attend(tasks[index]); });
+    for (const Task& task : shared) {
+      const Scratch<T> whole(part_size(task.block));
+      finish(task, whole.data(), [&](int64_t chunk) { return stored_part(task, chunk); });
+    }
+  }
+
+  void attend(const Task& task) const {
+    const Block& block = task.block;
+    const int64_t size = part_size(block), score_count = block.rows * kChunkKeys;
+    const Scratch<T> room(2 * size + score_count + block.rows * problem_.q.size(3));
+    T *const scores = &room[2 * size], *const queries = scores + score_count;
+    problem_.load_rows(queries, problem_.q, block, problem_.scale);
+    Keys seen[kMaxRows];
+    for (int64_t row = 0; row < block.rows; ++row) seen[row] = problem_.seen_by(block, row);
+
+    InterruptPacer pacer;
+    const auto compute = [&](int64_t chunk) {
+      pacer.advance(score_count * problem_.work_per_score());
+      const Part part = task.parts ? stored_part(task, chunk) : part_at(&room[size], block);
+      attend_to_chunk(part, scores, queries, seen, block, task.chunks(chunk, chunk + 1));
+      return part;
+    };
+    if (!task.parts) return finish(task, room.data(), compute);
+    for (int64_t chunk = 0; chunk < task.chunk_count(); ++chunk) compute(chunk);
+  }
+
+  void attend_to_chunk(const Part& part, T* scores, const T* queries, const Keys* seen,
+                       const Block& block, Keys keys) const {
+    // The keys that fill up the vectors at either end repeat the nearest one, and are hidden.
+    const int64_t before = keys.begin % kernels_.lanes;
+    const Keys padded{keys.begin - before, round_up(keys.end, kernels_.lanes)};
+    int64_t slots[kChunkKeys], *const own = slots + before;
+    problem_.find_slots(own, block, keys);
+    std::fill(slots, own, own[0]);
+    std::fill(own + keys.count(), slots + padded.count(), own[keys.count() - 1]);
+
+    kernels_.score(scores, queries, block.rows, slots_in(problem_.k, block, slots, padded));
+    for (int64_t row = 0; row < block.rows; ++row) {
+      problem_.apply_mask(scores + row * padded.count() + before, block, row, keys);
+      hide_unseen(scores + row * padded.count(), padded, seen[row]);
+    }
+    kernels_.exponentiate(part, scores, padded.count());
+    kernels_.weigh(part, scores + before, padded.count(), slots_in(problem_.v, block, own, keys));
+  }
+
+  // Merges the parts of all the block's chunks in `room`, and divides by the totals.
+  template <typename PartOf>
+  void finish(const Task& task, T* room, PartOf part_of) const {
+    const Block& block = task.block;
+    const Part whole = part_at(room, block);
+    std::fill_n(whole.values, block.rows * pitch_, T(0));
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const Exponentials<T> initial = problem_.initial_total(block, row);
+      whole.shifts[row] = initial.shift;
+      whole.totals[row] = initial.sum;
+    }
+    for (int64_t chunk = 0; chunk < task.chunk_count(); ++chunk) {
+      kernels_.merge(whole, part_of(chunk));
+    }
+    for (int64_t row = 0; row < block.rows; ++row) {
+      problem_.store_row(result_, block, row, whole.values + row * pitch_,
+                         Problem::reciprocal(whole.totals[row]));
+    }
+  }
+
+  static Slots slots_in(const Tensor& tensor, const Block& block, const int64_t* slots, Keys keys) {
+    return {tensor.at(head_offset(tensor, block)),
+            tensor.dtype,
+            tensor.stride(2),
+            tensor.size(3),
+            slots,
+            keys.count()};
+  }
+
+  int64_t part_size(const Block& block) const {
+    return round_up(block.rows * (pitch_ + 2), kernels_.lanes);
+  }
+  Part part_at(T* room, const Block& block) const {
+    T* const shifts = room + block.rows * pitch_;
+    return {room, shifts, shifts + block.rows, block.rows, pitch_};
+  }
+  Part stored_part(const Task& task, int64_t chunk) const {
+    return part_at(task.parts + chunk * part_size(task.block), task.block);
+  }
+
+  const Problem& problem_;
+  const Tensor& result_;
+  const AttentionLoops<T>& kernels_;
+  const int64_t pitch_;
+};
+
+}  // namespace lazulite::cpu::attending

@@ -1,0 +1,272 @@
+#include <algorithm>
+
+#include "base/shape.h"
+#include "cpu/attention_loops.h"
+#include "cpu/simd/dispatch.h"
+#include "cpu/simd/math.h"
+
+// Each element of either product is one chain of multiply-adds, in the order of the summed axis.
+// So no shape of tile changes a bit of it.
+namespace lazulite::cpu::LAZULITE_ISA {
+namespace {
+
+constexpr int kTileRows = 6;
+// A panel of the right operand takes at most half of the first-level cache.
+constexpr int kPanelDepth = 64;
+template <typename T>
+constexpr int kPanelWidth = 4 * kLanes<T>;
+template <typename T>
+using Panel = T[kPanelDepth][kPanelWidth<T>];
+
+// The pages of a sequence mostly follow one another, so prefetching need not look up the slot.
+constexpr int64_t kKeysAhead = 32;
+
+// c = a b, or c += a b.
+template <typename T>
+struct Product {
+  T* c;
+  const T* a;
+  int64_t c_stride, a_stride;
+  int64_t rows, columns, depth;
+  bool accumulates;
+};
+
+// `b(k, j)` loads the vector that starts at that row and column.
+template <int Rows, int Width, typename T, typename Right>
+[[gnu::noinline]] void multiply_tile(const Product<T>& product, int64_t row, int64_t column,
+                                     Right b) {
+  const int64_t c_stride = product.c_stride, a_stride = product.a_stride, depth = product.depth;
+  T* const c = product.c + row * c_stride + column;
+  const T* const a = product.a + row * a_stride;
+  const auto place = [&](int n) { return c + n / Width * c_stride + n % Width * kLanes<T>; };
+  Vector<T> sums[Rows * Width];
+  _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) {
+    sums[n] = product.accumulates ? load(place(n)) : Vector<T>{};
+  }
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
+    Vector<T> line[Width];
+    LAZULITE_UNROLL
+    for (int j = 0; j < Width; ++j) line[j] = b(k, column + j * kLanes<T>);
+    LAZULITE_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      const Vector<T> factor = splat(a[i * a_stride + k]);
+      LAZULITE_UNROLL
+      for (int j = 0; j < Width; ++j) {
+        sums[i * Width + j] = multiply_add(factor, line[j], sums[i * Width + j]);
+      }
+    }
+  }
+  _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) store(place(n), sums[n]);
+}
+
+// In the widest tiles whose sums fit the registers. The columns fill whole vectors.
+template <int Rows, int Width = (kVectorBytes == 64 || Rows <= 3 ? 4 : 2), typename T,
+          typename Right>
+void multiply_strip(const Product<T>& product, int64_t row, int64_t column, Right b) {
+  for (; column + Width * kLanes<T> <= product.columns; column += Width * kLanes<T>) {
+    multiply_tile<Rows, Width>(product, row, column, b);
+  }
+  if constexpr (Width > 1) multiply_strip<Rows, Width / 2>(product, row, column, b);
+}
+
+template <typename T, typename Right>
+void multiply(const Product<T>& product, Right b) {
+  for (int64_t row = 0; row < product.rows; row += kTileRows) {
+    dispatch_count<kTileRows>(product.rows - row,
+                              [&]<int Rows>() { multiply_strip<Rows>(product, row, 0, b); });
+  }
+}
+
+template <typename T>
+void multiply_by_panel(const Product<T>& product, const Panel<T>& panel) {
+  multiply(product, [&panel](int64_t k, int64_t j) { return load(&panel[k][j]); });
+}
+
+// Scores.
+
+// Loads a vector's worth of `Loaded` from each of several keys, and transposes them.
+template <typename T, typename Loaded, typename Stored>
+[[gnu::always_inline]] inline void load_transposed(Vector<T> (&square)[kLanes<T>],
+                                                   const Stored* const* keys, int64_t feature,
+                                                   int64_t stride) {
+  LAZULITE_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) {
+    __builtin_prefetch(keys[i] + feature + kKeysAhead * stride);
+    square[i] = load(reinterpret_cast<const Loaded*>(keys[i] + feature));
+  }
+  transpose(square);
+}
+
+// Makes `depth` features of a vector's worth of keys the panel's columns from `column` on.
+template <typename T, typename Stored>
+void pack_keys(Panel<T>& panel, int64_t column, const Stored* const* keys, int64_t depth,
+               int64_t stride) {
+  Vector<T> square[kLanes<T>];
+  int64_t k = 0;
+  if constexpr (std::is_same_v<Stored, BFloat16>) {
+    // Moving two features in each lane halves the shuffles.
+    for (; k + 2 * kLanes<T> <= depth; k += 2 * kLanes<T>) {
+      load_transposed<T, T>(square, keys, k, stride);
+      LAZULITE_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) {
+        const Vector<uint32_t> pairs = as_lanes<uint32_t>(square[i]);
+        store(&panel[k + 2 * i][column], as_lanes<T>(pairs << 16));
+        store(&panel[k + 2 * i + 1][column], as_lanes<T>(pairs & 0xffff0000));
+      }
+    }
+  }
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+    load_transposed<T, Stored>(square, keys, k, stride);
+    LAZULITE_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) store(&panel[k + i][column], square[i]);
+  }
+  for (; k < depth; ++k) {
+    for (int i = 0; i < kLanes<T>; ++i) panel[k][column + i] = T(keys[i][k]);
+  }
+}
+
+template <typename T>
+void score(T* scores, const T* queries, int64_t rows, const Slots& keys) {
+  alignas(64) Panel<T> panel;
+  if (keys.width == 0) std::fill_n(scores, rows * keys.count, T(0));
+  for (int64_t first = 0; first < keys.count; first += kPanelWidth<T>) {
+    const int64_t columns = std::min<int64_t>(kPanelWidth<T>, keys.count - first);
+    for (int64_t feature = 0; feature < keys.width; feature += kPanelDepth) {
+      const int64_t depth = std::min<int64_t>(kPanelDepth, keys.width - feature);
+      dispatch_stored<T>(keys.dtype, [&]<typename Stored>() {
+        for (int64_t column = 0; column < columns; column += kLanes<T>) {
+          const Stored* starts[kLanes<T>];
+          for (int i = 0; i < kLanes<T>; ++i) {
+            starts[i] = keys.at<Stored>(first + column + i) + feature;
+          }
+          pack_keys<T>(panel, column, starts, depth, keys.stride);
+        }
+      });
+      multiply_by_panel<T>({scores + first, queries + feature, keys.count, keys.width, rows,
+                            columns, depth, feature > 0},
+                           panel);
+    }
+  }
+}
+
+// Weights.
+
+// Passes over NaN.
+constexpr auto kLarger = [](auto a, auto b) { return b > a ? b : a; };
+
+template <typename T, typename Combine>
+[[gnu::always_inline]] inline T fold_lanes(Vector<T> vector, Combine combine) {
+  return fold_terms<T, kLanes<T>>(kLanes<T>, [&](int64_t lane) { return vector[lane]; }, combine);
+}
+
+template <typename T>
+void exponentiate(const PartialSoftmax<T>& part, T* scores, int64_t count) {
+  for (int64_t row = 0; row < part.rows; ++row) {
+    Vector<T> highest = splat<T>(-math::kInfinity);
+    for (int64_t j = 0; j < count; j += kLanes<T>) {
+      highest = kLarger(highest, load(scores + row * count + j));
+    }
+    part.shifts[row] = fold_lanes<T>(highest, kLarger);
+  }
+  for (int64_t row = 0; row < part.rows; ++row, scores += count) {
+    // A row of -inf alone must give zeros, not the NaN of -inf - -inf.
+    const T shift = part.shifts[row] == -math::kInfinity ? 0 : part.shifts[row];
+    // A key's position decides its lane, so the order of this sum is fixed.
+    Vector<T> total = {};
+    for (T* own = scores; own < scores + count; own += kLanes<T>) {
+      _Pragma("GCC unroll 1") for (int i = 0; i < kLanes<T>; ++i) {
+        own[i] = math::exp_nonpositive(own[i] - shift);
+      }
+      total += load(own);
+    }
+    part.totals[row] = fold_lanes<T>(total, [](T a, T b) { return a + b; });
+  }
+}
+
+// Values.
+
+template <typename Stored>
+[[gnu::always_inline]] inline auto load_ahead(const Stored* from, int64_t stride) {
+  __builtin_prefetch(from + kKeysAhead * stride);
+  return load(from);
+}
+
+// Widens `count` elements, and pads them with zeros to whole vectors.
+template <typename T, typename Stored>
+void pack_value(T* line, const Stored* value, int64_t count, int64_t stride) {
+  int64_t j = 0;
+  for (; j + kLanes<T> <= count; j += kLanes<T>) store(line + j, load_ahead(value + j, stride));
+  if (j < count) store(line + j, Vector<T>{});
+  for (; j < count; ++j) line[j] = T(value[j]);
+}
+
+template <typename T, typename Stored>
+void weigh_by_panels(const Product<T>& whole, const Slots& values, int64_t first) {
+  alignas(64) Panel<T> panel;
+  for (int64_t feature = 0; feature < values.width; feature += kPanelWidth<T>) {
+    const int64_t count = std::min<int64_t>(kPanelWidth<T>, values.width - feature);
+    for (int64_t k = 0; k < whole.depth; ++k) {
+      pack_value(panel[k], values.at<Stored>(first + k) + feature, count, values.stride);
+    }
+    Product<T> product = whole;
+    product.c += feature;
+    product.columns = round_up(count, kLanes<T>);
+    multiply_by_panel(product, panel);
+  }
+}
+
+template <typename T>
+void weigh(const PartialSoftmax<T>& part, const T* weights, int64_t stride, const Slots& values) {
+  // One strip of rows reads each value once, and gains nothing from packing.
+  const bool reads_in_place = part.rows <= kTileRows && values.width % kLanes<T> == 0;
+  dispatch_stored<T>(values.dtype, [&]<typename Stored>() {
+    for (int64_t first = 0; first < values.count; first += kPanelDepth) {
+      const int64_t depth = std::min<int64_t>(kPanelDepth, values.count - first);
+      const Product<T> product{part.values, weights + first, part.pitch, stride,
+                               part.rows,   values.width,    depth,      first > 0};
+      if (reads_in_place) {
+        multiply(product, [values, first](int64_t k, int64_t j) {
+          return load_ahead(values.at<Stored>(first + k) + j, values.stride);
+        });
+      } else {
+        weigh_by_panels<T, Stored>(product, values, first);
+      }
+    }
+  });
+}
+
+// What a sum made under the shift `from` is worth under the shift `to`, which is no lower.
+template <typename T>
+[[gnu::always_inline]] inline T rescaling(T from, T to) {
+  return math::exp_nonpositive(from == to ? 0 : from - to);
+}
+
+template <typename T>
+void merge(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part) {
+  T kept[AttentionLoops<T>::kMaxRows], added[AttentionLoops<T>::kMaxRows];
+  const int64_t rows = whole.rows, pitch = whole.pitch;
+  LAZULITE_INDEPENDENT
+  for (int64_t row = 0; row < rows; ++row) {
+    const T shift = kLarger(whole.shifts[row], part.shifts[row]);
+    kept[row] = rescaling(whole.shifts[row], shift);
+    added[row] = rescaling(part.shifts[row], shift);
+    whole.shifts[row] = shift;
+    whole.totals[row] = whole.totals[row] * kept[row] + part.totals[row] * added[row];
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    T* const values = whole.values + row * pitch;
+    const T* const more = part.values + row * pitch;
+    for (int64_t j = 0; j < pitch; j += kLanes<T>) {
+      store(values + j, load(values + j) * kept[row] + load(more + j) * added[row]);
+    }
+  }
+}
+
+template <typename T>
+constexpr AttentionLoops<T> kLoops{kLanes<T>, score<T>, exponentiate<T>, weigh<T>, merge<T>};
+
+}  // namespace
+
+constinit const ByPrecision<AttentionLoops> kAttentionLoops{kLoops<float>, kLoops<double>};
+
+}  // namespace lazulite::cpu::LAZULITE_ISA

@@ -1,0 +1,91 @@
+"""Inputs and a float64 reference for paged attention, on either device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import lazulite.core as mx
+
+SCALE = 0.3
+NO_PAGE = 10**9
+
+
+@dataclass(frozen=True)
+class Sizes:
+    heads: int = 6
+    key_heads: int = 2
+    width: int = 64
+    value_width: int = 64
+    page_size: int = 16
+
+
+class Sequences:
+    """Random queries, keys and values for rows of these lengths, which `attend` lays out anew."""
+
+    def __init__(self, lengths, sizes, dtype=mx.float32, window=-1, has_sinks=False):
+        self.rng = np.random.default_rng(sum(lengths))
+        self.sizes, self.dtype, self.window = sizes, dtype, window
+        self.q = [self.normal(n, sizes.heads, sizes.width) for n in lengths]
+        self.k = [self.normal(sizes.key_heads, n, sizes.width) for n in lengths]
+        self.v = [self.normal(sizes.key_heads, n, sizes.value_width) for n in lengths]
+        self.sinks = self.normal(sizes.heads) if has_sinks else None
+
+    def normal(self, *shape):
+        return wide(mx.array(self.rng.standard_normal(shape), self.dtype))
+
+    def seen(self, position):
+        return np.arange(0 if self.window < 0 else max(0, position - self.window + 1), position + 1)
+
+    def operands(self, tokens):
+        """Shuffled pages, with NaN in every slot and garbage in every entry that no token sees."""
+        sizes, page_size = self.sizes, self.sizes.page_size
+        per_row = -(-max(map(len, self.q)) // page_size)
+        order = self.rng.permutation(len(self.q) * per_row).reshape(len(self.q), per_row)
+        pages = np.full_like(order, NO_PAGE)
+        k = np.full((sizes.key_heads, order.size * page_size, sizes.width), np.nan)
+        v = np.full((*k.shape[:2], sizes.value_width), np.nan)
+        for row in {row for row, _ in tokens}:
+            seen = np.unique(np.concatenate([self.seen(p) for r, p in tokens if r == row]))
+            pages[row, seen // page_size] = order[row, seen // page_size]
+            slots = pages[row, seen // page_size] * page_size + seen % page_size
+            k[:, slots], v[:, slots] = self.k[row][:, seen], self.v[row][:, seen]
+        q = np.stack([self.q[row][position] for row, position in tokens])
+        floats = [mx.array(a, self.dtype) for a in (q, k, v)]
+        return floats + [mx.array(a, mx.int32) for a in (pages, *np.transpose(tokens))]
+
+    def options(self):
+        sinks = None if self.sinks is None else mx.array(self.sinks, self.dtype)
+        return {"scale": SCALE, "window_size": self.window, "sinks": sinks}
+
+    def apply(self, *operands):
+        return mx.fast.paged_attention(*operands, page_size=self.sizes.page_size, **self.options())
+
+    def attend(self, tokens):
+        return wide(self.apply(*self.operands(tokens)))
+
+    def expected(self, row, position):
+        group, seen = self.sizes.heads // self.sizes.key_heads, self.seen(position)
+        k, v = (np.repeat(a[row][:, seen], group, axis=0) for a in (self.k, self.v))
+        weights = np.exp(SCALE * np.einsum("hd,hkd->hk", self.q[row][position], k))
+        total = weights.sum(-1) + (0 if self.sinks is None else np.exp(self.sinks))
+        return np.einsum("hk,hkd->hd", weights, v) / total[:, None]
+
+
+def wide(a):
+    return np.array(a.astype(mx.float64, stream=mx.cpu))
+
+
+def piece(row, begin, end):
+    return [(row, position) for position in range(begin, end)]
+
+
+def assert_same_bits(actual, expected):
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(actual.view(np.uint64), expected.view(np.uint64))
+
+
+def small(**changes):
+    pool = mx.ones((1, 8, 4))
+    arguments = {"q": mx.ones((1, 2, 4)), "k": pool, "v": pool, "pages": mx.array([[1, 0]])}
+    arguments |= {"rows": mx.array([0]), "positions": mx.array([5]), "scale": 1.0, "page_size": 4}
+    return mx.fast.paged_attention(**arguments | changes)
