@@ -78,7 +78,7 @@ class PagedCache(KVCache):
     ) -> mx.array:
         self._store(keys, values)
         batch, heads, length, _ = queries.shape
-        attended = _paged(
+        attended = mx.fast.paged_attention(
             queries.squeeze(2) if length == 1 else queries.squeeze(0).swapaxes(0, 1),
             self.state[0],
             self.state[1],
@@ -171,35 +171,3 @@ def _joined(parts: list[mx.array]) -> mx.array:
 def _copied(states: mx.array, row: int) -> mx.array:
     """One row's state. A view would keep alive the larger array that it was cut from."""
     return states[mx.array([row])]
-
-
-def _paged(q, k, v, pages, rows, positions, *, scale, page_size, window_size, sinks):  # TEMPORARY
-    import lazulite
-
-    if hasattr(lazulite._native, "paged_attention") and hasattr(mx.fast, "paged_attention"):
-        return mx.fast.paged_attention(
-            q,
-            k,
-            v,
-            pages,
-            rows,
-            positions,
-            scale=scale,
-            page_size=page_size,
-            window_size=window_size,
-            sinks=sinks,
-        )
-    k, v = (
-        b.reshape(b.shape[0], -1, PAGE, b.shape[2])[:, pages].flatten(2, 3).swapaxes(0, 1)[rows]
-        for b in (k, v)
-    )
-    return mx.fast.scaled_dot_product_attention(
-        q[:, :, None],
-        k,
-        v,
-        scale=scale,
-        mask="causal",
-        length=positions + 1,
-        window_size=window_size,
-        sinks=sinks,
-    )[:, :, 0]
