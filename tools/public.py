@@ -34,7 +34,15 @@ SHOWN = {
         "unbroadcast",
     ),
     "lazulite.formats": ("read_checkpoint",),
-    "lazulite.models": ("KVCache", "Llama"),
+    "lazulite.models": (
+        *("LanguageModel", "Llama", "Settings", "GGUFSpelling"),
+        *("KVCache", "RingCache", "RecurrentState", "FixedCache"),
+        *("Renamed", "Joined", "Stacked", "Changed"),
+    ),
+    "lazulite.models.layers": (
+        *("Attention", "Rope", "FeedForward", "ShortConvolution", "split_heads", "join_heads"),
+        *("Router", "top_experts", "Experts", "ExpertLinear"),
+    ),
     "lazulite.text": ("Chat", "Piece", "PromptCache", "Tokenizer", "stream_batch"),
     "lazulite.train": (
         *("train_llama", "evaluate_llama", "Run", "RunSettings", "Task"),
@@ -48,8 +56,19 @@ _RESULTS = {
 }
 # The public members of the classes that have others too.
 _MEMBERS = {
-    "KVCache": ("append",),
+    **dict.fromkeys(("Renamed", "Joined", "Stacked", "Changed", "RingCache"), ()),
+    "FixedCache": ("attend", "fill"),
+    "KVCache": ("append", "attend"),
+    "LanguageModel": (
+        *("__call__", "build", "make_cache", "model_types", "harmless_settings"),
+        *("neutral_settings", "tied_weights", "spelling", "other_spellings", "stored_settings"),
+        "gguf",
+    ),
     "Llama": ("__call__", "context_length", "make_cache"),
+    "RecurrentState": ("scan",),
+    "Rope": ("__call__", "context_length", "from_settings"),
+    "Sampling": ("min_p", "repetition_penalty", "temp", "top_k", "top_p"),
+    "Settings": ("error", "flag", "get", "integer", "number", "section", "text"),
     "Node": ("attributes", "inputs", "op", "outputs", "stream", "with_inputs"),
     "Predictions": ("classes", "ids", "predictions", "probabilities", "save"),
     "Predictor": ("coefficients", "evaluate", "load", "predict", "save"),
@@ -72,6 +91,7 @@ def _with_parts(module: ModuleType, exported_only: bool) -> Iterator[ModuleType]
     yield module
     for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
         exported = found.name in getattr(module, "__all__", vars(module))
+        exported = exported or f"{module.__name__}.{found.name}" in SHOWN
         if not found.name.startswith("_") and (exported or not exported_only):
             part = importlib.import_module(f"{module.__name__}.{found.name}")
             yield from _with_parts(part, exported_only)
@@ -104,6 +124,7 @@ def members(cls: type, *, inherited: bool = False) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         counts = base is cls or inherited or base.__name__.startswith("_")
+        counts = counts or cls.__name__ in _MEMBERS
         if counts and base.__module__.startswith("lazulite"):
             found |= dict.fromkeys(inspect.get_annotations(base))
             for name, value in vars(base).items():

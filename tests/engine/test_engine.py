@@ -1,3 +1,4 @@
+import gc
 import itertools
 import random
 
@@ -162,6 +163,7 @@ def test_plans_are_kept_between_requests(monkeypatch):
 
 def test_a_short_row_is_not_padded_to_a_long_one():
     engine, lengths = Engine(toys.make("full"), max_rows=32), [2000, *[10] * 31]
+    gc.collect()
     active = mx.get_active_memory()
     finish(engine, *(Request(text(n, seed), max_tokens=6) for seed, n in enumerate(lengths)))
     needed = sum(length + 6 for length in lengths) * 2 * 2 * 2 * toys.HEAD * 4
