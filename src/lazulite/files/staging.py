@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import fcntl
 import glob
-import hashlib
 import os
 import re
 import shutil
@@ -22,6 +21,9 @@ _REMOVE = ".lazulite-remove"
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Be the only process to write `path` during the block, or raise if another is writing it."""
+    # It loads OpenSSL, whose 3 MB a program that only reads a model does not need.
+    import hashlib
+
     target = path.resolve()
     parent = target if target.is_dir() and not os.access(target.parent, os.W_OK) else target.parent
     lock = parent / f".claim.draft-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}"

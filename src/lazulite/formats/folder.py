@@ -11,7 +11,7 @@ import lazulite.core as mx
 from lazulite.core.io import safetensors
 from lazulite.files.source import Source, open_source
 from lazulite.files.text import regular
-from lazulite.formats import adapters, meta, runs
+from lazulite.formats import meta
 from lazulite.formats.archive import take_documents
 from lazulite.formats.checkpoint import Checkpoint
 from lazulite.formats.folder_tokenizer import read_folder_tokenizer
@@ -25,7 +25,6 @@ WEIGHTS = "model.safetensors"
 SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, meta.PARAMS)
 SUFFIXES = (".safetensors", ".npz", ".bin", ".pth", ".pt")
 
-_ADAPTER_WEIGHTS = (adapters.WEIGHTS, adapters.PEFT_WEIGHTS)
 _META_SHARD = r"consolidated\.\d+\.pth"
 # Folders often hold a model twice, so the first of these that matches is taken. A leading dot
 # marks the companions that macOS leaves on foreign disks.
@@ -46,12 +45,11 @@ _WEIGHTS_BY_PREFERENCE = (
 def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
     """The model in a folder, or in one file of weights with the settings that lie beside it."""
     folder = path if path.is_dir() else path.parent
-    adapter = [folder / name for name in _ADAPTER_WEIGHTS if (folder / name).exists()]
     has_config = (folder / CONFIG).exists()
     is_model = has_config or (folder / meta.PARAMS).exists()
     if path.is_file() and not re.fullmatch(_META_SHARD, path.name):
         files = [path]
-    elif adapter and not is_model and not needs_config:
+    elif not is_model and not needs_config and (adapter := _adapter_weights(folder)):
         files = adapter[:1]
     elif has_config or preferred_weights(os.listdir(folder)):
         files = weight_files(folder)
@@ -112,8 +110,17 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values.values()))
 
 
+def _adapter_weights(folder: Path) -> list[Path]:
+    from lazulite.formats import adapters
+
+    names = adapters.WEIGHTS, adapters.PEFT_WEIGHTS
+    return [folder / name for name in names if (folder / name).exists()]
+
+
 def _not_a_model(folder: Path) -> FileNotFoundError:
     """Says what the folder is instead, if it is one that training leaves."""
+    from lazulite.formats import adapters, runs
+
     if (folder / adapters.CONFIG).exists():
         model = adapters.trained_on(folder) or "MODEL"
         return FileNotFoundError(

@@ -9,7 +9,7 @@ from lazulite.files.staging import finish_replacement
 from lazulite.formats import folder, gguf, hub
 from lazulite.formats.checkpoint import Checkpoint, TokenizerData
 from lazulite.formats.folder_tokenizer import VOCABULARIES, read_folder_tokenizer
-from lazulite.formats.gguf.tokenizer import read_gguf_tokenizer
+from lazulite.formats.settings import Settings
 
 Source: TypeAlias = str | os.PathLike[str]
 
@@ -52,7 +52,7 @@ def with_tokenizer(stored: Checkpoint, source: Source | None) -> Checkpoint:
     if source is not None:
         return replace(stored, tokenizer=read_tokenizer(source))
     if stored.layout == "gguf":
-        return replace(stored, tokenizer=read_gguf_tokenizer(stored.path, stored.config))
+        return replace(stored, tokenizer=_gguf_tokenizer(stored.path, stored.config))
     return stored
 
 
@@ -60,7 +60,7 @@ def read_tokenizer(source: Source) -> TokenizerData:
     """The tokenizer in a folder or a file, or under a name on the Hugging Face Hub."""
     path = _locate(source, with_weights=False)
     if gguf.is_gguf(path):
-        tokenizer = read_gguf_tokenizer(path, gguf.read_metadata(path, gguf.open_parts(path)))
+        tokenizer = _gguf_tokenizer(path, gguf.read_metadata(path, gguf.open_parts(path)))
     elif path.suffix.lower() in _SUFFIXES:
         tokenizer = folder.read_folder(path, needs_config=False).tokenizer
     else:
@@ -68,6 +68,13 @@ def read_tokenizer(source: Source) -> TokenizerData:
     if tokenizer is None:
         raise FileNotFoundError(f"{path} has no {' or '.join(VOCABULARIES)}.")
     return tokenizer
+
+
+def _gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
+    # Folders need none of its tables.
+    from lazulite.formats.gguf.tokenizer import read_gguf_tokenizer
+
+    return read_gguf_tokenizer(path, metadata)
 
 
 def _locate(source: Source, *, with_weights: bool, check: hub.Check | None = None) -> Path:
