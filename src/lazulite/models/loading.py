@@ -44,9 +44,12 @@ def read_model(
     """
     own = run_model_code(model_code)
     stored = read_weights(locate_model(source, partial(_require_support, own)))
-    model, checkpoint = _prepared(stored, own)
-    # Last, so that a model that is not supported is not blamed on its tokenizer.
-    return model, _with_tokenizer_of(with_tokenizer(stored, tokenizer), checkpoint)
+    # The settings come first, so that a model that cannot run is not blamed on its tokenizer.
+    checkpoint, gguf = _described(stored, own)
+    checkpoint = _with_tokenizer_of(with_tokenizer(stored, tokenizer), checkpoint)
+    # GGUF's metadata holds the whole vocabulary, whose memory the model can use again.
+    del stored
+    return _built(checkpoint, gguf, own)
 
 
 def load_weights(
@@ -78,7 +81,7 @@ def load_weights(
 
 def build_model(checkpoint: Checkpoint, dtype: mx.Dtype | str | None = None) -> LanguageModel:
     """The model of a checkpoint in any layout, with its weights loaded."""
-    return load_weights(*_prepared(checkpoint, ()), dtype)
+    return load_weights(*_built(*_described(checkpoint, ()), ()), dtype)
 
 
 def new_model(settings: Settings, model_code: ModelCode = None) -> LanguageModel:
@@ -102,7 +105,7 @@ def checkpoint_of(model: LanguageModel, source: Checkpoint) -> tuple[LanguageMod
     held = replace(
         source, config=settings, tensors=model_tensors(model), layout="model", sources=()
     )
-    return _prepared(_with_tokenizer_of(source, held), own)
+    return _built(_with_tokenizer_of(source, held), None, own)
 
 
 def described(stored: Checkpoint) -> Checkpoint:
@@ -175,8 +178,10 @@ def _require_support(own: Sequence[Family], settings: Settings) -> None:
         quantization_of(settings)
 
 
-def _prepared(stored: Checkpoint, own: Sequence[Family]) -> tuple[LanguageModel, Checkpoint]:
-    checkpoint, gguf = _described(stored, own)
+def _built(
+    checkpoint: Checkpoint, gguf: GGUFSpelling | None, own: Sequence[Family]
+) -> tuple[LanguageModel, Checkpoint]:
+    """From the result of `_described` to that of `read_model`."""
     family = family_of(checkpoint.config, own)
     if checkpoint.layout == "transformers" and family.tied_weights:
         checkpoint = _tied(checkpoint, *(f"{path}.weight" for path in family.tied_weights))
