@@ -108,7 +108,8 @@ class Tide(LanguageModel):
         self.unembed = nn.Linear(config.width, config.vocab_size, bias=False)
 
     def head(self, x: mx.array) -> mx.array:
-        return self.unembed(self.final_norm(x))
+        # Logits in a half type would have many ties.
+        return self.unembed(self.final_norm(x).astype(mx.float32))
 
 
 def write_untrained(folder: Path) -> None:

@@ -219,6 +219,8 @@ class Gemma3(LanguageModel):
     tied_weights = ("lm_head", "model.embed_tokens")
     gguf = Gemma3InGGUF()
 
+    config: Gemma3Config
+
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.config = config = Gemma3Config.from_settings(settings)

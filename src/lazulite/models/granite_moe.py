@@ -174,6 +174,8 @@ class GraniteMoe(LanguageModel):
     tied_weights = ("lm_head", "model.embed_tokens")
     gguf = GraniteMoeInGGUF()
 
+    config: GraniteMoeConfig
+
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.config = config = GraniteMoeConfig.from_settings(settings)

@@ -1,4 +1,4 @@
-"""Liquid AI's LFM2. Most layers mix positions by a short convolution, and keep two of them."""
+"""Liquid AI's LFM2. Most layers have a short convolution, and keep only its last inputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.rope import Rope, with_plain_rope
 from lazulite.models.layers.sizes import Sizes, layer_types
 from lazulite.models.spelling import Changed, Rule
-from lazulite.models.state import KVCache, RecurrentState, State
+from lazulite.models.state import KVCache, RecurrentState
 
 _ATTENTION, _CONVOLUTION = "full_attention", "conv"
 # Those of transformers.
@@ -103,9 +103,6 @@ class Attention(nn.Module):
         self.q_layernorm = nn.RMSNorm(head_dim, eps=config.rms_norm_eps)
         self.k_layernorm = nn.RMSNorm(head_dim, eps=config.rms_norm_eps)
 
-    def make_cache(self) -> KVCache:
-        return KVCache()
-
     def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
         queries = split_heads(self.q_proj(x), self.head_dim)  # (batch, heads, length, head_dim)
         keys = split_heads(self.k_proj(x), self.head_dim)
@@ -161,15 +158,14 @@ class Block(nn.Module):
         self.ffn_norm = LayerInputNorm(dims, eps=eps)
         self.feed_forward = FeedForward(dims, config.intermediate_size)
 
-    @property
-    def operator(self) -> nn.Module:
-        return self.conv if "conv" in self else self.self_attn
+    def make_cache(self) -> KVCache | RecurrentState:
+        return self.conv.make_cache() if "conv" in self else KVCache()
 
-    def make_cache(self) -> State:
-        return self.operator.make_cache()
-
-    def __call__(self, x: mx.array, cache: State) -> mx.array:
-        x = x + self.operator(self.operator_norm(x), cache)
+    def __call__(self, x: mx.array, cache: KVCache | RecurrentState) -> mx.array:
+        if isinstance(cache, KVCache):
+            x = x + self.self_attn(self.operator_norm(x), cache)
+        else:
+            x = x + self.conv(self.operator_norm(x), cache)
         return x + self.feed_forward(self.ffn_norm(x))
 
 
@@ -233,6 +229,8 @@ class Lfm2(LanguageModel):
     neutral_settings: ClassVar = {"block_use_swiglu": True, "use_pos_enc": True}
     tied_weights = ("lm_head", "model.embed_tokens")
     gguf = Lfm2InGGUF()
+
+    config: Lfm2Config
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
