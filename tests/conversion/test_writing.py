@@ -238,7 +238,7 @@ def test_values_past_float16_are_kept_or_refused(folder, tmp_path):
     weights = {name: mx.array(w, mx.bfloat16) for name, w in samples.weights().items()}
     weights["lm_head.weight"][0, :2] = mx.array([1.5, 2**20])
     mx.save_safetensors(folder / "model.safetensors", weights)
-    kept = read_checkpoint(convert(folder, tmp_path / "a.gguf").path).tensors["output.weight"]
+    kept = read_checkpoint(convert(folder, tmp_path / "a.gguf").path).tensors["lm_head.weight"]
     assert kept[0, :2].tolist() == [1.5, 2**20]
     with pytest.raises(ValueError, match=r"lm_head\.weight has values too large for float16"):
         convert(folder, tmp_path / "out", dtype="float16")

@@ -393,7 +393,9 @@ class Adapters:
 
     def read(self, folder):
         adapters.trained_on(folder)
-        adapters.read_adapter(folder).check({"q_proj.weight": (2, 2)}, tied=False)
+        adapter = adapters.read_adapter(folder)
+        for path in adapter.updates:
+            adapter.factors(path)
 
 
 class Tiktoken:

@@ -17,10 +17,19 @@ _SUFFIXES = (".gguf", *folder.SUFFIXES)
 
 
 def read_checkpoint(source: Source, tokenizer: Source | None = None) -> Checkpoint:
-    """The model in a folder or a file, or under a name on the Hugging Face Hub, as it is stored.
+    """The model in a folder or a file, or under a name on the Hugging Face Hub.
 
-    `tokenizer` is where to take the tokenizer from, if not from the model.
+    Its settings and tensors have the names that Hugging Face gives them. `tokenizer` is where to
+    take the tokenizer from, if not from the model.
     """
+    # Only its family knows how a model is spelt in another layout. Loading does not come this way.
+    from lazulite.models.loading import translated
+
+    return translated(read_stored(source, tokenizer))
+
+
+def read_stored(source: Source, tokenizer: Source | None = None) -> Checkpoint:
+    """The same, under the names that its files have."""
     return with_tokenizer(read_weights(locate_model(source)), tokenizer)
 
 

@@ -117,6 +117,11 @@ def described(stored: Checkpoint) -> Checkpoint:
     return stored
 
 
+def translated(stored: Checkpoint) -> Checkpoint:
+    """`described`, for a GGUF file too. Its model must be one that can run."""
+    return _prepared(stored, ())[1] if stored.layout == "gguf" else described(stored)
+
+
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """A model's parameters, with each quantized matrix as one."""
     tensors: dict[str, Tensor] = dict(tree_flatten(model.parameters()))

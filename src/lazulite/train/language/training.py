@@ -12,9 +12,9 @@ from typing import Any, Unpack
 import lazulite.core as mx
 from lazulite.convert import save_model
 from lazulite.files.text import read_text
-from lazulite.formats import Checkpoint, Quantized, TokenizerData, read_checkpoint, read_tokenizer
+from lazulite.formats import Checkpoint, Quantized, TokenizerData, read_tokenizer
 from lazulite.formats.adapters import Adapter, read_adapter, write_adapter
-from lazulite.formats.sources import Source
+from lazulite.formats.sources import Source, read_stored
 from lazulite.loading import load
 from lazulite.models import LanguageModel
 from lazulite.models.loading import model_tensors
@@ -335,7 +335,7 @@ def _pretrained(
             f"{model} is quantized, so only an adapter can be trained on it. "
             "Add --lora, or first run `lazulite convert --dequantize`."
         )
-    return network, words, read_checkpoint(model, tokenizer)
+    return network, words, read_stored(model, tokenizer)
 
 
 def _weights_digest(model: LanguageModel) -> str:
