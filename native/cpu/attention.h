@@ -1,7 +1,5 @@
 #pragma once
 
-#include <numeric>
-
 #include "cpu/rows.h"
 #include "runtime/refusals.h"
 
@@ -147,8 +145,10 @@ class DenseProblem : public Operands<T> {
     return Keys{own - reach + 1, own + (settings_.causal ? 1 : reach)}.within({0, length});
   }
 
-  void find_slots(int64_t* slots, const Block&, Keys keys) const {
-    std::iota(slots, slots + keys.count(), keys.begin);
+  // Calls `visit(first slot, count)` on each span of consecutive slots that the keys lie in.
+  template <typename Visit>
+  void for_each_span(const Block&, Keys keys, Visit visit) const {
+    visit(keys.begin, keys.count());
   }
 
   void apply_mask(T* scores, const Block& block, int64_t row, Keys keys) const {

@@ -22,10 +22,10 @@ inline Tensor with_contiguous_features(const Tensor& tensor) {
 template <typename T, typename Problem>
 class Forward {
   using Part = PartialSoftmax<T>;
-  static constexpr int64_t kChunkKeys = 128;
+  using Start = const std::byte*;
   static constexpr int64_t kMaxRows = AttentionLoops<T>::kMaxRows;
-  // The parts of a block with no more rows than this take far less memory than its keys.
-  static constexpr int64_t kFewRows = kMaxRows / 4;
+  // The parts of a block with no more rows than this take less memory than its keys and values.
+  static constexpr int64_t kFewRows = kMaxRows / 2;
 
   // Some of a block's keys.
   struct Task {
@@ -45,6 +45,14 @@ class Forward {
     }
     // Reading a key costs as much as several rows' products with it.
     int64_t cost() const { return (block.rows + 5) * keys.count(); }
+  };
+
+  struct Chunk {
+    Keys own;
+    // Widened to whole vectors. The added keys repeat the nearest one, and are hidden.
+    Keys padded;
+    // Of the padded keys, and of the own values.
+    Starts keys, values;
   };
 
  public:
@@ -67,8 +75,7 @@ class Forward {
  private:
   std::vector<Task> whole_blocks() const {
     const int64_t all_rows = product(result_.shape, 0, 3);
-    const int64_t most_rows =
-        std::clamp(all_rows / thread_count() / kFewRows * kFewRows, kFewRows, kMaxRows);
+    const int64_t most_rows = all_rows >= kMaxRows * thread_count() ? kMaxRows : kFewRows;
     std::vector<Task> tasks;
     tasks.reserve(problem_.head_count());
     for (int64_t index = 0; index < problem_.head_count(); ++index) {
@@ -115,6 +122,13 @@ class Forward {
 
   void attend(const Task& task) const {
     const Block& block = task.block;
+    const int64_t count = task.chunk_count();
+    // The one at hand and the next, in turns.
+    Chunk chunks[2];
+    if (count > 0) {
+      locate(chunks[0], block, task.chunks(0, 1));
+      prefetch_keys(chunks[0]);
+    }
     const int64_t size = part_size(block), score_count = block.rows * kChunkKeys;
     const Scratch<T> room(2 * size + score_count + block.rows * problem_.q.size(3));
     T *const scores = &room[2 * size], *const queries = scores + score_count;
@@ -123,33 +137,55 @@ class Forward {
     for (int64_t row = 0; row < block.rows; ++row) seen[row] = problem_.seen_by(block, row);
 
     InterruptPacer pacer;
-    const auto compute = [&](int64_t chunk) {
+    const auto compute = [&](int64_t index) {
       pacer.advance(score_count * problem_.work_per_score());
-      const Part part = task.parts ? stored_part(task, chunk) : part_at(&room[size], block);
-      attend_to_chunk(part, scores, queries, seen, block, task.chunks(chunk, chunk + 1));
+      Chunk &chunk = chunks[index % 2], &next = chunks[(index + 1) % 2];
+      const bool is_last = index + 1 == count;
+      if (!is_last) locate(next, block, task.chunks(index + 1, index + 2));
+      const Part part = task.parts ? stored_part(task, index) : part_at(&room[size], block);
+      score(scores, queries, seen, block, chunk);
+      kernels_.exponentiate(part, scores, chunk.padded.count());
+      kernels_.weigh(
+          part, scores + (chunk.own.begin - chunk.padded.begin), chunk.padded.count(),
+          {chunk.values, is_last ? chunk.values : next.keys, problem_.v.size(3), problem_.v.dtype});
       return part;
     };
     if (!task.parts) return finish(task, room.data(), compute);
-    for (int64_t chunk = 0; chunk < task.chunk_count(); ++chunk) compute(chunk);
+    for (int64_t index = 0; index < count; ++index) compute(index);
   }
 
-  void attend_to_chunk(const Part& part, T* scores, const T* queries, const Keys* seen,
-                       const Block& block, Keys keys) const {
-    // The keys that fill up the vectors at either end repeat the nearest one, and are hidden.
+  void locate(Chunk& chunk, const Block& block, Keys keys) const {
     const int64_t before = keys.begin % kernels_.lanes;
-    const Keys padded{keys.begin - before, round_up(keys.end, kernels_.lanes)};
-    int64_t slots[kChunkKeys], *const own = slots + before;
-    problem_.find_slots(own, block, keys);
-    std::fill(slots, own, own[0]);
-    std::fill(own + keys.count(), slots + padded.count(), own[keys.count() - 1]);
+    chunk.own = keys;
+    chunk.padded = {keys.begin - before, round_up(keys.end, kernels_.lanes)};
+    chunk.keys.count = chunk.padded.count();
+    chunk.values.count = keys.count();
+    Start *next_key = chunk.keys.of + before, *next_value = chunk.values.of;
+    problem_.for_each_span(block, keys, [&](int64_t slot, int64_t count) {
+      next_key = list_starts(next_key, problem_.k, block, slot, count);
+      next_value = list_starts(next_value, problem_.v, block, slot, count);
+    });
+    std::fill_n(chunk.keys.of, before, chunk.keys.of[before]);
+    std::fill(next_key, std::end(chunk.keys.of), next_key[-1]);
+    std::fill(next_value, std::end(chunk.values.of), next_value[-1]);
+  }
 
-    kernels_.score(scores, queries, block.rows, slots_in(problem_.k, block, slots, padded));
-    for (int64_t row = 0; row < block.rows; ++row) {
-      problem_.apply_mask(scores + row * padded.count() + before, block, row, keys);
-      hide_unseen(scores + row * padded.count(), padded, seen[row]);
+  [[gnu::always_inline]] void prefetch_keys(const Chunk& chunk) const {
+    const int64_t bytes = problem_.k.size(3) * size_of(problem_.k.dtype);
+    for (int64_t turn = 0; turn < chunk.keys.count; ++turn) {
+      for (int64_t offset = 0; offset < bytes; offset += kCacheLine)
+        chunk.keys.prefetch(turn, offset);
     }
-    kernels_.exponentiate(part, scores, padded.count());
-    kernels_.weigh(part, scores + before, padded.count(), slots_in(problem_.v, block, own, keys));
+  }
+
+  void score(T* scores, const T* queries, const Keys* seen, const Block& block,
+             const Chunk& chunk) const {
+    kernels_.score(scores, queries, block.rows,
+                   {chunk.keys, chunk.values, problem_.k.size(3), problem_.k.dtype});
+    for (int64_t row = 0; row < block.rows; ++row, scores += chunk.padded.count()) {
+      problem_.apply_mask(scores + (chunk.own.begin - chunk.padded.begin), block, row, chunk.own);
+      hide_unseen(scores, chunk.padded, seen[row]);
+    }
   }
 
   // Merges the parts of all the block's chunks in `room`, and divides by the totals.
@@ -172,13 +208,13 @@ class Forward {
     }
   }
 
-  static Slots slots_in(const Tensor& tensor, const Block& block, const int64_t* slots, Keys keys) {
-    return {tensor.at(head_offset(tensor, block)),
-            tensor.dtype,
-            tensor.stride(2),
-            tensor.size(3),
-            slots,
-            keys.count()};
+  // Lists where consecutive slots of `k` or `v` start, and returns the end of the list.
+  static Start* list_starts(Start* list, const Tensor& tensor, const Block& block, int64_t slot,
+                            int64_t count) {
+    const int64_t step = tensor.stride(2) * size_of(tensor.dtype);
+    Start next = tensor.at(head_offset(tensor, block)) + slot * step;
+    for (int64_t i = 0; i < count; ++i, next += step) list[i] = next;
+    return list + count;
   }
 
   int64_t part_size(const Block& block) const {

@@ -4,19 +4,31 @@
 
 namespace lazulite::cpu {
 
-// Keys or values, wherever they lie: vector i has `width` contiguous elements, and starts
-// `slots[i] * stride` elements after `data`.
-struct Slots {
-  const std::byte* data;
-  Dtype dtype;
-  int64_t stride, width;
-  const int64_t* slots;
+// The loops take at most this many keys at a time.
+inline constexpr int64_t kChunkKeys = 128;
+inline constexpr int kCacheLine = 64;
+
+// Where each of a chunk's keys or values starts. The entries past `count` repeat the last one.
+struct Starts {
+  const std::byte* of[kChunkKeys];
   int64_t count;
 
-  template <typename Stored>
-  const Stored* at(int64_t index) const {
-    return reinterpret_cast<const Stored*>(data) + slots[index] * stride;
+  // Decoding waits for memory, which a core reads faster in several sequential streams than in
+  // one. So this is the order in which to prefetch them.
+  [[gnu::always_inline]] void prefetch(uint64_t turn, int64_t offset) const {
+    constexpr uint64_t kStreams = 4;
+    const uint64_t spacing = (count + kStreams - 1) / kStreams;
+    __builtin_prefetch(of[turn % kStreams * spacing + turn / kStreams] + offset, 0, 2);
   }
+};
+
+// Keys or values, wherever they lie. Each is a run of `width` elements.
+struct Scattered {
+  const Starts& starts;
+  // What the caller will read next, which is prefetched as these are read.
+  const Starts& upcoming;
+  int64_t width;
+  Dtype dtype;
 };
 
 // What some rows have gathered from some keys. For each row, `totals` has the sum of
@@ -36,12 +48,12 @@ struct AttentionLoops {
   int64_t lanes;
 
   // The dense matrix of each query's product with each key.
-  void (*score)(T* scores, const T* queries, int64_t rows, const Slots& keys);
+  void (*score)(T* scores, const T* queries, int64_t rows, const Scattered& keys);
   // Turns rows of `count` scores into weights, and sets the part's shifts and totals.
   void (*exponentiate)(const PartialSoftmax<T>& part, T* scores, int64_t count);
   // Sets the part's values, from rows of weights that lie `stride` apart.
   void (*weigh)(const PartialSoftmax<T>& part, const T* weights, int64_t stride,
-                const Slots& values);
+                const Scattered& values);
   void (*merge)(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part);
 };
 

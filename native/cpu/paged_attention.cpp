@@ -55,14 +55,17 @@ class PagedProblem : public Operands<T> {
     return seen_by_token(this->step_of(block, row));
   }
 
-  void find_slots(int64_t* slots, const Block& block, Keys keys) const {
+  template <typename Visit>
+  void for_each_span(const Block& block, Keys keys, Visit visit) const {
     const int64_t row = row_of(this->step_of(block, 0));
-    for (int64_t key = keys.begin; key < keys.end;) {
-      const int64_t offset = key & (page_size_ - 1);
-      const int64_t count = std::min(page_size_ - offset, keys.end - key);
-      std::iota(slots, slots + count, page_of(row, key >> page_shift_) * page_size_ + offset);
-      key += count;
-      slots += count;
+    const auto slot_of = [&](int64_t key) {
+      return page_of(row, key >> page_shift_) * page_size_ + (key & (page_size_ - 1));
+    };
+    for (int64_t begin = keys.begin, end; begin < keys.end; begin = end) {
+      const int64_t first = slot_of(begin);
+      end = (begin | (page_size_ - 1)) + 1;
+      while (end < keys.end && slot_of(end) == first + (end - begin)) end += page_size_;
+      visit(first, std::min(end, keys.end) - begin);
     }
   }
 

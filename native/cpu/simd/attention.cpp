@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 
 #include "base/shape.h"
 #include "cpu/attention_loops.h"
@@ -18,8 +19,17 @@ constexpr int kPanelWidth = 4 * kLanes<T>;
 template <typename T>
 using Panel = T[kPanelDepth][kPanelWidth<T>];
 
-// The pages of a sequence mostly follow one another, so prefetching need not look up the slot.
-constexpr int64_t kKeysAhead = 32;
+// Finds `Count` elements of a key or a value, and prefetches as many of an upcoming one.
+template <typename Stored, int Count>
+[[gnu::always_inline]] inline const Stored* features_of(const Scattered& all, uint64_t index,
+                                                        int64_t feature) {
+  constexpr int kSize = sizeof(Stored);
+  LAZULITE_UNROLL
+  for (int byte = 0; byte < Count * kSize; byte += kCacheLine) {
+    all.upcoming.prefetch(index, feature * kSize + byte);
+  }
+  return reinterpret_cast<const Stored*>(all.starts.of[index]) + feature;
+}
 
 // c = a b, or c += a b.
 template <typename T>
@@ -31,7 +41,28 @@ struct Product {
   bool accumulates;
 };
 
-// `b(k, j)` loads the vector that starts at that row and column.
+// The two kinds of right operand. `line` finds `Count` elements from a row and a column on.
+template <typename T>
+struct Packed {
+  const Panel<T>& panel;
+
+  template <int Count>
+  const T* line(int64_t row, int64_t column) const {
+    return panel[row] + column;
+  }
+};
+
+template <typename Stored>
+struct InPlace {
+  Scattered values;
+  int64_t first;
+
+  template <int Count>
+  const Stored* line(int64_t row, int64_t column) const {
+    return features_of<Stored, Count>(values, first + row, column);
+  }
+};
+
 template <int Rows, int Width, typename T, typename Right>
 [[gnu::noinline]] void multiply_tile(const Product<T>& product, int64_t row, int64_t column,
                                      Right b) {
@@ -44,9 +75,10 @@ template <int Rows, int Width, typename T, typename Right>
     sums[n] = product.accumulates ? load(place(n)) : Vector<T>{};
   }
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
+    const auto* const from = b.template line<Width * kLanes<T>>(k, column);
     Vector<T> line[Width];
     LAZULITE_UNROLL
-    for (int j = 0; j < Width; ++j) line[j] = b(k, column + j * kLanes<T>);
+    for (int j = 0; j < Width; ++j) line[j] = load(from + j * kLanes<T>);
     LAZULITE_UNROLL
     for (int i = 0; i < Rows; ++i) {
       const Vector<T> factor = splat(a[i * a_stride + k]);
@@ -77,76 +109,103 @@ void multiply(const Product<T>& product, Right b) {
   }
 }
 
-template <typename T>
-void multiply_by_panel(const Product<T>& product, const Panel<T>& panel) {
-  multiply(product, [&panel](int64_t k, int64_t j) { return load(&panel[k][j]); });
-}
-
 // Scores.
 
-// Loads a vector's worth of `Loaded` from each of several keys, and transposes them.
+// Loads a vector of `Loaded` from each key of a group, which has one for each lane, and transposes
+// them.
 template <typename T, typename Loaded, typename Stored>
 [[gnu::always_inline]] inline void load_transposed(Vector<T> (&square)[kLanes<T>],
-                                                   const Stored* const* keys, int64_t feature,
-                                                   int64_t stride) {
+                                                   const Scattered& keys, uint64_t group,
+                                                   int64_t feature) {
   LAZULITE_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) {
-    __builtin_prefetch(keys[i] + feature + kKeysAhead * stride);
-    square[i] = load(reinterpret_cast<const Loaded*>(keys[i] + feature));
+    square[i] = load(reinterpret_cast<const Loaded*>(
+        features_of<Stored, 1>(keys, group * kLanes<T> + i, feature)));
   }
   transpose(square);
+  // Stops the compiler from keeping the keys' addresses, for which there are too few registers.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
-// Makes `depth` features of a vector's worth of keys the panel's columns from `column` on.
-template <typename T, typename Stored>
-void pack_keys(Panel<T>& panel, int64_t column, const Stored* const* keys, int64_t depth,
-               int64_t stride) {
+// For each feature from `begin` to `end`, calls `visit(feature, vector)` with one key in each lane.
+template <typename T, typename Stored, typename Visit>
+[[gnu::always_inline]] inline void for_each_feature(const Scattered keys, uint64_t group,
+                                                    int64_t begin, int64_t end, Visit visit) {
   Vector<T> square[kLanes<T>];
-  int64_t k = 0;
+  int64_t k = begin;
   if constexpr (std::is_same_v<Stored, BFloat16>) {
     // Moving two features in each lane halves the shuffles.
-    for (; k + 2 * kLanes<T> <= depth; k += 2 * kLanes<T>) {
-      load_transposed<T, T>(square, keys, k, stride);
+    for (; k + 2 * kLanes<T> <= end; k += 2 * kLanes<T>) {
+      load_transposed<T, T, Stored>(square, keys, group, k);
       LAZULITE_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {
         const Vector<uint32_t> pairs = as_lanes<uint32_t>(square[i]);
-        store(&panel[k + 2 * i][column], as_lanes<T>(pairs << 16));
-        store(&panel[k + 2 * i + 1][column], as_lanes<T>(pairs & 0xffff0000));
+        visit(k + 2 * i, as_lanes<T>(pairs << 16));
+        visit(k + 2 * i + 1, as_lanes<T>(pairs & 0xffff0000));
       }
     }
   }
-  for (; k + kLanes<T> <= depth; k += kLanes<T>) {
-    load_transposed<T, Stored>(square, keys, k, stride);
+  for (; k + kLanes<T> <= end; k += kLanes<T>) {
+    load_transposed<T, Stored, Stored>(square, keys, group, k);
     LAZULITE_UNROLL
-    for (int i = 0; i < kLanes<T>; ++i) store(&panel[k + i][column], square[i]);
+    for (int i = 0; i < kLanes<T>; ++i) visit(k + i, square[i]);
   }
-  for (; k < depth; ++k) {
-    for (int i = 0; i < kLanes<T>; ++i) panel[k][column + i] = T(keys[i][k]);
+  for (; k < end; ++k) {
+    T lanes[kLanes<T>];
+    _Pragma("GCC unroll 1") for (int i = 0; i < kLanes<T>; ++i) lanes[i] =
+        T(*features_of<Stored, 0>(keys, group * kLanes<T> + i, k));
+    visit(k, load(lanes));
+  }
+}
+
+// A few rows take the keys straight from the registers.
+template <typename T, typename Stored, int Rows>
+[[gnu::noinline]] void score_in_place(T* scores, const T* queries, const Scattered keys) {
+  for (int64_t first = 0; first < keys.starts.count; first += kLanes<T>) {
+    Vector<T> sums[Rows] = {};
+    const auto add = [&](int64_t k, Vector<T> features) __attribute__((always_inline)) {
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        sums[i] = multiply_add(splat(queries[i * keys.width + k]), features, sums[i]);
+      }
+    };
+    for_each_feature<T, Stored>(keys, first / kLanes<T>, 0, keys.width, add);
+    LAZULITE_UNROLL
+    for (int i = 0; i < Rows; ++i) store(scores + i * keys.starts.count + first, sums[i]);
+  }
+}
+
+template <typename T, typename Stored>
+[[gnu::noinline]] void score_by_panels(T* scores, const T* queries, int64_t rows,
+                                       const Scattered keys) {
+  alignas(64) Panel<T> panel;
+  for (int64_t first = 0; first < keys.starts.count; first += kPanelWidth<T>) {
+    const int64_t columns = std::min<int64_t>(kPanelWidth<T>, keys.starts.count - first);
+    for (int64_t feature = 0; feature < keys.width; feature += kPanelDepth) {
+      const int64_t depth = std::min<int64_t>(kPanelDepth, keys.width - feature);
+      for (int64_t column = 0; column < columns; column += kLanes<T>) {
+        const auto pack = [&](int64_t k, Vector<T> features) __attribute__((always_inline)) {
+          store(panel[k - feature] + column, features);
+        };
+        for_each_feature<T, Stored>(keys, (first + column) / kLanes<T>, feature, feature + depth,
+                                    pack);
+      }
+      multiply<T>({scores + first, queries + feature, keys.starts.count, keys.width, rows, columns,
+                   depth, feature > 0},
+                  Packed<T>{panel});
+    }
   }
 }
 
 template <typename T>
-void score(T* scores, const T* queries, int64_t rows, const Slots& keys) {
-  alignas(64) Panel<T> panel;
-  if (keys.width == 0) std::fill_n(scores, rows * keys.count, T(0));
-  for (int64_t first = 0; first < keys.count; first += kPanelWidth<T>) {
-    const int64_t columns = std::min<int64_t>(kPanelWidth<T>, keys.count - first);
-    for (int64_t feature = 0; feature < keys.width; feature += kPanelDepth) {
-      const int64_t depth = std::min<int64_t>(kPanelDepth, keys.width - feature);
-      dispatch_stored<T>(keys.dtype, [&]<typename Stored>() {
-        for (int64_t column = 0; column < columns; column += kLanes<T>) {
-          const Stored* starts[kLanes<T>];
-          for (int i = 0; i < kLanes<T>; ++i) {
-            starts[i] = keys.at<Stored>(first + column + i) + feature;
-          }
-          pack_keys<T>(panel, column, starts, depth, keys.stride);
-        }
-      });
-      multiply_by_panel<T>({scores + first, queries + feature, keys.count, keys.width, rows,
-                            columns, depth, feature > 0},
-                           panel);
-    }
-  }
+void score(T* scores, const T* queries, int64_t rows, const Scattered& keys) {
+  constexpr int kFewRows = 4;
+  if (keys.width == 0) return std::fill(scores, scores + rows * keys.starts.count, T(0));
+  dispatch_stored<T>(keys.dtype, [&]<typename Stored>() {
+    if (rows > kFewRows) return score_by_panels<T, Stored>(scores, queries, rows, keys);
+    dispatch_count<kFewRows>(
+        rows, [&]<int Rows>() { score_in_place<T, Stored, Rows>(scores, queries, keys); });
+  });
 }
 
 // Weights.
@@ -185,49 +244,44 @@ void exponentiate(const PartialSoftmax<T>& part, T* scores, int64_t count) {
 
 // Values.
 
-template <typename Stored>
-[[gnu::always_inline]] inline auto load_ahead(const Stored* from, int64_t stride) {
-  __builtin_prefetch(from + kKeysAhead * stride);
-  return load(from);
-}
-
-// Widens `count` elements, and pads them with zeros to whole vectors.
+// Widens `count` features of one value, and pads them with zeros to whole vectors.
 template <typename T, typename Stored>
-void pack_value(T* line, const Stored* value, int64_t count, int64_t stride) {
+void pack_value(T* line, const Scattered values, int64_t index, int64_t feature, int64_t count) {
   int64_t j = 0;
-  for (; j + kLanes<T> <= count; j += kLanes<T>) store(line + j, load_ahead(value + j, stride));
+  for (; j + kLanes<T> <= count; j += kLanes<T>) {
+    store(line + j, load(features_of<Stored, 1>(values, index, feature + j)));
+  }
   if (j < count) store(line + j, Vector<T>{});
-  for (; j < count; ++j) line[j] = T(value[j]);
+  for (; j < count; ++j) line[j] = T(*features_of<Stored, 0>(values, index, feature + j));
 }
 
 template <typename T, typename Stored>
-void weigh_by_panels(const Product<T>& whole, const Slots& values, int64_t first) {
+void weigh_by_panels(const Product<T>& whole, const Scattered& values, int64_t first) {
   alignas(64) Panel<T> panel;
   for (int64_t feature = 0; feature < values.width; feature += kPanelWidth<T>) {
     const int64_t count = std::min<int64_t>(kPanelWidth<T>, values.width - feature);
     for (int64_t k = 0; k < whole.depth; ++k) {
-      pack_value(panel[k], values.at<Stored>(first + k) + feature, count, values.stride);
+      pack_value<T, Stored>(panel[k], values, first + k, feature, count);
     }
     Product<T> product = whole;
     product.c += feature;
     product.columns = round_up(count, kLanes<T>);
-    multiply_by_panel(product, panel);
+    multiply(product, Packed<T>{panel});
   }
 }
 
 template <typename T>
-void weigh(const PartialSoftmax<T>& part, const T* weights, int64_t stride, const Slots& values) {
+void weigh(const PartialSoftmax<T>& part, const T* weights, int64_t stride,
+           const Scattered& values) {
   // One strip of rows reads each value once, and gains nothing from packing.
   const bool reads_in_place = part.rows <= kTileRows && values.width % kLanes<T> == 0;
   dispatch_stored<T>(values.dtype, [&]<typename Stored>() {
-    for (int64_t first = 0; first < values.count; first += kPanelDepth) {
-      const int64_t depth = std::min<int64_t>(kPanelDepth, values.count - first);
+    for (int64_t first = 0; first < values.starts.count; first += kPanelDepth) {
+      const int64_t depth = std::min<int64_t>(kPanelDepth, values.starts.count - first);
       const Product<T> product{part.values, weights + first, part.pitch, stride,
                                part.rows,   values.width,    depth,      first > 0};
       if (reads_in_place) {
-        multiply(product, [values, first](int64_t k, int64_t j) {
-          return load_ahead(values.at<Stored>(first + k) + j, values.stride);
-        });
+        multiply(product, InPlace<Stored>{values, first});
       } else {
         weigh_by_panels<T, Stored>(product, values, first);
       }
