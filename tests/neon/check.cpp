@@ -151,6 +151,7 @@ int main(int count, char** arguments) {
     check::reductions();
     check::matrices();
     check::rows();
+    check::attention();
     check::quantized();
     check::narrowing();
   } else {

@@ -77,6 +77,7 @@ void elementwise();
 void reductions();
 void matrices();
 void rows();
+void attention();
 void quantized();
 void narrowing();
 

@@ -1,0 +1,74 @@
+#include <algorithm>
+
+#include "base/shape.h"
+#include "check.h"
+#include "cpu/attention_loops.h"
+
+namespace lazulite::cpu::check {
+namespace {
+
+// Small whole numbers make both products exact, fused or not.
+template <typename T>
+void check_products(Dtype stored, int64_t rows, int64_t width) {
+  constexpr Dtype dtype = dtype_of<T>;
+  constexpr int64_t kKeys = 76, kSlots = 90;
+  const Values pool = whole_numbers(stored, kSlots * width, -4, 4);
+  const Values left = whole_numbers(dtype, rows * std::max(width, kKeys), -4, 4);
+  Starts starts{{}, kKeys};
+  for (const std::byte*& start : starts.of) {
+    start = pool.data() + random_integer(0, kSlots - 1) * width * size_of(stored);
+  }
+  const Scattered keys{starts, starts, width, stored};
+  const std::string what = label(" of ", rows, " rows by ", width, " ", stored);
+
+  compare("score" + what, [&](const InstructionSet& set) {
+    Values scores(dtype, rows * kKeys);
+    set.attention.of<T>().score(scores.as<T>(), left.as<T>(), rows, keys);
+    return scores;
+  });
+  compare("weigh" + what, [&](const InstructionSet& set) {
+    const int64_t pitch = round_up(width, set.attention.of<T>().lanes);
+    Values sums(dtype, rows * pitch);
+    set.attention.of<T>().weigh({sums.as<T>(), nullptr, nullptr, rows, pitch}, left.as<T>(), kKeys,
+                                keys);
+    return sums;
+  });
+}
+
+// All is positive, so the error is that of two exponentials and of the additions.
+template <typename T>
+void check_softmax(int64_t rows) {
+  constexpr Dtype dtype = dtype_of<T>;
+  constexpr int64_t kKeys = 36, kPitch = 8;
+  const int64_t size = rows * (kPitch + 2);
+  const Values scores = uniform(dtype, rows * kKeys, -9, 3), start = uniform(dtype, size, 1, 4);
+  const auto part_in = [&](const Values& room) {
+    T* const shifts = room.as<T>() + rows * kPitch;
+    return PartialSoftmax<T>{room.as<T>(), shifts, shifts + rows, rows, kPitch};
+  };
+  const auto run = [&](const InstructionSet& set) {
+    const Values weights = scores, whole = start, part = start;
+    set.attention.of<T>().exponentiate(part_in(part), weights.as<T>(), kKeys);
+    set.attention.of<T>().merge(part_in(whole), part_in(part));
+    return whole;
+  };
+  compare(label("softmax of ", rows, " rows of ", dtype), run,
+          [](int64_t, double expected) { return 16 * ulp(dtype_of<T>, expected); });
+}
+
+}  // namespace
+
+void attention() {
+  for (const int64_t rows : {1, 3, 6, 7, 17}) {
+    for (const int64_t width : {3, 8, 28, 77}) {
+      for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
+        check_products<float>(stored, rows, width);
+      }
+      check_products<double>(Dtype::Float64, rows, width);
+    }
+    check_softmax<float>(rows);
+    check_softmax<double>(rows);
+  }
+}
+
+}  // namespace lazulite::cpu::check
