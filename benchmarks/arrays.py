@@ -22,25 +22,22 @@ import numpy as np
 import scipy.special
 
 import lazulite.core as mx
+from lazulite import _native
 
 SIDE = 2000  # SIDE x SIDE is four million elements
 GRAPH_NODES = (10**4, 10**5, 10**6)
 
-# The range that each function's arguments are drawn from.
-UNARY = {
-    (-4, 4): "abs negative sign floor ceil trunc round square exp expm1 sin cos tan arctan sinh "
-    "cosh tanh arcsinh erf sigmoid isnan isinf isfinite isposinf isneginf logical_not degrees "
-    "radians nan_to_num",
-    (0.1, 9): "sqrt rsqrt reciprocal log log2 log10 log1p",
-    (-0.99, 0.99): "arcsin arccos arctanh erfinv",
-    (1, 9): "arccosh",
+# Beside these composites, every row of native/graph/elementwise.def is timed.
+UNARY_COMPOSITES = "round isposinf isneginf degrees radians nan_to_num reciprocal"
+BINARY_COMPOSITES = "logical_xor isclose"
+# The ranges of the functions that are not defined from -4 to 4.
+DOMAINS = {
+    **dict.fromkeys(("sqrt", "rsqrt", "reciprocal", "log", "log2", "log10", "log1p"), (0.1, 9)),
+    **dict.fromkeys(("arcsin", "arccos", "arctanh", "erfinv"), (-0.99, 0.99)),
+    "arccosh": (1, 9),
 }
-BINARY = (
-    "add subtract multiply divide floor_divide remainder power maximum minimum logaddexp arctan2 "
-    "equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor "
-    "isclose"
-)
-BITWISE = "bitwise_and bitwise_or bitwise_xor left_shift right_shift"
+# These have nothing to compute for real numbers.
+FOR_COMPLEX = ("real", "imag", "conjugate")
 REDUCTIONS = "sum prod max min mean var std all any argmax argmin logsumexp"
 NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "erf": scipy.special.erf,
@@ -73,14 +70,18 @@ def same_name(name: str, *inputs: np.ndarray, label: str = "", **options: Any) -
 
 
 def elementwise() -> Iterator[Contest]:
-    for bounds, names in UNARY.items():
-        x = uniform(*bounds)
-        yield from (same_name(name, x) for name in names.split())
     a, b = uniform(0.1, 4), uniform(-4, 4, seed=1)
-    yield from (same_name(name, a, b) for name in BINARY.split())
-    i, j = (a * 1000).astype(np.int32), (b + 4).astype(np.int32)
-    yield from (same_name(name, i, j, label=" int32") for name in BITWISE.split())
-    yield same_name("bitwise_invert", i, label=" int32")
+    integers = (a * 1000).astype(np.int32), (b + 4).astype(np.int32)
+    functions = _native.elementwise_table()
+    functions |= dict.fromkeys(UNARY_COMPOSITES.split(), (1, "Any"))
+    functions |= dict.fromkeys(BINARY_COMPOSITES.split(), (2, "Any"))
+    for name, (arity, typing) in functions.items():
+        if typing in ("Bits", "Integer"):
+            yield same_name(name, *integers[:arity], label=" int32")
+        elif arity == 2:
+            yield same_name(name, a, b)
+        elif arity == 1 and name not in FOR_COMPLEX:
+            yield same_name(name, uniform(*DOMAINS.get(name, (-4, 4))))
     yield same_name("where", a > 2, a, b)
     yield same_name("clip", b, a_min=-1.0, a_max=1.0)
     yield same_name("add", a, b[0], label=" row")

@@ -19,23 +19,25 @@ constexpr Elementwise kOps[] = {
 #undef ELEMENTWISE
 };
 
-constexpr Op kPolynomials[] = {
-    Op::Exp,     Op::Expm1, Op::Log,  Op::Log2,    Op::Log10,   Op::Log1p,  Op::Sin,    Op::Cos,
-    Op::Tan,     Op::Tanh,  Op::Erf,  Op::Erfinv,  Op::Sigmoid, Op::Arcsin, Op::Arccos, Op::Arctan,
-    Op::Arctan2, Op::Sinh,  Op::Cosh, Op::Arcsinh, Op::Arccosh, Op::Arctanh};
+// Roots and quotients are correctly rounded, and logaddexp has a tolerance of its own.
+bool is_polynomial(const Elementwise& row) {
+  constexpr Op kOthers[] = {Op::Sqrt, Op::Rsqrt, Op::Divide, Op::LogAddExp};
+  return (row.typing == Typing::Inexact || row.typing == Typing::Floating) &&
+         std::ranges::count(kOthers, row.op) == 0;
+}
 
 // Each side's polynomials are within 4 ulps of the truth. They share the error of the fit, and
 // differ in their roundings alone, so they must be that near each other too.
 constexpr double kUlps = 4;
 
-Tolerance tolerance_of(Op op, Dtype dtype) {
+Tolerance tolerance_of(const Elementwise& row, Dtype dtype) {
   // In float64, only erfinv starts from one of them.
-  if ((dtype == Dtype::Float32 && std::ranges::count(kPolynomials, op)) ||
-      (dtype == Dtype::Float64 && op == Op::Erfinv)) {
+  if ((dtype == Dtype::Float32 && is_polynomial(row)) ||
+      (dtype == Dtype::Float64 && row.op == Op::Erfinv)) {
     return [dtype](int64_t, double expected) { return kUlps * ulp(dtype, expected); };
   }
   // The larger operand may cancel the logarithm, which is below 1, but not its error.
-  if (dtype == Dtype::Float32 && op == Op::LogAddExp) {
+  if (dtype == Dtype::Float32 && row.op == Op::LogAddExp) {
     return [dtype](int64_t, double expected) {
       return kUlps * ulp(dtype, 0.5) + ulp(dtype, expected);
     };
@@ -63,7 +65,7 @@ void check_op(const Elementwise& row, const Values& a, const Values& b) {
     }
     return out;
   };
-  const Tolerance tolerance = tolerance_of(row.op, dtype);
+  const Tolerance tolerance = tolerance_of(row, dtype);
   compare(what, [&](const InstructionSet& set) { return run(set, count); }, tolerance);
   if (!tolerance) return;
   // Fusion relies on an element getting the same bits in any lane and in a loop's tail.

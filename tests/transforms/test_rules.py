@@ -19,18 +19,27 @@ import lazulite.core.transforms.rules  # noqa: F401 (It fills RULES.)
 from lazulite import _native as native
 from lazulite.core.transforms.registry import RULES
 
+
+def elementwise(*typings):
+    return {name for name, (_, typing) in native.elementwise_table().items() if typing in typings}
+
+
 STEPPED = {"floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient"}
 SOURCES = {"arange", "placeholder"}
 DISCRETE = {
-    *("pack_bits", "unpack_bits"),
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or", "all", "any"),
-    *("bitwise_invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
+    *elementwise("Predicate", "Logical", "Bits", "Integer"),
+    *("pack_bits", "unpack_bits", "all", "any"),
     *("argmax", "argmin", "argsort", "argpartition", "random_bits"),
 }
-BINARY = {"add", "subtract", "multiply", "divide", "power", "logaddexp"}
-BINARY_REAL = {"remainder", "maximum", "minimum", "arctan2"}
-UNARY = sorted(set(native.elementwise_ops) - BINARY - BINARY_REAL - STEPPED - DISCRETE - {"where"})
+WITHOUT_COMPLEX_DERIVATIVE = elementwise("Real", "Floating") | {"maximum", "minimum"}
+UNARY, BINARY = (
+    sorted(
+        name
+        for name, (arity, _) in native.elementwise_table().items()
+        if arity == wanted and name not in STEPPED | DISCRETE
+    )
+    for wanted in (1, 2)
+)
 
 
 def between(low, high, *shape):
@@ -73,7 +82,7 @@ def test_unary_ops():
 
 
 def test_binary_ops_broadcast():
-    for op in sorted(BINARY | BINARY_REAL):
+    for op in BINARY:
         check_rules(native.elementwise_ops[op], between(0.5, 2, 2, 1, 3), between(0.5, 2, 4, 1))
     check_rules(lambda a, b: mx.where(mx.array([True, False, True]), a, b), normal(2, 1), normal())
     for exponent in (0, 1, 2, 3, 4, -1, 0.5):
@@ -84,8 +93,12 @@ def test_complex_derivatives():
     z = mx.array([0.4 + 0.3j, -0.5 + 0.6j, -0.3 - 0.7j])
     w = mx.array([[0.9 - 0.2j], [0.6 + 0.5j]])
     m = normal(3, 3, dtype=mx.complex64) / 4 + mx.eye(3)
-    cases = [(native.elementwise_ops[op], z) for op in UNARY if op not in ("erf", "erfinv")]
-    cases += [(native.elementwise_ops[op], z, w) for op in sorted(BINARY)]
+    cases = [
+        (native.elementwise_ops[op], *operands)
+        for ops, operands in ((UNARY, [z]), (BINARY, [z, w]))
+        for op in ops
+        if op not in WITHOUT_COMPLEX_DERIVATIVE
+    ]
     cases += [
         (mx.prod, z),
         (mx.cumprod, z),

@@ -164,10 +164,10 @@ register(
     vmap=broadcasting,
 )
 
-for _op in (
-    *("floor", "ceil", "trunc", "rint", "floor_divide", "isnan", "isinf", "isfinite"),
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("logical_not", "logical_and", "logical_or"),
-    *("bitwise_invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
-):
+for _op in ("floor", "ceil", "trunc", "rint", "floor_divide"):
     register_flat(_op, vmap=broadcasting)
+
+# These give only booleans or integers.
+for _op, (_, _typing) in native.elementwise_table().items():
+    if _typing in ("Predicate", "Logical", "Bits", "Integer"):
+        register_flat(_op, vmap=broadcasting)
