@@ -119,7 +119,9 @@ def described(stored: Checkpoint) -> Checkpoint:
 
 def translated(stored: Checkpoint) -> Checkpoint:
     """`described`, for a GGUF file too. Its model must be one that can run."""
-    return _prepared(stored, ())[1] if stored.layout == "gguf" else described(stored)
+    if stored.layout != "gguf":
+        return described(stored)
+    return _built(*_described(stored, ()), ())[1]
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
