@@ -89,8 +89,11 @@ class Forward {
   // Decoding has few blocks, and one may be far longer than the rest. All threads share those.
   void run_on_threads(std::vector<Task> tasks, int64_t cost) const {
     const int64_t threads = thread_count();
+    const int64_t count = std::ssize(tasks),
+                  longest = std::ranges::max(tasks, {}, &Task::cost).cost();
+    const bool is_even = count % threads == 0 && longest * count <= cost + cost / 8;
     const auto is_for_one_thread = [&](const Task& task) {
-      return task.block.rows > kFewRows || task.chunk_count() < 2 ||
+      return is_even || task.block.rows > kFewRows || task.chunk_count() < 2 ||
              task.cost() < cost / (4 * threads);
     };
     const auto first_shared = std::partition(tasks.begin(), tasks.end(), is_for_one_thread);
@@ -103,9 +106,9 @@ class Forward {
     T* next = parts.data();
     for (Task& task : shared) {
       task.parts = next;
-      const int64_t chunks = task.chunk_count(), count = std::min(chunks, threads);
-      for (int64_t i = 0; i < count; ++i) {
-        const Keys keys = task.chunks(chunks * i / count, chunks * (i + 1) / count);
+      const int64_t chunks = task.chunk_count(), shares = std::min(chunks, threads);
+      for (int64_t i = 0; i < shares; ++i) {
+        const Keys keys = task.chunks(chunks * i / shares, chunks * (i + 1) / shares);
         tasks.push_back({task.block, keys, next});
         next += tasks.back().chunk_count() * part_size(task.block);
       }

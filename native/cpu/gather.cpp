@@ -120,7 +120,12 @@ void assign(const Tensor& target, const Tensor& updates, const Selection& select
     const T* const from = updates.as<T>();
     const int64_t stride = selection.run_stride();
     for_each_update(selection, [=](int64_t position, int64_t offset, int64_t count) {
-      for (int64_t i = 0; i < count; ++i) to[offset + i * stride] = from[position + i];
+      if (count == 1) {
+        to[offset] = from[position];
+      } else {
+        copy_run(reinterpret_cast<std::byte*>(to + offset), stride,
+                 reinterpret_cast<const std::byte*>(from + position), 1, count, sizeof(T));
+      }
     });
   });
 }
