@@ -84,6 +84,23 @@ struct Matrix {
   }
 };
 
+// For c = a b in float, where `b` holds bfloat16 in contiguous columns, as weights do in x @ w.T.
+// gemm.cpp says what the chains are. `a` is arranged first, one block of the depth at a time.
+struct ChainLoops {
+  static constexpr int kChains = 4;
+  // Depths are multiples of the first. A block of the arranged `a` has at most the second.
+  static constexpr int64_t kDepthUnit = 32, kMostDepth = 640;
+  // How many terms of `a` take the place of one float.
+  int64_t terms_per_float;
+
+  void (*arrange_for_tiles)(const Matrix& to, const Matrix& a);
+  void (*pack)(float* panels, const Matrix& b);
+  void (*multiply_packed)(const Matrix& c, const Matrix& a, const float* panels, bool accumulate);
+  // For a few rows of `a`, reading `b` once, where it lies.
+  void (*arrange_for_columns)(const Matrix& to, const Matrix& a);
+  void (*dot_columns)(const Matrix& c, const Matrix& a, const Matrix& b, int64_t block_depth);
+};
+
 // For c = a b, where `a` and `c` hold T, the rows of `c` are contiguous, and `b` may be narrower.
 template <typename T>
 struct MatrixLoops {
@@ -98,16 +115,20 @@ struct MatrixLoops {
   // For a few contiguous rows of `a`, reading `b` once, where it lies. The first needs contiguous
   // columns in `b`, and the second contiguous rows.
   void (*dot_columns)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
-  void (*combine_rows)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
+  void (*combine_rows)(const Matrix& c, const Matrix& a, const Matrix& b);
   // Transposes a square of this size, moving the bits of T unchanged.
   static constexpr int64_t kSquare = 32;
   void (*transpose)(T* to, int64_t to_stride, const T* from, int64_t from_stride);
+  // Null for double.
+  const ChainLoops* chains = nullptr;
 
   // Null unless the CPU multiplies bfloat16 in pairs. Each float's place in `a` and in the panels
   // then holds two neighbours along the axis that is summed.
   void (*pack_pairs)(T* panels, const Matrix& b) = nullptr;
   void (*multiply_pairs)(const Matrix& c, const Matrix& a, const T* panels,
                          bool accumulate) = nullptr;
+  void (*combine_pairs)(const Matrix& c, const Matrix& a, const Matrix& b) = nullptr;
+  const ChainLoops* chains_of_pairs = nullptr;
 };
 
 // A row-major matrix in MLX's affine layout: code * scale + bias, by groups along each row.
@@ -124,7 +145,7 @@ struct Quantized {
   int64_t scale_bytes() const { return columns / group_size * size_of(scale_dtype); }
 };
 
-// One row of activations as 16-bit integers, with the scale and the sum of each group.
+// One row of activations as 16-bit integers, with each group's scale and the sum of its integers.
 struct Activations {
   // Room for `padded` values, and for 16 groups more than there are.
   int16_t* values;
@@ -132,21 +153,25 @@ struct Activations {
   // Round to 8 bits instead. Only for 4-bit codes, whose products with bytes add up in 16 bits.
   bool as_bytes = false;
 
-  static constexpr int64_t padded(int64_t count) { return (count + 255) / 256 * 256; }
+  // `dot_rows` reads on from the end of a row into this many values of its start.
+  static constexpr int64_t kRepeated = 512;
+  static constexpr int64_t padded(int64_t count) { return (count + kRepeated + 255) / 256 * 256; }
 };
 
 // Starts and counts of codes are multiples of eight.
 struct QuantizedLoops {
   static constexpr int64_t kMaxRun = 1024;
-  // How many bytes `dot_rows` may read past a row's codes, scales and biases.
-  static constexpr int64_t kOverrun = 64;
+  // How many groups `dot_rows` may read past a row's codes, scales and biases.
+  static constexpr int64_t kOverrun = 16;
+  static constexpr int64_t scratch_size(int64_t groups) { return 16 * (groups + 4); }
 
   void (*unpack)(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits);
   // At most kMaxRun weights of one row, in whole vectors.
   void (*dequantize)(float* out, const Quantized& w, int64_t row, int64_t first, int64_t count);
   void (*prepare)(const Activations& target, const float* x, const Quantized& w);
   // c[i, j] is x[i] times row `first_row + j` of `w`.
-  void (*dot_rows)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row);
+  void (*dot_rows)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row,
+                   int32_t* scratch);
 };
 
 // The same product for many rows, with the activations prepared in another order.

@@ -59,13 +59,13 @@ class NarrowedRows {
 class PaddedTail {
  public:
   static int64_t first_row_of(const Quantized& w) {
-    return w.rows - ceil_div(QuantizedLoops::kOverrun, std::min(w.code_bytes(), w.scale_bytes()));
+    return w.rows - ceil_div(QuantizedLoops::kOverrun, w.columns / w.group_size);
   }
 
   PaddedTail(const Quantized& w, int64_t first_row)
       : rows_(w),
         storage_((w.rows - first_row) * (w.code_bytes() + 2 * w.scale_bytes()) +
-                 QuantizedLoops::kOverrun) {
+                 QuantizedLoops::kOverrun * w.group_size) {
     rows_.rows -= first_row;
     std::byte* next = storage_.data();
     const auto keep = [&](const void* all, int64_t row_bytes) {
@@ -120,10 +120,11 @@ void stream_weights(const Matrix& sums, const Activations* x, const Quantized& w
   stop_if_interrupted();
   note_rows_read(w, begin, end - begin);
   const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
-  kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin);
+  const Scratch<int32_t> scratch(QuantizedLoops::scratch_size(w.columns / w.group_size));
+  kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin, scratch.data());
   if (safe == end) return;
   const PaddedTail tail(w, safe);
-  kernels.dot_rows(sums.column_block(safe, end - safe), x, tail.rows(), 0);
+  kernels.dot_rows(sums.column_block(safe, end - safe), x, tail.rows(), 0, scratch.data());
 }
 
 // The threads share out the bytes of all the matrices as if these were one.

@@ -73,12 +73,20 @@ void check_product(Dtype stored, int64_t rows, int64_t depth, int64_t columns, O
     const auto in_place = [&](const InstructionSet& set) {
       const MatrixLoops<T>& kernels = set.matrices.of<T>();
       const Operand out = c;
-      const auto kernel = order == Order::ByRows ? kernels.combine_rows : kernels.dot_columns;
-      kernel(out.matrix(), a.matrix(), b.matrix(), accumulate);
+      if (order == Order::ByRows) {
+        kernels.combine_rows(out.matrix(), a.matrix(), b.matrix());
+      } else {
+        kernels.dot_columns(out.matrix(), a.matrix(), b.matrix(), accumulate);
+      }
       return out.values;
     };
     compare("multiply_packed" + sizes, in_tiles, tolerance);
-    compare((order == Order::ByRows ? "combine_rows" : "dot_columns") + sizes, in_place, tolerance);
+    if (order == Order::ByColumns) {
+      compare("dot_columns" + sizes, in_place, tolerance);
+    } else if (!accumulate) {
+      for (const InstructionSet* set : candidates())
+        expect(label(set->name, ", combine_rows and tiles", sizes), in_place(*set), in_tiles(*set));
+    }
 
     const bool has_whole_panels = columns % reference().matrices.of<T>().panel_width == 0;
     if (stored != dtype_of<T> || order != Order::ByRows || !has_whole_panels) continue;
@@ -88,6 +96,42 @@ void check_product(Dtype stored, int64_t rows, int64_t depth, int64_t columns, O
       return out.values;
     };
     compare("multiply_unpacked" + sizes, unpacked, tolerance);
+  }
+}
+
+// a b in blocks of 64, by either kernel of ChainLoops.
+Values chained_product(const InstructionSet& set, const Operand& a, const Operand& b,
+                       const Operand& c, bool in_tiles) {
+  constexpr int64_t kBlock = 64;
+  const ChainLoops& kernels = *set.matrices.single.chains;
+  const Values memory(Dtype::Float32, a.rows * a.columns);
+  const Values panels(Dtype::Float32, (b.columns + set.matrices.single.panel_width) * kBlock);
+  const Matrix arranged = Matrix::dense(memory.as<float>(), a.rows, a.columns);
+  const Operand out = c;
+  for (int64_t k = 0; k < a.columns; k += kBlock) {
+    const auto arrange = in_tiles ? kernels.arrange_for_tiles : kernels.arrange_for_columns;
+    arrange(arranged.column_block(k, kBlock), a.matrix().column_block(k, kBlock));
+    if (!in_tiles) continue;
+    kernels.pack(panels.as<float>(), b.matrix().row_block(k, kBlock));
+    kernels.multiply_packed(out.matrix(), arranged.column_block(k, kBlock), panels.as<float>(),
+                            k > 0);
+  }
+  if (!in_tiles) kernels.dot_columns(out.matrix(), arranged, b.matrix(), kBlock);
+  return out.values;
+}
+
+void check_chains(Dtype left, int64_t rows, int64_t depth, int64_t columns) {
+  const Operand a = random_operand(left, rows, depth, Order::ByRows, false);
+  const Operand b = random_operand(Dtype::BFloat16, depth, columns, Order::ByColumns, false);
+  const Operand c = random_operand(Dtype::Float32, rows, columns, Order::ByRows, false);
+  const std::string what = label("chains of ", rows, " by ", depth, " by ", columns, " ", left);
+  const Run in_tiles = [&](const InstructionSet& set) {
+    return chained_product(set, a, b, c, true);
+  };
+  compare(what, in_tiles, product_tolerance(c, a, b));
+  for (const InstructionSet* set : candidates()) {
+    expect(label(set->name, ", both kernels for ", what), chained_product(*set, a, b, c, false),
+           in_tiles(*set));
   }
 }
 
@@ -140,6 +184,12 @@ void matrices() {
   for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16})
     check_stored<float>(stored);
   check_stored<double>(Dtype::Float64);
+  for (const int64_t rows : {1, 2, 3, 8}) {
+    for (const int64_t columns : {1, 16, 23}) {
+      check_chains(Dtype::BFloat16, rows, 32, columns);
+      check_chains(Dtype::Float32, rows, 160, columns);
+    }
+  }
   check_transpose();
   for (const InstructionSet* set : candidates()) {
     check_fusion<float>(*set, true);

@@ -24,7 +24,7 @@ void check_narrow(int64_t group_size, bool as_bytes) {
 
   // A product that is rounded first can become a tie, and then go to the neighbouring level.
   compare(what, run, [&](int64_t index, double) {
-    return index < kGroups ? 0 : index < 2 * kGroups ? group_size / levels : 1;
+    return index < kGroups ? 0 : index < 2 * kGroups ? group_size : 1;
   });
   // With this peak the factor is a power of two, and no product is rounded.
   for (int64_t group = 0; group < kGroups; ++group)

@@ -70,7 +70,6 @@ Run product(Kernel kernel, const Values& x, const Weights& w, bool as_bytes) {
   return [kernel, &x, &w, as_bytes](const InstructionSet& set) {
     const bool in_tiles = kernel == Kernel::Tiles;
     const auto prepare = in_tiles ? set.quantized_tiles.prepare : set.quantized.prepare;
-    const auto multiply = in_tiles ? set.quantized_tiles.multiply : set.quantized.dot_rows;
     const int64_t rows = x.count() / w.columns, padded = Activations::padded(w.columns);
     const int64_t groups = w.columns / w.group_size + 16;
     const Values values(Dtype::Int16, rows * padded), statistics(Dtype::Float32, 2 * rows * groups);
@@ -82,8 +81,14 @@ Run product(Kernel kernel, const Values& x, const Weights& w, bool as_bytes) {
     }
     Values out(Dtype::Float32, rows * kRows);
     const Matrix c = Matrix::dense(out.as<float>(), rows, kRows);
-    multiply(c.column_block(0, 1), prepared.data(), w.view(), 0);
-    multiply(c.column_block(1, kRows), prepared.data(), w.view(), 1);
+    const Values scratch(Dtype::Int32, QuantizedLoops::scratch_size(w.columns / w.group_size));
+    const auto multiply = [&](int64_t first, int64_t count) {
+      const Matrix part = c.column_block(first, count);
+      if (in_tiles) return set.quantized_tiles.multiply(part, prepared.data(), w.view(), first);
+      set.quantized.dot_rows(part, prepared.data(), w.view(), first, scratch.as<int32_t>());
+    };
+    multiply(0, 1);
+    multiply(1, kRows);
     return out;
   };
 }
@@ -96,12 +101,12 @@ Values exact_activations(int64_t rows, const Weights& w, int64_t levels) {
   return x;
 }
 
-// On either side a term is rounded once for each step that follows it in its lane, of which there
-// is at most one in 8 columns, and a few times in scaling and in adding up the lanes. If they are
-// not exact, the activations may also round to neighbouring levels, here of at most `level`.
+// On either side a term is rounded once for each group that follows it, of which there is at most
+// one in 16 columns, and a few times in scaling. If they are not exact, the activations may also
+// round to neighbouring levels, here of at most `level`.
 Tolerance product_tolerance(const Values& x, const Weights& w, double level) {
   return [&x, &w, level](int64_t index, double) {
-    const double rounding = 2 * (w.columns / 8 + 5) * roundoff(Dtype::Float32);
+    const double rounding = 2 * (w.columns / 16 + 5) * roundoff(Dtype::Float32);
     double tolerance = 0;
     for (int64_t k = 0; k < w.columns; ++k) {
       tolerance += w.bound(index % kRows, k) *
@@ -145,6 +150,12 @@ void check_products(Kernel kernel, int64_t rows, const Weights& w, bool as_bytes
 void check_kernels(const Weights& w, bool as_bytes) {
   check_products(Kernel::FewRows, random_integer(1, 3), w, as_bytes);
   check_products(Kernel::Tiles, random_integer(1, 13), w, as_bytes);
+  const Values x = uniform(Dtype::Float32, 3 * w.columns, -1, 1);
+  for (const InstructionSet* set : candidates()) {
+    expect(label(set->name, ", both kernels of ", w.text()),
+           product(Kernel::FewRows, x, w, as_bytes)(*set),
+           product(Kernel::Tiles, x, w, as_bytes)(*set));
+  }
   if (w.scales.dtype() == Dtype::Float32) check_single_lanes(w, as_bytes);
 }
 

@@ -24,4 +24,13 @@ template <int Most, typename Function>
   function.template operator()<Most>();
 }
 
+// Calls `function.operator()<group_size>()`.
+template <typename Function>
+void dispatch_group_size(int64_t group_size, Function function) {
+  if (group_size == 16) return function.template operator()<16>();
+  if (group_size == 32) return function.template operator()<32>();
+  if (group_size == 64) return function.template operator()<64>();
+  function.template operator()<128>();
+}
+
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cpu/simd/chains.h"
 #include "cpu/simd/dispatch.h"
 #include "cpu/simd/vector.h"
 
@@ -99,57 +100,83 @@ void transpose_square(T* to, int64_t to_stride, const T* from, int64_t from_stri
 template <typename T>
 using Step = Vector<T> (*)(Vector<T>, Vector<T>, Vector<T>);
 
-// `Rows` rows of `a` times one panel.
-template <typename T, int Rows, Step<T> step = multiply_add>
+// `Rows` rows of `a` times one panel. The depth is `Chains` equal stretches, which are summed
+// apart.
+template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1>
 [[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
                                      int64_t panel_stride, bool accumulate) {
-  Vector<T> left[Rows] = {}, right[Rows] = {};
   const T* column = a.as<T>();
   const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
+  const int64_t length = a.columns / Chains;
   LAZULITE_UNROLL
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * c_stride, 1);
 
-  _Pragma("GCC unroll 4") for (int64_t k = a.columns; k > 0;
-                               --k, panel += panel_stride, column += column_stride) {
-    const Vector<T> b_left = load(panel), b_right = load(panel + kLanes<T>);
-    LAZULITE_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      const Vector<T> factor = splat(column[i * row_stride]);
-      left[i] = step(factor, b_left, left[i]);
-      right[i] = step(factor, b_right, right[i]);
+  _Pragma("GCC unroll 1") for (int chain = 0; chain < Chains; ++chain, accumulate = true) {
+    Vector<T> left[Rows] = {}, right[Rows] = {};
+    _Pragma("GCC unroll 4") for (int64_t k = length; k > 0;
+                                 --k, panel += panel_stride, column += column_stride) {
+      const Vector<T> b_left = load(panel), b_right = load(panel + kLanes<T>);
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        const Vector<T> factor = splat(column[i * row_stride]);
+        left[i] = step(factor, b_left, left[i]);
+        right[i] = step(factor, b_right, right[i]);
+      }
     }
-  }
-  LAZULITE_UNROLL
-  for (int i = 0; i < Rows; ++i, c += c_stride) {
-    store(c, accumulate ? left[i] + load(c) : left[i]);
-    store(c + kLanes<T>, accumulate ? right[i] + load(c + kLanes<T>) : right[i]);
+    T* target = c;
+    LAZULITE_UNROLL
+    for (int i = 0; i < Rows; ++i, target += c_stride) {
+      store(target, accumulate ? left[i] + load(target) : left[i]);
+      store(target + kLanes<T>, accumulate ? right[i] + load(target + kLanes<T>) : right[i]);
+    }
   }
 }
 
-template <typename T, int Rows, Step<T> step>
+// Fewer than `Limit` elements, in pieces whose sizes the compiler knows. A call would take longer.
+template <int Limit, typename T>
+[[gnu::always_inline]] inline void copy_few(T* to, const T* from, int64_t count) {
+  LAZULITE_UNROLL
+  for (int piece = Limit / 2; piece > 0; piece /= 2) {
+    if ((count & piece) == 0) continue;
+    std::memcpy(to, from, piece * sizeof(T));
+    to += piece;
+    from += piece;
+  }
+}
+
+// Has `compute` work on a copy of the columns of `c` from `j`, padded to `Width`.
+template <typename T, int Rows, int Width, typename Compute>
+void compute_edge(const Matrix& c, int64_t j, bool accumulate, Compute compute) {
+  T edge[Rows][Width];
+  T* const first = c.as<T>() + j;
+  for (int i = 0; i < Rows && accumulate; ++i) {
+    std::fill_n(edge[i], Width, T(0));
+    copy_few<Width>(edge[i], first + i * c.row_stride, c.columns - j);
+  }
+  compute(edge[0]);
+  for (int i = 0; i < Rows; ++i) copy_few<Width>(first + i * c.row_stride, edge[i], c.columns - j);
+}
+
+template <typename T, int Rows, Step<T> step, int Chains>
 void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
   constexpr int kWidth = kPanelWidth<T>;
+  constexpr auto tile = multiply_tile<T, Rows, step, Chains>;
   int64_t j = 0;
-  for (; j + kWidth <= c.columns; j += kWidth) {
-    multiply_tile<T, Rows, step>(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth,
-                                 accumulate);
-  }
+  for (; j + kWidth <= c.columns; j += kWidth)
+    tile(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth, accumulate);
   if (j == c.columns) return;
-  T edge[Rows][kWidth];
-  multiply_tile<T, Rows, step>(edge[0], kWidth, a, panels + j * a.columns, kWidth, false);
-  for (int i = 0; i < Rows; ++i) {
-    T* target = c.as<T>() + i * c.row_stride + j;
-    for (int64_t n = 0; n < c.columns - j; ++n)
-      target[n] = edge[i][n] + (accumulate ? target[n] : 0);
-  }
+  compute_edge<T, Rows, kWidth>(c, j, accumulate, [&](T* edge) {
+    tile(edge, kWidth, a, panels + j * a.columns, kWidth, accumulate);
+  });
 }
 
 // A strip of `a` stays in the first-level cache while the panels stream past it from the second.
-template <typename T, Step<T> step = multiply_add>
+template <typename T, Step<T> step = multiply_add, int Chains = 1>
 void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
   for (int64_t i = 0; i < a.rows; i += kTileRows) {
     dispatch_count<kTileRows>(a.rows - i, [&]<int Rows>() {
-      multiply_strip<T, Rows, step>(c.row_block(i, Rows), a.row_block(i, Rows), panels, accumulate);
+      multiply_strip<T, Rows, step, Chains>(c.row_block(i, Rows), a.row_block(i, Rows), panels,
+                                            accumulate);
     });
   }
 }
@@ -249,69 +276,99 @@ void dot_columns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumul
   });
 }
 
-// Adds the rows of `b`, weighted by `Rows` rows of `a`, to `Width` vectors of `c` from column `j`.
-template <typename T, typename Stored, int Rows, int Width>
-void combine_tile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t j) {
-  Vector<T> sums[Rows][Width] = {};
-  const int64_t depth = b.rows, a_stride = a.row_stride, b_stride = b.row_stride;
+// How many rows of `b` go with one factor of `a`, and how. `read(n)` gives the nth of them.
+template <typename T>
+struct SingleRows {
+  static constexpr int kRows = 1;
+  static constexpr Step<T> step = multiply_add;
+
+  template <typename Read>
+  [[gnu::always_inline]] static Vector<T> terms(Read read) {
+    return read(0);
+  }
+};
+
+// Few enough rows of `b` at a time for each to be read as a sequential stream.
+constexpr int64_t kCombinedDepth = 16;
+
+// Carries on the sums in `Width` vectors of `c`, with the rows of `b` weighted by `Rows` rows of
+// `a`. Each sum takes its terms in order, as in a tile.
+template <typename T, typename Taken, int Rows, int Width, typename Stored>
+[[gnu::always_inline]] inline void combine_tile(T* c, int64_t c_stride, const Matrix& a,
+                                                const Stored* b, int64_t b_stride) {
+  const int64_t depth = a.columns, a_stride = a.row_stride;
+  const auto target = [&](int n) { return c + n / Width * c_stride + n % Width * kLanes<T>; };
+  Vector<T> sums[Rows * Width];
+  LAZULITE_UNROLL
+  for (int n = 0; n < Rows * Width; ++n) sums[n] = load(target(n));
   const T* factors = a.as<T>();
-  const Stored* row = b.as<Stored>() + j;
-  for (int64_t k = 0; k < depth; ++k, row += b_stride) {
+  for (int64_t k = 0; k < depth; ++k, b += Taken::kRows * b_stride) {
     LAZULITE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      if (v * kLanes<T> * sizeof(Stored) % 64 == 0)
-        __builtin_prefetch(row + v * kLanes<T> + 2 * depth * b_stride);
-      const Vector<T> values = load(row + v * kLanes<T>);
+      const Vector<T> values = Taken::terms([&](int n) __attribute__((always_inline)) {
+        const Stored* source = b + n * b_stride + v * kLanes<T>;
+        if (v * kLanes<T> * sizeof(Stored) % 64 == 0)
+          __builtin_prefetch(source + 2 * kCombinedDepth * b_stride);
+        return load(source);
+      });
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) {
-        sums[i][v] = multiply_add(splat(factors[i * a_stride + k]), values, sums[i][v]);
+        Vector<T>& sum = sums[i * Width + v];
+        sum = Taken::step(splat(factors[i * a_stride + k]), values, sum);
       }
     }
   }
   LAZULITE_UNROLL
-  for (int i = 0; i < Rows; ++i) {
-    T* target = c.as<T>() + i * c.row_stride + j;
-    LAZULITE_UNROLL
-    for (int v = 0; v < Width; ++v, target += kLanes<T>) store(target, load(target) + sums[i][v]);
-  }
+  for (int n = 0; n < Rows * Width; ++n) store(target(n), sums[n]);
 }
 
-template <typename T, typename Stored, int Rows>
-void combine_strip(const Matrix& c, const Matrix& a, const Matrix& b) {
+template <typename T, typename Stored, typename Taken, int Rows>
+void combine_strip(const Matrix c, const Matrix a, const Matrix b) {
+  T* const sums = c.as<T>();
+  const Stored* const rows = b.as<Stored>();
   int64_t j = 0;
-  for (; j + kStreams * kLanes<T> <= b.columns; j += kStreams * kLanes<T>) {
-    combine_tile<T, Stored, Rows, kStreams>(c, a, b, j);
+  for (; j + kStreams * kLanes<T> <= b.columns; j += kStreams * kLanes<T>)
+    combine_tile<T, Taken, Rows, kStreams>(sums + j, c.row_stride, a, rows + j, b.row_stride);
+  for (; j + kLanes<T> <= b.columns; j += kLanes<T>)
+    combine_tile<T, Taken, Rows, 1>(sums + j, c.row_stride, a, rows + j, b.row_stride);
+  if (j == b.columns) return;
+  Stored padded[kCombinedDepth][kLanes<T>];
+  for (int64_t k = 0; k < b.rows; ++k) {
+    std::fill_n(padded[k], kLanes<T>, Stored{});
+    copy_few<kLanes<T>>(padded[k], rows + k * b.row_stride + j, b.columns - j);
   }
-  for (; j + kLanes<T> <= b.columns; j += kLanes<T>) combine_tile<T, Stored, Rows, 1>(c, a, b, j);
-  for (; j < b.columns; ++j) {
-    for (int i = 0; i < Rows; ++i) {
-      T sum = 0;
-      for (int64_t k = 0; k < b.rows; ++k) {
-        sum += a.as<T>()[i * a.row_stride + k] * T(b.as<Stored>()[k * b.row_stride + j]);
-      }
-      c.as<T>()[i * c.row_stride + j] += sum;
+  compute_edge<T, Rows, kLanes<T>>(c, j, true, [&](T* edge) {
+    combine_tile<T, Taken, Rows, 1>(edge, kLanes<T>, a, padded[0], kLanes<T>);
+  });
+}
+
+template <typename T, typename Stored, typename Taken>
+void combine_stored_rows(const Matrix& c, const Matrix& a, const Matrix& b) {
+  for (int64_t i = 0; i < c.rows; ++i) std::fill_n(c.as<T>() + i * c.row_stride, c.columns, T(0));
+  for (int64_t k = 0; k < b.rows; k += kCombinedDepth) {
+    const Matrix factors = a.column_block(k / Taken::kRows, kCombinedDepth / Taken::kRows);
+    for (int64_t i = 0; i < a.rows; i += kFewRows) {
+      dispatch_count<kFewRows>(a.rows - i, [&]<int Rows>() {
+        combine_strip<T, Stored, Taken, Rows>(c.row_block(i, Rows), factors.row_block(i, Rows),
+                                              b.row_block(k, kCombinedDepth));
+      });
     }
   }
 }
 
 template <typename T>
-void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
-  // Few enough rows of `b` at a time for each to be read as a sequential stream.
-  constexpr int64_t kDepth = 16;
-  for (int64_t i = 0; i < c.rows && !accumulate; ++i) {
-    std::fill_n(c.as<T>() + i * c.row_stride, c.columns, T(0));
-  }
-  dispatch_stored<T>(b.dtype, [&]<typename Stored>() {
-    for (int64_t k = 0; k < b.rows; k += kDepth) {
-      const Matrix factors = a.column_block(k, kDepth), rows = b.row_block(k, kDepth);
-      for (int64_t i = 0; i < a.rows; i += kFewRows) {
-        dispatch_count<kFewRows>(a.rows - i, [&]<int Rows>() {
-          combine_strip<T, Stored, Rows>(c.row_block(i, Rows), factors.row_block(i, Rows), rows);
-        });
-      }
-    }
-  });
+void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b) {
+  dispatch_stored<T>(
+      b.dtype, [&]<typename Stored>() { combine_stored_rows<T, Stored, SingleRows<T>>(c, a, b); });
 }
+
+template <typename Words>
+constexpr ChainLoops kChainLoops{2 / Words::kFloats,
+                                 chains::arrange_for_tiles<Words>,
+                                 chains::pack<Words, kPanelWidth<float>>,
+                                 multiply_packed<float, Words::step, ChainLoops::kChains>,
+                                 chains::arrange_for_columns<Words>,
+                                 chains::dot_columns<Words>};
 
 template <typename T>
 constexpr MatrixLoops<T> kLoops{kTileRows,          kPanelWidth<T>,       pack<T>,
@@ -319,6 +376,16 @@ constexpr MatrixLoops<T> kLoops{kTileRows,          kPanelWidth<T>,       pack<T
                                 combine_rows<T>,    transpose_square<T>};
 
 #ifdef __AVX512BF16__
+
+struct PairedRows {
+  static constexpr int kRows = 2;
+  static constexpr Step<float> step = multiply_add_pairs;
+
+  template <typename Read>
+  [[gnu::always_inline]] static Vector<float> terms(Read read) {
+    return as_lanes<float>(as_lanes<uint32_t>(read(0)) >> 16 | as_lanes<uint32_t>(read(1)));
+  }
+};
 
 void pack_pairs(float* panels, const Matrix& b) {
   if (b.transposed().has_pairs_in_rows())
@@ -337,8 +404,8 @@ void pack_pairs(float* panels, const Matrix& b) {
     for (; j < in_vectors; j += kLanes<float>) {
       __builtin_prefetch(row + j + kRowsAhead * down);
       __builtin_prefetch(row + j + (kRowsAhead + 1) * down);
-      store(place(j),
-            as_lanes<uint32_t>(load(row + j)) >> 16 | as_lanes<uint32_t>(load(row + down + j)));
+      const auto read = [&](int n) { return load(row + n * down + j); };
+      store(place(j), as_lanes<uint32_t>(PairedRows::terms(read)));
     }
     for (; j < columns; ++j)
       *place(j) = row[j * across].bits | uint32_t{row[down + j * across].bits} << 16;
@@ -348,16 +415,19 @@ void pack_pairs(float* panels, const Matrix& b) {
 
 #endif
 
-constexpr MatrixLoops<float> with_pairs(MatrixLoops<float> loops) {
+constexpr MatrixLoops<float> with_bfloat16(MatrixLoops<float> loops) {
+  loops.chains = &kChainLoops<chains::WidenedWords>;
 #ifdef __AVX512BF16__
   loops.pack_pairs = pack_pairs;
   loops.multiply_pairs = multiply_packed<float, multiply_add_pairs>;
+  loops.combine_pairs = combine_stored_rows<float, BFloat16, PairedRows>;
+  loops.chains_of_pairs = &kChainLoops<chains::WholeWords>;
 #endif
   return loops;
 }
 
 }  // namespace
 
-constinit const ByPrecision<MatrixLoops> kMatrixLoops{with_pairs(kLoops<float>), kLoops<double>};
+constinit const ByPrecision<MatrixLoops> kMatrixLoops{with_bfloat16(kLoops<float>), kLoops<double>};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -2,10 +2,25 @@
 
 #include <algorithm>
 
+#include "cpu/simd/dispatch.h"
 #include "cpu/simd/math.h"
 
 // What the two quantized kernels share: activations as integers, and the sums of their products.
 namespace lazulite::cpu::LAZULITE_ISA {
+
+// The order of additions in every quantized product. A group's codes times its activations add up
+// to an exact integer, in any order. That makes the group's term, and the terms are added to zero
+// from the first group to the last. Both kernels round here and nowhere else, so a row's result has
+// the same bits whatever other rows, and however many threads, the product has.
+[[gnu::always_inline]] inline Vector<float> group_term(Vector<int32_t> products,
+                                                       Vector<float> scale, Vector<float> bias,
+                                                       Vector<float> x_sum) {
+  return multiply_add(__builtin_convertvector(products, Vector<float>), scale, bias * x_sum);
+}
+[[gnu::always_inline]] inline Vector<float> add_group(Vector<float> total, Vector<float> term,
+                                                      float x_scale) {
+  return multiply_add(term, splat(x_scale), total);
+}
 
 // As ByteSums, for two 16-bit integers in each lane.
 struct PairSums {
@@ -41,15 +56,13 @@ void narrow_groups(const Activations& target, const float* x, int64_t groups) {
       total += rounded;
     }
     target.scales[group] = peak / largest;
-    target.sums[group] = peak / largest * total;
+    target.sums[group] = static_cast<float>(total);
   }
 }
 
 inline void narrow(const Activations& target, const float* x, int64_t groups, int64_t group_size) {
-  if (group_size == 16) return narrow_groups<16>(target, x, groups);
-  if (group_size == 32) return narrow_groups<32>(target, x, groups);
-  if (group_size == 64) return narrow_groups<64>(target, x, groups);
-  narrow_groups<128>(target, x, groups);
+  dispatch_group_size(group_size,
+                      [&]<int GroupSize>() { narrow_groups<GroupSize>(target, x, groups); });
 }
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kWords = kLanes<uint32_t>;
 constexpr int kStreams = 4;
-constexpr int kBytesAhead = 1536, kScalesAhead = 128;
+constexpr int kLine = 64, kBytesAhead = 1536, kScalesAhead = 64;
 
 // Calls `function.operator()<bits>()`.
 template <typename Function>
@@ -95,23 +95,19 @@ void dequantize(float* out, const Quantized& w, int64_t row, int64_t first, int6
   });
 }
 
-// A few rows. Activations become 16-bit integers with a scale for each group, so that the codes are
-// multiplied as they lie. A step takes one vector of words, seen as 16-bit lanes: shifting and
-// masking gives one "plane" of codes at a time, and the activations are permuted once to match.
+// A few rows. Activations become integers with a scale for each group, so that the codes are
+// multiplied as they lie. A step takes one vector of words: shifting and masking gives one "plane"
+// of codes at a time, and the activations are dealt out into planes to match.
 
 // Codes that would straddle two lanes are spread to bytes first.
 template <int Bits>
 constexpr int kLaneBits = Bits == 2 || Bits == 4 ? Bits : 8;
-template <int Bits>
-constexpr int kPlanes = 16 / kLaneBits<Bits>;
-template <int Bits>
-constexpr int kStepCodes = kLanes<int16_t> * kPlanes<Bits>;
 
 // A step's codes, each in kLaneBits bits.
 template <int Bits, typename Lane>
 [[gnu::always_inline]] inline Vector<Lane> load_step(const uint8_t* packed) {
   if constexpr (Bits == kLaneBits<Bits>) {
-    return load(reinterpret_cast<const Lane*>(packed));
+    return load_once(reinterpret_cast<const Lane*>(packed));
   } else {
     return reinterpret_cast<Vector<Lane>>(load_as_bytes<Bits>(packed));
   }
@@ -119,219 +115,334 @@ template <int Bits, typename Lane>
 
 template <int Bits, typename Lanes>
 [[gnu::always_inline]] inline Lanes plane_of(Lanes lanes, int plane) {
-  return (lanes >> (plane * kLaneBits<Bits>)) & ((1 << kLaneBits<Bits>)-1);
+  const Lanes shifted = lanes >> (plane * kLaneBits<Bits>);
+  const bool is_last = (plane + 1) * kLaneBits<Bits> == 8 * sizeof lanes[0];
+  return is_last ? shifted : shifted & ((1 << kLaneBits<Bits>)-1);
 }
+
+// A row of activations. Word i of each plane meets word i of the codes.
+struct Planes {
+  int32_t* words;
+  int64_t stride;
+
+  template <typename Lane>
+  Lane* plane(int index) const {
+    return reinterpret_cast<Lane*>(words + index * stride);
+  }
+  Planes from(int64_t word) const { return {words + word, stride}; }
+};
+
+// Deals `count` values out to `Count` planes in turn, keeping the bits from `Shift` up.
+template <typename Lane, int Count, int Shift = 0>
+void deal(Planes x, const int16_t* values, int64_t count) {
+  LAZULITE_INDEPENDENT
+  for (int64_t lane = 0; lane < count / Count; ++lane) {
+    LAZULITE_UNROLL
+    for (int plane = 0; plane < Count; ++plane)
+      x.plane<Lane>(plane)[lane] = static_cast<Lane>(values[lane * Count + plane] >> Shift);
+  }
+}
+
+// Each kind of step has `arrange`, which fills its kPlanes planes, and `dot`, which gives in each
+// lane the sum over one word's codes of code times activation.
+template <int Bits>
+struct StepSizes {
+  static constexpr int kWordCodes = 32 / kLaneBits<Bits>;
+  static constexpr int kBytes = kWords * kWordCodes * Bits / 8;
+  // No less than the size of what `dot` gives in a lane.
+  static constexpr int64_t kLargest = INT32_MAX;
+};
 
 #ifndef LAZULITE_DOT_QUADS
 
-template <int Bits>
-[[gnu::always_inline]] inline void arrange_step(int16_t* step) {
-  int16_t natural[kLanes<int16_t>][kPlanes<Bits>];
-  std::memcpy(natural, step, sizeof natural);
-  for (int lane = 0; lane < kLanes<int16_t>; ++lane) {
+template <int Bits, bool AsLevels = false>
+struct WideStep : StepSizes<Bits> {
+  static constexpr int kPlanes = 16 / kLaneBits<Bits>;
+  static constexpr auto arrange = deal<int16_t, kPlanes>;
+
+  [[gnu::always_inline]] static Vector<int32_t> dot(const uint8_t* packed, Planes x) {
+    const Vector<uint16_t> lanes = load_step<Bits, uint16_t>(packed);
+    Vector<int32_t> sums{};
     LAZULITE_UNROLL
-    for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
-      step[plane * kLanes<int16_t> + lane] = natural[lane][plane];
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      sums = add_dot_pairs(sums, as_lanes<int16_t>(codes_of(lanes, plane)),
+                           load(x.plane<int16_t>(plane)));
     }
+    return sums;
   }
-}
 
-// In each lane, the sum over one word's codes of code times activation.
-template <int Bits>
-[[gnu::always_inline]] inline Vector<float> dot_step(const uint8_t* packed, const int16_t* x) {
-  const Vector<uint16_t> lanes = load_step<Bits, uint16_t>(packed);
-  Vector<int32_t> sums{};
-  LAZULITE_UNROLL
-  for (int plane = 0; plane < kPlanes<Bits>; ++plane) {
-    const Vector<uint16_t> codes = plane_of<Bits>(lanes, plane);
-    sums = add_dot_pairs(sums, as_lanes<int16_t>(codes), load(x + plane * kLanes<int16_t>));
+  [[gnu::always_inline]] static Vector<uint16_t> codes_of(Vector<uint16_t> lanes, int plane) {
+    if (!AsLevels) return plane_of<Bits>(lanes, plane);
+    // A lookup takes the two planes that lie a byte apart.
+    const auto both =
+        as_lanes<uint16_t>(levels_of(as_lanes<uint8_t>(lanes >> plane % 2 * 4 & 0x0f0f)));
+    return plane < 2 ? both & 255 : both >> 8;
   }
-  return __builtin_convertvector(sums, Vector<float>);
-}
-
-// The same for the levels of E2M1 codes. A lookup takes the two planes that lie a byte apart.
-[[gnu::always_inline]] inline Vector<float> dot_level_step(const uint8_t* packed,
-                                                           const int16_t* x) {
-  const Vector<uint16_t> lanes = load_step<4, uint16_t>(packed);
-  Vector<int32_t> sums{};
-  LAZULITE_UNROLL
-  for (int plane = 0; plane < 2; ++plane) {
-    const auto both = as_lanes<int16_t>(levels_of(as_lanes<uint8_t>(lanes >> 4 * plane & 0x0f0f)));
-    sums = add_dot_pairs(sums, both & 255, load(x + plane * kLanes<int16_t>));
-    sums = add_dot_pairs(sums, both >> 8, load(x + (plane + 2) * kLanes<int16_t>));
-  }
-  return __builtin_convertvector(sums, Vector<float>);
-}
+};
 
 #else
 
 // With dot products of bytes, the lanes are bytes. An activation is 256 times its signed high byte
 // plus its unsigned low byte, so two products give the very sums that 16-bit lanes give.
-template <int Bits>
-struct SplitStep {
-  static constexpr int kBytePlanes = kPlanes<Bits> / 2;
-  int8_t high[kBytePlanes][kVectorBytes];
-  uint8_t low[kBytePlanes][kVectorBytes];
-};
-
-template <int Bits>
-[[gnu::always_inline]] inline void arrange_step(int16_t* step) {
-  SplitStep<Bits> split;
-  for (int lane = 0; lane < kVectorBytes; ++lane) {
-    LAZULITE_UNROLL
-    for (int plane = 0; plane < split.kBytePlanes; ++plane) {
-      const int16_t value = step[lane * split.kBytePlanes + plane];
-      split.high[plane][lane] = static_cast<int8_t>(value >> 8);
-      split.low[plane][lane] = static_cast<uint8_t>(value);
-    }
-  }
-  std::memcpy(step, &split, sizeof split);
-}
-
 template <int Bits, bool AsLevels = false>
-[[gnu::always_inline]] inline Vector<float> dot_step(const uint8_t* packed, const int16_t* x) {
-  constexpr int kBytePlanes = SplitStep<Bits>::kBytePlanes;
-  // Both sides of a product are signed or neither is, so 8-bit codes are shifted into the signed
-  // range. What that adds depends on the activations alone, and all streams share it.
-  constexpr int8_t kOffset = Bits == 8 ? -128 : 0;
-  const auto& split = *reinterpret_cast<const SplitStep<Bits>*>(x);
-  const Vector<uint8_t> lanes = load_step<Bits, uint8_t>(packed);
-  const auto codes_of = [lanes](int plane) __attribute__((always_inline)) {
-    return AsLevels ? levels_of(plane_of<Bits>(lanes, plane)) : plane_of<Bits>(lanes, plane);
-  };
-  Vector<int32_t> sums{};
-  if constexpr (kOffset != 0) sums = -add_dot_quads(sums, splat(kOffset), load(split.high[0]));
-  LAZULITE_UNROLL
-  for (int plane = 0; plane < kBytePlanes; ++plane) {
-    const auto codes = reinterpret_cast<Vector<int8_t>>(codes_of(plane));
-    sums = add_dot_quads(sums, codes + kOffset, load(split.high[plane]));
-  }
-  sums <<= 8;
-  LAZULITE_UNROLL
-  for (int plane = 0; plane < kBytePlanes; ++plane) {
-    sums = add_dot_quads(sums, codes_of(plane), load(split.low[plane]));
-  }
-  return __builtin_convertvector(sums, Vector<float>);
-}
+struct WideStep : StepSizes<Bits> {
+  static constexpr int kPlanes = 16 / kLaneBits<Bits>, kHalf = kPlanes / 2;
 
-constexpr auto dot_level_step = dot_step<4, true>;
+  static void arrange(Planes x, const int16_t* values, int64_t count) {
+    deal<int8_t, kHalf, 8>(x, values, count);
+    deal<uint8_t, kHalf>(x.from(kHalf * x.stride), values, count);
+  }
+
+  [[gnu::always_inline]] static Vector<int32_t> dot(const uint8_t* packed, Planes x) {
+    // Both sides of a product are signed or neither is, so 8-bit codes are shifted into the signed
+    // range. What that adds depends on the activations alone, and all streams share it.
+    constexpr int8_t kOffset = Bits == 8 ? -128 : 0;
+    const Vector<uint8_t> lanes = load_step<Bits, uint8_t>(packed);
+    Vector<int32_t> sums{};
+    if constexpr (kOffset != 0)
+      sums = -add_dot_quads(sums, splat(kOffset), load(x.plane<int8_t>(0)));
+    LAZULITE_UNROLL
+    for (int plane = 0; plane < kHalf; ++plane) {
+      const auto codes = as_lanes<int8_t>(codes_of(lanes, plane));
+      sums = add_dot_quads(sums, codes + kOffset, load(x.plane<int8_t>(plane)));
+    }
+    sums <<= 8;
+    LAZULITE_UNROLL
+    for (int plane = 0; plane < kHalf; ++plane)
+      sums = add_dot_quads(sums, codes_of(lanes, plane), load(x.plane<uint8_t>(kHalf + plane)));
+    return sums;
+  }
+
+  [[gnu::always_inline]] static Vector<uint8_t> codes_of(Vector<uint8_t> lanes, int plane) {
+    return AsLevels ? levels_of(plane_of<Bits>(lanes, plane)) : plane_of<Bits>(lanes, plane);
+  }
+};
 
 #endif
 
 // With activations of 8 bits, a step's bytes meet its low nibbles and then its high ones.
-[[gnu::always_inline]] inline void arrange_byte_step(int16_t* step) {
-  int8_t planes[2][kVectorBytes];
-  for (int lane = 0; lane < kVectorBytes; ++lane) {
-    planes[0][lane] = static_cast<int8_t>(step[2 * lane]);
-    planes[1][lane] = static_cast<int8_t>(step[2 * lane + 1]);
+struct ByteStep : StepSizes<4> {
+  static constexpr int kPlanes = 2;
+  static constexpr int64_t kLargest = kWordCodes * 15 * 127;
+  static constexpr auto arrange = deal<int8_t, kPlanes>;
+
+  [[gnu::always_inline]] static Vector<int32_t> dot(const uint8_t* packed, Planes x) {
+    const Vector<uint32_t> words = load_step<4, uint32_t>(packed);
+    ByteSums sums;
+    sums.add(words & 0x0f0f0f0f, load(x.plane<int32_t>(0)));
+    sums.add((words >> 4) & 0x0f0f0f0f, load(x.plane<int32_t>(1)));
+    return sums.total();
   }
-  std::memcpy(step, planes, sizeof planes);
+};
+
+// Calls `function.operator()<Step>()`.
+template <typename Function>
+void dispatch_step(const Quantized& w, bool as_bytes, Function function) {
+  if (as_bytes) return function.template operator()<ByteStep>();
+  if (w.is_minifloat()) return function.template operator()<WideStep<4, true>>();
+  dispatch_bits(w.bits, [&]<int Bits>() {
+    if constexpr (Bits != 1 && Bits != 7) function.template operator()<WideStep<Bits>>();
+  });
 }
 
-[[gnu::always_inline]] inline Vector<float> dot_byte_step(const uint8_t* packed, const int16_t* x) {
-  const Vector<uint32_t> words = load_step<4, uint32_t>(packed);
-  const int32_t* planes = reinterpret_cast<const int32_t*>(x);
-  ByteSums sums;
-  sums.add(words & 0x0f0f0f0f, load(planes));
-  sums.add((words >> 4) & 0x0f0f0f0f, load(planes + kWords));
-  return __builtin_convertvector(sums.total(), Vector<float>);
+template <typename Step>
+Planes planes_of(const Activations& x, const Quantized& w) {
+  return {reinterpret_cast<int32_t*>(x.values), Activations::padded(w.columns) / Step::kWordCodes};
+}
+
+template <typename Step>
+void prepare_planes(const Activations& target, const float* x, const Quantized& w) {
+  constexpr int64_t kPiece = 1024, kRepeatedWords = Activations::kRepeated / Step::kWordCodes;
+  const Planes planes = planes_of<Step>(target, w);
+  alignas(64) int16_t values[kPiece];
+  int64_t group = 0;
+  for (int64_t at = 0; at < w.columns; at += kPiece) {
+    const int64_t count = std::min(kPiece, w.columns - at), groups = count / w.group_size;
+    narrow({values, target.scales + group, target.sums + group, target.as_bytes}, x + at, groups,
+           w.group_size);
+    Step::arrange(planes.from(at / Step::kWordCodes), values, count);
+    group += groups;
+  }
+  std::fill_n(target.sums + group, kWords, 0.0f);
+  for (int plane = 0; plane < Step::kPlanes; ++plane) {
+    int32_t* words = planes.plane<int32_t>(plane);
+    for (int64_t i = 0; i < kRepeatedWords; ++i) words[w.columns / Step::kWordCodes + i] = words[i];
+  }
 }
 
 void prepare(const Activations& target, const float* x, const Quantized& w) {
-  const int64_t padded = Activations::padded(w.columns), groups = w.columns / w.group_size;
-  std::fill(target.values + w.columns, target.values + padded, 0);
-  std::fill_n(target.scales + groups, kWords, 0.0f);
-  std::fill_n(target.sums + groups, kWords, 0.0f);
-  narrow(target, x, groups, w.group_size);
-  dispatch_bits(w.bits, [&]<int Bits>() {
-    for (int16_t* step = target.values; step < target.values + w.columns;
-         step += kStepCodes<Bits>) {
-      target.as_bytes ? arrange_byte_step(step) : arrange_step<Bits>(step);
-    }
-  });
+  dispatch_step(w, target.as_bytes, [&]<typename Step>() { prepare_planes<Step>(target, x, w); });
 }
 
-// One row of activations times `count` rows of `w` from each of kStreams places, `spacing` apart.
-// Whole vectors are read, so this runs past the end of each row, where the activations are zero.
-template <int Bits, typename Scale, typename Bias, auto dot>
-[[gnu::noinline]] void dot_streams(float* out, const Activations x, const Quantized& w,
-                                   int64_t first_row, int64_t count, int64_t spacing) {
-  constexpr int kStepBytes = kStepCodes<Bits> * Bits / 8;
-  const int64_t groups = w.columns / w.group_size, row_bytes = w.code_bytes();
-  const int64_t code_gap = spacing * row_bytes, scale_gap = spacing * groups;
-  const int words_per_group = w.group_size * kLaneBits<Bits> / 32;
-  const Vector<int32_t> group_shift =
-      splat(std::countr_zero(static_cast<unsigned>(words_per_group)));
-  const Scale* scales = reinterpret_cast<const Scale*>(w.scales) + first_row * groups;
-  // The compiler decodes a byte once for both factors if it sees that they are one.
-  const Bias* biases =
-      reinterpret_cast<const Bias*>(sizeof(Bias) == 1 ? w.scales : w.biases) + first_row * groups;
-  const uint8_t* row = w.codes + first_row * row_bytes;
+// `height` rows of the weights from each of kStreams places, `spacing` apart. As in the dense
+// kernel, distant rows make several sequential streams. A full band has a row for each lane.
+struct Band {
+  static constexpr int kFullHeight = kWords / kStreams;
 
-  for (; count > 0; --count, ++out, row += row_bytes, scales += groups, biases += groups) {
-    Vector<float> sums[kStreams] = {};
-    const int16_t* values = x.values;
-    const uint8_t* codes = row;
-    // One vector of scales serves as many steps as a group has words.
-    for (int64_t group = 0; group < groups; group += kWords) {
-      const Vector<int32_t> in_row = lane_numbers() < static_cast<int32_t>(groups - group);
-      Vector<float> factors[kStreams];
-      LAZULITE_UNROLL
-      for (int s = 0; s < kStreams; ++s) {
-        const Scale* scale = scales + group + s * scale_gap;
-        const Bias* bias = biases + group + s * scale_gap;
-        __builtin_prefetch(scale + kScalesAhead);
-        __builtin_prefetch(bias + kScalesAhead);
-        factors[s] = keep_lanes(load(scale), in_row) * load(x.scales + group);
-        sums[s] = multiply_add(keep_lanes(load(bias), in_row), load(x.sums + group), sums[s]);
-      }
-      const uint8_t* const end = std::min(row + row_bytes, codes + words_per_group * kStepBytes);
-      Vector<int32_t> words = lane_numbers();
-      do {
-        const Vector<int32_t> owners = words >> group_shift;
-        LAZULITE_UNROLL
-        for (int s = 0; s < kStreams; ++s) {
-          const uint8_t* step = codes + s * code_gap;
-          __builtin_prefetch(step + kBytesAhead);
-          sums[s] = multiply_add(dot(step, values), pick_lanes(factors[s], owners), sums[s]);
-        }
-        words += kWords;
-        values += kStepCodes<Bits>;
-        codes += kStepBytes;
-      } while (codes < end);
-    }
-    float totals[kStreams];
-    sum_lanes(sums, totals);
-    for (int s = 0; s < kStreams; ++s) out[s * spacing] = totals[s];
+  const Quantized& w;
+  int64_t groups, code_bytes, first_row, height, spacing;
+  // The integer sum of each group. Those of a stream have room for a vector more behind them.
+  int32_t* sums;
+
+  int64_t sums_gap() const { return kFullHeight * groups + kWords; }
+};
+
+// Adds up `Count` vectors, from `vector(first)` on, whose lanes are no larger than `Largest`. Each
+// lane of the result holds `Count` neighbours from one of them. Four vectors in a row get a lane
+// each in every 16-byte part, since shuffles within those parts are the cheap ones.
+template <int Count, int64_t Largest, typename Source>
+[[gnu::always_inline]] inline Vector<int32_t> fold_lanes(int first, const Source& vector) {
+  if constexpr (Count == 1) {
+    return vector(first);
+  } else {
+    const Vector<int32_t> low = fold_lanes<Count / 2, Largest>(first, vector);
+    const Vector<int32_t> high = fold_lanes<Count / 2, Largest>(first + Count / 2, vector);
+    if (Count > 4) return add_neighbouring_parts(low, high);
+    if (Count / 2 * Largest <= INT16_MAX) return add_short_neighbours(low, high);
+    return add_neighbours(low, high);
   }
 }
 
-// As in the dense kernel, distant rows make several sequential streams.
-void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row) {
-  const auto run = [&]<int Bits, typename Scale, typename Bias, auto dot>() {
-    const auto stream = [&](int64_t j, int64_t count, int64_t spacing) {
-      for (int64_t i = 0; i < c.rows; ++i) {
-        dot_streams<Bits, Scale, Bias, dot>(c.as<float>() + i * c.row_stride + j, x[i], w,
-                                            first_row + j, count, spacing);
+// Puts the result of `fold_lanes` in order: the sums from each of its `Streams` side by side.
+template <int Streams>
+[[gnu::always_inline]] inline Vector<float> by_stream(Vector<int32_t> folded) {
+  constexpr int kEach = kWords / Streams, kEachInPart = 4 / Streams;
+  if (kEach == kEachInPart || Streams == 1) return as_lanes<float>(folded);
+  const Vector<int32_t> stream = lane_numbers() / kEach, sum = lane_numbers() % kEach;
+  return pick_lanes(as_lanes<float>(folded),
+                    sum / kEachInPart * 4 + stream * kEachInPart + sum % kEachInPart);
+}
+
+// Fills the band's sums. A stream runs on from one row into the next, and the activations wrap
+// around with it, so a row need not be whole vectors long.
+template <typename Step, int GroupSize>
+void sum_groups(const Band& band, const Activations& x) {
+  constexpr int kGroupWords = GroupSize / Step::kWordCodes;
+  // The steps within one group make a run, which is added up lane by lane.
+  constexpr int kRun = std::max(kGroupWords / kWords, 1), kGroupLanes = kGroupWords / kRun;
+  // In a turn, each stream takes enough steps for the sums of all to fill whole vectors.
+  constexpr int kSteps = std::max(kGroupLanes / kStreams, 1) * kRun;
+  constexpr int kGroups = kSteps * kWords / kGroupWords;
+  static_assert(kGroups * GroupSize <= Activations::kRepeated);
+
+  const Planes planes = planes_of<Step>(x, band.w);
+  const int64_t row_words = band.groups * kGroupWords, gap = band.spacing * band.code_bytes;
+  const int64_t sums_gap = band.sums_gap();
+  const uint8_t* codes = band.w.codes + band.first_row * band.code_bytes;
+  int32_t* target = band.sums;
+  const int32_t* const end = target + band.height * band.groups;
+
+  for (int64_t word = 0; target < end; target += kGroups, codes += kSteps * Step::kBytes) {
+    const auto run = [&](int index) __attribute__((always_inline)) {
+      const uint8_t* const stream = codes + index % kStreams * gap;
+      Vector<int32_t> sums{};
+      LAZULITE_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        const int step = index / kStreams * kRun + i, offset = step * Step::kBytes;
+        if (offset % kLine < Step::kBytes) __builtin_prefetch(stream + offset + kBytesAhead);
+        sums += Step::dot(stream + offset, planes.from(word + step * kWords));
       }
+      return sums;
     };
-    // A second row of activations follows the first while the weights are still in the cache.
-    const int64_t spacing = c.columns / kStreams, stretch = c.rows == 1 ? spacing : 8;
-    for (int64_t j = 0; j < spacing; j += stretch)
-      stream(j, std::min(stretch, spacing - j), spacing);
-    stream(spacing * kStreams, c.columns % kStreams, 0);
-  };
-  dispatch_factors(w, [&]<typename Scale, typename Bias>() {
-    if constexpr (sizeof(Scale) == 1) {
-      run.template operator()<4, Scale, Bias, dot_level_step>();
-    } else {
-      if (x->as_bytes) return run.template operator()<4, Scale, Bias, dot_byte_step>();
-      dispatch_bits(w.bits, [&]<int Bits>() {
-        if constexpr (Bits != 1 && Bits != 7)
-          run.template operator()<Bits, Scale, Bias, dot_step<Bits>>();
-      });
+    float sums[kStreams * kGroups];  // Integers, which move as if floats.
+    LAZULITE_UNROLL
+    for (int i = 0; i < kStreams * kGroups / kWords; ++i) {
+      const auto folded = fold_lanes<kGroupLanes, kRun * Step::kLargest>(i * kGroupLanes, run);
+      store(sums + i * kWords, by_stream<std::min(kGroupLanes, kStreams)>(folded));
     }
+    LAZULITE_UNROLL
+    for (int s = 0; s < kStreams; ++s)
+      std::memcpy(target + s * sums_gap, sums + s * kGroups, kGroups * sizeof *sums);
+    for (word += kSteps * kWords; word >= row_words;) word -= row_words;
+  }
+}
+
+// The terms of a vector's worth of groups in each row of the band, from `group` on.
+template <typename Scale, typename Bias>
+[[gnu::always_inline]] inline void load_terms(Vector<float> (&terms)[kWords], const Band& band,
+                                              int64_t group, Vector<float> x_sums) {
+  constexpr int kHeight = Band::kFullHeight;
+  const int64_t groups = band.groups, first = band.first_row * groups + group;
+  const int64_t gap = band.spacing * groups, last = (band.height - 1) * groups;
+  // The loads visit the rows by turns, while the prefetches go through the next band in order.
+  const int64_t ahead = kHeight * groups + (kHeight - 1) * group + kScalesAhead;
+  const int32_t* sums = band.sums + group;
+  const Scale* scales = reinterpret_cast<const Scale*>(band.w.scales) + first;
+  // The compiler decodes a byte once for both factors if it sees that they are one.
+  const Bias* biases =
+      reinterpret_cast<const Bias*>(sizeof(Bias) == 1 ? band.w.scales : band.w.biases) + first;
+  LAZULITE_UNROLL
+  for (int s = 0; s < kStreams; ++s, sums += band.sums_gap(), scales += gap, biases += gap) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < kHeight * kWords; i += kLine / sizeof(Scale)) {
+      __builtin_prefetch(scales + ahead + i);
+      __builtin_prefetch(biases + ahead + i);
+    }
+    LAZULITE_UNROLL
+    for (int i = 0; i < kHeight; ++i) {
+      const int64_t row = i * groups < last ? i * groups : last;
+      terms[s * kHeight + i] =
+          group_term(load(sums + row), load(scales + row), load(biases + row), x_sums);
+    }
+  }
+}
+
+// Turns the band's sums into its products. A row's terms are made side by side, as its scales lie,
+// and then transposed, so that each row adds them up in a lane of its own.
+template <typename Scale, typename Bias>
+void add_groups(float* out, const Band& band, const Activations& x) {
+  constexpr int kHeight = Band::kFullHeight;
+  Vector<float> totals{};
+  for (int64_t group = 0; group < band.groups; group += kWords) {
+    // Otherwise GCC keeps a running address for each of the loads, and runs out of registers.
+    asm("" : "+r"(group));
+    Vector<float> terms[kWords];
+    load_terms<Scale, Bias>(terms, band, group, load(x.sums + group));
+    transpose(terms);
+    const int64_t count = band.groups - group;
+    LAZULITE_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if (i >= count) break;
+      totals = add_group(totals, terms[i], x.scales[group + i]);
+    }
+  }
+  float products[kWords];
+  store(products, totals);
+  const int64_t spacing = band.spacing, height = band.height;
+  LAZULITE_UNROLL
+  for (int s = 0; s < kStreams; ++s) {
+    if (height == kHeight) [[likely]] {
+      std::memcpy(out + s * spacing, products + s * kHeight, sizeof(float[kHeight]));
+    } else {
+      std::copy_n(products + s * kHeight, height, out + s * spacing);
+    }
+  }
+}
+
+void dot_rows(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row,
+              int32_t* scratch) {
+  void (*sum)(const Band&, const Activations&) = nullptr;
+  void (*add)(float*, const Band&, const Activations&) = nullptr;
+  dispatch_step(w, x->as_bytes, [&]<typename Step>() {
+    dispatch_group_size(w.group_size, [&]<int GroupSize>() { sum = sum_groups<Step, GroupSize>; });
   });
+  dispatch_factors(w, [&]<typename Scale, typename Bias>() { add = add_groups<Scale, Bias>; });
+
+  const int64_t groups = w.columns / w.group_size;
+  const auto stream = [&](int64_t begin, int64_t end, int64_t spacing) {
+    for (int64_t j = begin; j < end; j += Band::kFullHeight) {
+      const int64_t height = std::min<int64_t>(Band::kFullHeight, end - j);
+      const Band band{w, groups, w.code_bytes(), first_row + j, height, spacing, scratch};
+      // A second row of activations follows the first while the weights are still in the cache.
+      for (int64_t i = 0; i < c.rows; ++i) {
+        sum(band, x[i]);
+        add(c.as<float>() + i * c.row_stride + j, band, x[i]);
+      }
+    }
+  };
+  const int64_t spacing = c.columns / kStreams;
+  stream(0, spacing, spacing);
+  stream(spacing * kStreams, c.columns, 0);
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ constexpr int kWords = kLanes<uint32_t>;
 constexpr int kPanelWidth = 2 * kWords;
 constexpr int kTileRows = QuantizedTileLoops::kTileRows;
 constexpr int kPanelLanes = (20 << 10) / sizeof(uint32_t) / kPanelWidth;
-constexpr int kLine = 64;
+constexpr int kLine = 64, kLargestGroup = 128;
 
 // How a word of codes becomes lanes. Shifting and masking gives one "plane" of them at a time, and
 // the activations are permuted to match. Widths other than 4 and 8, and minifloats, are spread to
@@ -186,66 +186,76 @@ class Lookahead {
 
 using Totals = float[kPanelWidth];
 
-// A group's bias multiplies the sum of its activations.
-template <int Rows>
-[[gnu::always_inline]] inline void add_biases(Totals* totals, const Activations* x,
-                                              const Panel& panel) {
-  Vector<float> sums[Rows][2] = {};
-  for (int64_t group = 0; group < panel.groups; ++group) {
+// Adds the integer sums over `count` of a panel's lanes, at least two, to `sums`.
+template <typename Sums, int Rows>
+[[gnu::always_inline]] inline void add_run(Vector<int32_t> (&sums)[Rows][2],
+                                           const int32_t* const (&values)[Rows], const Panel& panel,
+                                           int64_t lane, int64_t count) {
+  Sums left[Rows], right[Rows];
+  const auto add_lane = [&]() __attribute__((always_inline)) {
+    const Vector<uint32_t> w_left = load(panel.codes[lane]),
+                           w_right = load(panel.codes[lane] + kWords);
     LAZULITE_UNROLL
-    for (int i = 0; i < 2 * Rows; ++i) {
-      sums[i / 2][i % 2] =
-          multiply_add(splat(x[i / 2].sums[panel.first_group + group]),
-                       load(panel.biases[group] + i % 2 * kWords), sums[i / 2][i % 2]);
+    for (int i = 0; i < Rows; ++i) {
+      const Vector<int32_t> several = splat(values[i][lane]);
+      left[i].add(w_left, several);
+      right[i].add(w_right, several);
     }
-  }
+    ++lane;
+  };
+  const int64_t end = lane + count;
+  add_lane();  // Outside the loop, it has nothing to add to.
+  // Unrolled, the loop would have its additions regrouped, and its sums spilled.
+  _Pragma("GCC unroll 1") do add_lane();
+  while (lane != end);
   LAZULITE_UNROLL
-  for (int i = 0; i < 2 * Rows; ++i) {
-    float* total = totals[i / 2] + i % 2 * kWords;
-    store(total, panel.first_group == 0 ? sums[i / 2][i % 2] : sums[i / 2][i % 2] + load(total));
+  for (int i = 0; i < Rows; ++i) {
+    sums[i][0] += left[i].total();
+    sums[i][1] += right[i].total();
   }
 }
 
-template <typename Sums, int Rows>
+// A group takes several runs if it has more terms than `Sums` can hold.
+template <typename Sums, int Rows, bool InRuns>
 [[gnu::noinline]] void add_tile(Totals* totals, const Activations* x, const Panel& panel,
                                 Lookahead& lookahead) {
-  add_biases<Rows>(totals, x, panel);
+  const int64_t first_group = panel.first_group, groups = panel.groups;
+  const int64_t lanes_per_group = panel.lanes_per_group;
+  const int64_t run = InRuns ? Sums::kMostTerms : lanes_per_group;
   const int32_t* values[Rows];
+  LAZULITE_UNROLL
   for (int i = 0; i < Rows; ++i) {
-    values[i] =
-        reinterpret_cast<const int32_t*>(x[i].values) + panel.first_group * panel.lanes_per_group;
+    values[i] = reinterpret_cast<const int32_t*>(x[i].values) + first_group * lanes_per_group;
+    if (first_group > 0) continue;
+    store(totals[i], Vector<float>{});
+    store(totals[i] + kWords, Vector<float>{});
   }
-  const int64_t run = std::min<int64_t>(panel.lanes_per_group, Sums::kMostTerms);
-  const int64_t lanes = panel.groups * panel.lanes_per_group;
-  const int group_shift = std::countr_zero(static_cast<uint64_t>(panel.lanes_per_group));
 
-  for (int64_t lane = 0; lane < lanes;) {
-    const int64_t group = lane >> group_shift, end = lane + run;
-    lookahead.step();
-    Sums left[Rows], right[Rows];
-    do {
-      const Vector<uint32_t> w_left = load(panel.codes[lane]),
-                             w_right = load(panel.codes[lane] + kWords);
-      LAZULITE_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        const Vector<int32_t> several = splat(values[i][lane]);
-        left[i].add(w_left, several);
-        right[i].add(w_right, several);
-      }
-    } while (++lane != end);
+  for (int64_t group = 0, lane = 0; group < groups; ++group) {
+    Vector<int32_t> sums[Rows][2] = {};
+    const auto add_next_run = [&]() __attribute__((always_inline)) {
+      lookahead.step();
+      add_run<Sums>(sums, values, panel, lane, run);
+      lane += run;
+    };
+    add_next_run();
+    if constexpr (InRuns) {
+      do add_next_run();
+      while (lane & (lanes_per_group - 1));
+    }
 
     const Vector<float> scales[2] = {load(panel.scales[group]), load(panel.scales[group] + kWords)};
+    const Vector<float> biases[2] = {load(panel.biases[group]), load(panel.biases[group] + kWords)};
     LAZULITE_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Vector<float> factor = splat(x[i].scales[panel.first_group + group]);
-      const auto add = [&](const Sums& sums, int half) __attribute__((always_inline)) {
-        const Vector<float> scaled =
-            __builtin_convertvector(sums.total(), Vector<float>) * scales[half];
+      const float x_sum = x[i].sums[first_group + group],
+                  x_scale = x[i].scales[first_group + group];
+      LAZULITE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto term = group_term(sums[i][half], scales[half], biases[half], splat(x_sum));
         float* total = totals[i] + half * kWords;
-        store(total, multiply_add(scaled, factor, load(total)));
-      };
-      add(left[i], 0);
-      add(right[i], 1);
+        store(total, add_group(load(total), term, x_scale));
+      }
     }
   }
 }
@@ -271,7 +281,11 @@ void multiply_as(const Matrix& c, const Activations* x, const Quantized& w, int6
       for (int64_t row = 0, left = strips; left > 0; --left) {
         const int64_t height = ceil_div(c.rows - row, left), end = row + height;
         dispatch_count<kTileRows>(height, [&]<int Rows>() {
-          add_tile<Sums, Rows>(totals + row, x + row, panel, lookahead);
+          if constexpr (Sums::kMostTerms * Codes::kPerLane < kLargestGroup) {
+            if (panel.lanes_per_group > Sums::kMostTerms)
+              return add_tile<Sums, Rows, true>(totals + row, x + row, panel, lookahead);
+          }
+          add_tile<Sums, Rows, false>(totals + row, x + row, panel, lookahead);
         });
         if (panel.first_group + depth >= groups) {
           for (int64_t i = row; i < end; ++i) deliver(c.at(i, j), width, totals[i]);

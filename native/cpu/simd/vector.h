@@ -9,6 +9,13 @@
 //   ByteSums       does so for four codes below 16 and four bytes, at most kMostTerms times.
 //   look_up        replaces each byte, which is below 16, with that entry of a table.
 //   sum_lanes      adds up the lanes of each of several vectors.
+// These work on a vector's 16-byte parts:
+//   add_neighbours          gives each part the sums of neighbouring lanes, two from each operand.
+//   add_short_neighbours    does the same for lanes whose values fit in 16 bits.
+//   add_neighbouring_parts  adds neighbouring parts, those of one operand and then the other's.
+//   add_part_lanes          adds a part's four floats, in order, to each lane of a total's part.
+//   splat_part              loads four floats into every part.
+//   transpose_parts         transposes a square whose elements are parts.
 #ifdef __AVX512F__
 #include "cpu/simd/vector_avx512.h"
 #elif defined(__AVX2__)
@@ -21,10 +28,28 @@
 
 namespace lazulite::cpu::LAZULITE_ISA {
 
-// Zero in the lanes where `mask`, the result of a comparison, is false.
-inline Vector<float> keep_lanes(Vector<float> vector, Vector<int32_t> mask) {
-  return reinterpret_cast<Vector<float>>(reinterpret_cast<Vector<int32_t>>(vector) & mask);
+// For a vector that is used several times. On x86, GCC would load it again for each use, and would
+// gather the prefetches around it into bursts.
+template <typename T>
+[[gnu::always_inline]] inline Vector<T> load_once(const T* from) {
+  Vector<T> vector = load(from);
+#ifdef __AVX2__
+  asm volatile("" : "+v"(vector));
+#endif
+  return vector;
 }
+
+#ifndef __AVX2__  // A vector is one part.
+inline constexpr auto add_short_neighbours = add_neighbours;
+inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
+  return a + b;
+}
+inline Vector<float> add_part_lanes(Vector<float> total, Vector<float> a) {
+  return total + a[0] + a[1] + a[2] + a[3];
+}
+inline Vector<float> splat_part(const float* from) { return load(from); }
+inline void transpose_parts(Vector<float> (&)[1]) {}
+#endif
 
 template <typename V, int Lanes>
 inline void transpose(V (&rows)[Lanes]) {

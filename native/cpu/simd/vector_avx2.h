@@ -42,6 +42,21 @@ inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
   return _mm256_permutevar8x32_ps(vector, reinterpret_cast<__m256i>(lanes));
 }
 
+inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m256 x = as_lanes<float>(a), y = as_lanes<float>(b);
+  return as_lanes<int32_t>(_mm256_shuffle_ps(x, y, 0x88)) +
+         as_lanes<int32_t>(_mm256_shuffle_ps(x, y, 0xdd));
+}
+inline Vector<int32_t> add_short_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m256i both = _mm256_packs_epi32(as_lanes<long long>(a), as_lanes<long long>(b));
+  return as_lanes<int32_t>(_mm256_madd_epi16(both, _mm256_set1_epi16(1)));
+}
+inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m256i x = as_lanes<long long>(a), y = as_lanes<long long>(b);
+  return as_lanes<int32_t>(_mm256_permute2x128_si256(x, y, 0x21)) +
+         as_lanes<int32_t>(_mm256_blend_epi32(x, y, 0xf0));
+}
+
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
   return sums +
          as_lanes<int32_t>(_mm256_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
@@ -60,6 +75,21 @@ struct ByteSums {
     return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1));
   }
 };
+
+inline Vector<float> splat_part(const float* from) {
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+}
+
+inline Vector<float> add_part_lanes(Vector<float> total, Vector<float> a) {
+  return total + _mm256_permute_ps(a, 0x00) + _mm256_permute_ps(a, 0x55) +
+         _mm256_permute_ps(a, 0xaa) + _mm256_permute_ps(a, 0xff);
+}
+
+inline void transpose_parts(Vector<float> (&rows)[2]) {
+  const Vector<float> first = _mm256_permute2f128_ps(rows[0], rows[1], 0x20);
+  rows[1] = _mm256_permute2f128_ps(rows[0], rows[1], 0x31);
+  rows[0] = first;
+}
 
 inline void transpose(Vector<float> (&rows)[8]) {
   Vector<float> pairs[8], quads[8];

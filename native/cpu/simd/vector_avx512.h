@@ -52,6 +52,21 @@ inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
   return _mm512_permutexvar_ps(as_lanes<long long>(lanes), vector);
 }
 
+inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m512 x = as_lanes<float>(a), y = as_lanes<float>(b);
+  return as_lanes<int32_t>(_mm512_shuffle_ps(x, y, 0x88)) +
+         as_lanes<int32_t>(_mm512_shuffle_ps(x, y, 0xdd));
+}
+inline Vector<int32_t> add_short_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m512i both = _mm512_packs_epi32(as_lanes<long long>(a), as_lanes<long long>(b));
+  return as_lanes<int32_t>(_mm512_madd_epi16(both, _mm512_set1_epi16(1)));
+}
+inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m512i x = as_lanes<long long>(a), y = as_lanes<long long>(b);
+  return as_lanes<int32_t>(_mm512_shuffle_i32x4(x, y, 0x88)) +
+         as_lanes<int32_t>(_mm512_shuffle_i32x4(x, y, 0xdd));
+}
+
 #ifdef __AVX512VNNI__
 
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
@@ -111,6 +126,19 @@ inline void transpose_quarters(Vector<float>& a, Vector<float>& b, Vector<float>
   b = _mm512_shuffle_f32x4(ab_low, cd_low, 0xdd);
   c = _mm512_shuffle_f32x4(ab_high, cd_high, 0x88);
   d = _mm512_shuffle_f32x4(ab_high, cd_high, 0xdd);
+}
+
+inline void transpose_parts(Vector<float> (&rows)[4]) {
+  transpose_quarters(rows[0], rows[1], rows[2], rows[3]);
+}
+
+inline Vector<float> splat_part(const float* from) {
+  return _mm512_broadcast_f32x4(_mm_loadu_ps(from));
+}
+
+inline Vector<float> add_part_lanes(Vector<float> total, Vector<float> a) {
+  return total + _mm512_permute_ps(a, 0x00) + _mm512_permute_ps(a, 0x55) +
+         _mm512_permute_ps(a, 0xaa) + _mm512_permute_ps(a, 0xff);
 }
 
 // Transposes the four squares that lie side by side in four rows.

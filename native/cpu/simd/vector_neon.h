@@ -45,6 +45,10 @@ inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
   return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(vector), bytes));
 }
 
+inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  return vpaddq_s32(a, b);
+}
+
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 }

@@ -33,6 +33,10 @@ inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
   return Vector<float>{vector[lanes[0]], vector[lanes[1]], vector[lanes[2]], vector[lanes[3]]};
 }
 
+inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  return Vector<int32_t>{a[0], a[2], b[0], b[2]} + Vector<int32_t>{a[1], a[3], b[1], b[3]};
+}
+
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
   const auto x = as_lanes<int32_t>(a), y = as_lanes<int32_t>(b);
   return sums + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);

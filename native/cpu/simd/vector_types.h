@@ -27,6 +27,9 @@ inline constexpr int kVectorBytes = 16;
 template <typename T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// The 16-byte parts of a vector. Shuffles within them are the cheap ones.
+inline constexpr int kParts = kVectorBytes / 16;
+
 // There are no vectors of the half types, and Clang would stop at an overload that asked for one.
 template <typename T>
 struct VectorOf {};
