@@ -27,10 +27,10 @@ bool is_tiny(const Matrix& a, int64_t columns) {
 
 // The order of additions in a dense product. The depth is cut into blocks by its size alone. A
 // block is one chain of multiply-adds, from zero through its terms in order, and the chains' sums
-// are added in order. With bfloat16 weights (see `Weights`) a block is four chains, which take two
-// terms each by turns. Every kernel keeps to that, so a row's result has the same bits whatever
-// other rows, and however many threads, the product has. The exception is MatrixLoops::dot_columns,
-// whose lanes share out the terms, since any order that a tile can follow would slow it too much.
+// are added in order. With `Weights`, a block is four chains, which take two terms each by turns.
+// The kernels keep to that, so a row's result has the same bits whatever other rows, and however
+// many threads, the product has. The exception is MatrixLoops::dot_columns, for a few rows times
+// other transposed matrices: no order is known that would leave both it and the tiles as fast.
 template <typename T>
 int64_t block_depth(int64_t total_depth) {
   return std::min(total_depth,
@@ -73,18 +73,14 @@ struct Pairs {
   }
 };
 
-// A bfloat16 right operand with contiguous columns, as a layer's weights are. Its rows count as the
-// floats of the left operand do, which was arranged for tiles or else for a few rows.
+// The right operand of x @ w.T in bfloat16. Its rows count as the floats of the left operand do,
+// which was arranged for tiles or else for a few rows.
 struct Weights {
   Matrix halves;
   const ChainLoops& kernels;
   bool in_tiles;
   int64_t columns = halves.columns;
 
-  static bool describes(const Matrix& b) {
-    return b.dtype == Dtype::BFloat16 && b.row_stride == 1 && b.rows > 0 &&
-           b.rows % ChainLoops::kDepthUnit == 0;
-  }
   Weights row_block(int64_t first, int64_t count) const {
     const int64_t terms = kernels.terms_per_float;
     return {halves.row_block(terms * first, terms * count), kernels, in_tiles};
@@ -93,6 +89,14 @@ struct Weights {
     return {halves.column_block(first, count), kernels, in_tiles};
   }
 };
+
+template <typename T, typename Right>
+int64_t panel_width(const Right& b) {
+  if constexpr (std::is_same_v<Right, Weights>) {
+    if (b.in_tiles) return b.kernels.panel_width;
+  }
+  return loops().matrices.of<T>().panel_width;
+}
 
 template <typename T>
 void pack(T* panels, const Matrix& b) {
@@ -124,8 +128,8 @@ void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool acc
       std::is_same_v<Right, Pairs> ? kernels.multiply_pairs : kernels.multiply_packed;
   if constexpr (std::is_same_v<Right, Weights>) multiply_panels = b.kernels.multiply_packed;
   T* panels = reinterpret_cast<T*>(packing_buffer());
-  const Blocking<T> block(a.columns, kernels.panel_width);
-  const int64_t width = even_block(b.columns, block.width, kernels.panel_width);
+  const Blocking<T> block(a.columns, panel_width<T>(b));
+  const int64_t width = even_block(b.columns, block.width, panel_width<T>(b));
   for (int64_t j = 0; j < b.columns; j += width) {
     for (int64_t k = 0; k < a.columns; k += block.depth) {
       if (!is_tiny(a, b.columns)) stop_if_interrupted();
@@ -193,7 +197,7 @@ void note_columns_read(const Matrix& b) {
 // Threads share out the columns first, so that each part of `b` is read and packed once.
 template <typename T, typename Right>
 void multiply_in_blocks(const Matrix& c, const Matrix& a, const Right& b) {
-  const int64_t panel = loops().matrices.of<T>().panel_width;
+  const int64_t panel = panel_width<T>(b);
   const int64_t column_work = a.columns * std::max<int64_t>(a.rows / kProductsPerElement, 1);
   const int64_t wanted = piece_count(a.rows * b.columns, ceil_div(column_work, a.rows));
   if (wanted == 1) return multiply_block<T>(c, a, b);
@@ -262,10 +266,15 @@ void arrange(const Matrix& to, const Matrix& a, const Weights& b) {
   });
 }
 
-void multiply_by_weights(const Matrix& c, const Matrix& a, const Matrix& b) {
+bool can_multiply_in_chains(const Matrix& a, const Matrix& b) {
+  return a.dtype == Dtype::BFloat16 && b.dtype == Dtype::BFloat16 && b.row_stride == 1 &&
+         b.rows > 0 && b.rows % ChainLoops::kDepthUnit == 0;
+}
+
+void multiply_in_chains(const Matrix& c, const Matrix& a, const Matrix& b) {
   const MatrixLoops<float>& all = loops().matrices.single;
-  const bool in_pairs = all.chains_of_pairs && a.dtype == Dtype::BFloat16;
-  const Weights weights{b, in_pairs ? *all.chains_of_pairs : *all.chains, a.rows > kFewRows};
+  const Weights weights{b, all.chains_of_pairs ? *all.chains_of_pairs : *all.chains,
+                        a.rows > kFewRows};
   const int64_t height = converted_height<float>(a);
   const int64_t depth = a.columns / weights.kernels.terms_per_float;
   const Scratch<float> memory(std::min(height, a.rows) * depth);
@@ -315,8 +324,8 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
     const Tensor flipped = Tensor::allocated(c.dtype, {c.columns, c.rows});
     multiply(matrix_at(flipped, 0), b.transposed(), a.transposed());
     copy_into(tensor_of(c), tensor_of(matrix_at(flipped, 0).transposed()));
-  } else if (Weights::describes(b)) {
-    multiply_by_weights(c, a, b);
+  } else if (can_multiply_in_chains(a, b)) {
+    multiply_in_chains(c, a, b);
   } else if (can_multiply_pairs(a, b)) {
     const Tensor left = a.has_pairs_in_rows() ? tensor_of(a) : row_major(tensor_of(a));
     multiply_as<float>(c, matrix_at(left, 0).as_pairs(), Pairs{b});

@@ -84,14 +84,15 @@ struct Matrix {
   }
 };
 
-// For c = a b in float, where `b` holds bfloat16 in contiguous columns, as weights do in x @ w.T.
-// gemm.cpp says what the chains are. `a` is arranged first, one block of the depth at a time.
+// For x @ w.T in bfloat16, where `a` has contiguous rows, `b` contiguous columns, and `c` holds
+// float. gemm.cpp says what the chains are. `a` is arranged first, a block of the depth at a time.
 struct ChainLoops {
   static constexpr int kChains = 4;
   // Depths are multiples of the first. A block of the arranged `a` has at most the second.
   static constexpr int64_t kDepthUnit = 32, kMostDepth = 640;
   // How many terms of `a` take the place of one float.
   int64_t terms_per_float;
+  int64_t panel_width;
 
   void (*arrange_for_tiles)(const Matrix& to, const Matrix& a);
   void (*pack)(float* panels, const Matrix& b);

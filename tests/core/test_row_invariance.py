@@ -25,6 +25,12 @@ def normal(*shape, dtype=mx.float32):
     return mx.array(values).astype(dtype)
 
 
+def cancelling(rows, outputs, depth):
+    """x and w in bfloat16, whose product is nothing but rounding errors, and so shows them."""
+    x, w = ((normal(*shape, depth // 2) ** 5).astype(mx.bfloat16) for shape in (rows, outputs))
+    return mx.concatenate([x, -x[..., ::-1]], -1), mx.concatenate([w, w[..., ::-1]], -1)
+
+
 def bits_of(a):
     return np.array(a.view(mx.uint8))
 
@@ -60,20 +66,12 @@ def test_minifloat_weights(mode, instruction_set):
         assert_rows_stand_alone(quantized_product(outputs, depth, mode=mode), normal(ROWS, depth))
 
 
-@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
-def test_bfloat16_weights(dtype, instruction_set):
+def test_bfloat16_weights(instruction_set):
     for outputs, depth in ((4, 32), (13, 96), (64, 576), (101, 1376)):
-        w = normal(outputs, depth, dtype=mx.bfloat16)
-        assert_rows_stand_alone(lambda x, w=w: x @ w.T, normal(ROWS, depth, dtype=dtype))
-
-
-def test_bfloat16_weights_under_rounding_that_cancels(instruction_set):
-    # The halves of each row cancel, which leaves the rounding errors for a bfloat16 result to show.
-    x, w = normal(ROWS, 688, dtype=mx.bfloat16), normal(37, 688, dtype=mx.bfloat16)
-    x, w = mx.concatenate([x, -x[:, ::-1]], 1), mx.concatenate([w, w[:, ::-1]], 1)
-    for right in (w.T, mx.contiguous(w.T)):
-        assert (x @ right).any()
-        assert_rows_stand_alone(lambda x, right=right: x @ right, x)
+        x, w = cancelling((ROWS,), (outputs,), depth)
+        for right in (w.T, mx.contiguous(w.T)):
+            assert (x @ right).any()
+            assert_rows_stand_alone(lambda x, right=right: x @ right, x)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, mx.float64], ids=str)
@@ -87,10 +85,10 @@ def test_matrices_that_are_not_transposed_as_in_adapters(dtype, instruction_set)
 @pytest.mark.parametrize("quantized", [False, True])
 def test_many_rows_and_any_number_of_threads(quantized):
     layer = nn.Linear(704, 200)
-    layer.set_dtype(mx.bfloat16)
+    x, weight = cancelling((1100,), (200,), 704)
+    layer.update({"weight": weight, "bias": 1e-5 * normal(200, dtype=mx.bfloat16)})
     if quantized:
-        layer = nn.QuantizedLinear.from_linear(layer)
-    x = normal(1100, 704)
+        layer, x = nn.QuantizedLinear.from_linear(layer), x.astype(mx.float32)
     mx.set_num_threads(1)
     expected = bits_of(layer(x))
     for threads in (2, 3):
@@ -109,12 +107,11 @@ def test_products_that_run_as_one_kernel():
 
 
 def test_experts(instruction_set):
-    weights, x = normal(4, 40, 128, dtype=mx.bfloat16), normal(ROWS, 1, 1, 128)
+    x, weights = cancelling((ROWS, 1, 1), (4, 40), 128)
     chosen, parts = mx.random.randint(0, 4, (ROWS, 2)), mx.quantize(weights)
-    assert_rows_stand_alone(
-        lambda x, i: mx.gather_mm(x, weights.swapaxes(1, 2), rhs_indices=i), x, chosen
-    )
-    assert_rows_stand_alone(lambda x, i: mx.gather_qmm(x, *parts, rhs_indices=i), x, chosen)
+    matrices, wide = weights.swapaxes(1, 2), x.astype(mx.float32)
+    assert_rows_stand_alone(lambda x, i: mx.gather_mm(x, matrices, rhs_indices=i), x, chosen)
+    assert_rows_stand_alone(lambda x, i: mx.gather_qmm(x, *parts, rhs_indices=i), wide, chosen)
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)

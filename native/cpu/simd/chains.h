@@ -23,11 +23,8 @@ struct WidenedWords {
     const Vector<uint32_t> bits = as_lanes<uint32_t>(words);
     return as_lanes<float>(which == 0 ? bits << 16 : bits & 0xffff0000);
   }
-  static void read_row(float* to, const Matrix& a, int64_t row) {
-    dispatch_stored<float>(a.dtype, [&]<typename Stored>() {
-      const Stored* from = a.as<Stored>() + row * a.row_stride;
-      for (int64_t k = 0, count = a.columns; k < count; k += kWords) store(to + k, load(from + k));
-    });
+  static void copy(float* to, const BFloat16* from, int64_t count) {
+    for (int64_t k = 0; k < count; k += kWords) store(to + k, load(from + k));
   }
 };
 
@@ -38,8 +35,8 @@ struct WholeWords {
   static constexpr auto step = multiply_add_pairs;
 
   [[gnu::always_inline]] static Vector<float> factor(Vector<float> words, int) { return words; }
-  static void read_row(float* to, const Matrix& a, int64_t row) {
-    std::memcpy(to, a.as<BFloat16>() + row * a.row_stride, a.columns * sizeof(BFloat16));
+  static void copy(float* to, const BFloat16* from, int64_t count) {
+    std::memcpy(to, from, count * sizeof *from);
   }
 };
 #endif
@@ -48,18 +45,18 @@ struct WholeWords {
 
 template <typename Words>
 void arrange_for_tiles(const Matrix& to, const Matrix& a) {
-  using Word = std::conditional_t<Words::kFloats == 2, uint64_t, uint32_t>;
   const int64_t length = a.columns / 2 / kChains;
-  alignas(64) Word words[ChainLoops::kMostDepth / Words::kFloats];
+  alignas(64) uint32_t words[ChainLoops::kMostDepth];
   for (int64_t row = 0; row < a.rows; ++row) {
-    Words::read_row(reinterpret_cast<float*>(words), a, row);
-    Word* target = reinterpret_cast<Word*>(to.as<float>() + row * to.row_stride);
+    const BFloat16* source = a.as<BFloat16>() + row * a.row_stride;
     LAZULITE_INDEPENDENT
     for (int64_t i = 0; i < length; ++i) {
       LAZULITE_UNROLL
       for (int chain = 0; chain < kChains; ++chain)
-        target[chain * length + i] = words[i * kChains + chain];
+        std::memcpy(&words[chain * length + i], source + 2 * (i * kChains + chain), sizeof *words);
     }
+    Words::copy(to.as<float>() + row * to.row_stride, reinterpret_cast<const BFloat16*>(words),
+                a.columns);
   }
 }
 
@@ -104,7 +101,7 @@ void arrange_for_columns(const Matrix& to, const Matrix& a) {
   const int64_t count = to.columns;
   alignas(64) float values[ChainLoops::kMostDepth];
   for (int64_t row = 0; row < a.rows; ++row) {
-    Words::read_row(values, a, row);
+    Words::copy(values, a.as<BFloat16>() + row * a.row_stride, a.columns);
     float* target = to.as<float>() + row * to.row_stride;
     LAZULITE_INDEPENDENT
     for (int64_t k = 0; k < count; k += kSet) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "cpu/simd/chains.h"
 #include "cpu/simd/dispatch.h"
@@ -100,9 +101,9 @@ void transpose_square(T* to, int64_t to_stride, const T* from, int64_t from_stri
 template <typename T>
 using Step = Vector<T> (*)(Vector<T>, Vector<T>, Vector<T>);
 
-// `Rows` rows of `a` times one panel. The depth is `Chains` equal stretches, which are summed
-// apart.
-template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1>
+// `Rows` rows of `a` times `Vectors` of a panel. The depth is `Chains` equal stretches, which are
+// summed apart.
+template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1, int Vectors = 2>
 [[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
                                      int64_t panel_stride, bool accumulate) {
   const T* column = a.as<T>();
@@ -112,22 +113,26 @@ template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1>
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * c_stride, 1);
 
   _Pragma("GCC unroll 1") for (int chain = 0; chain < Chains; ++chain, accumulate = true) {
-    Vector<T> left[Rows] = {}, right[Rows] = {};
+    Vector<T> sums[Rows][Vectors] = {};
     _Pragma("GCC unroll 4") for (int64_t k = length; k > 0;
                                  --k, panel += panel_stride, column += column_stride) {
-      const Vector<T> b_left = load(panel), b_right = load(panel + kLanes<T>);
+      Vector<T> b[Vectors];
+      LAZULITE_UNROLL
+      for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kLanes<T>);
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) {
         const Vector<T> factor = splat(column[i * row_stride]);
-        left[i] = step(factor, b_left, left[i]);
-        right[i] = step(factor, b_right, right[i]);
+        LAZULITE_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[i][v] = step(factor, b[v], sums[i][v]);
       }
     }
-    T* target = c;
     LAZULITE_UNROLL
-    for (int i = 0; i < Rows; ++i, target += c_stride) {
-      store(target, accumulate ? left[i] + load(target) : left[i]);
-      store(target + kLanes<T>, accumulate ? right[i] + load(target + kLanes<T>) : right[i]);
+    for (int i = 0; i < Rows; ++i) {
+      LAZULITE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        T* target = c + i * c_stride + v * kLanes<T>;
+        store(target, accumulate ? sums[i][v] + load(target) : sums[i][v]);
+      }
     }
   }
 }
@@ -157,26 +162,28 @@ void compute_edge(const Matrix& c, int64_t j, bool accumulate, Compute compute) 
   for (int i = 0; i < Rows; ++i) copy_few<Width>(first + i * c.row_stride, edge[i], c.columns - j);
 }
 
-template <typename T, int Rows, Step<T> step, int Chains>
+template <typename T, int Rows, Step<T> step, int Chains, int Vectors>
 void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
-  constexpr int kWidth = kPanelWidth<T>;
-  constexpr auto tile = multiply_tile<T, Rows, step, Chains>;
+  constexpr int kWidth = Vectors * kLanes<T>, kEdgeWidth = std::bit_ceil(unsigned{kWidth});
+  constexpr auto tile = multiply_tile<T, Rows, step, Chains, Vectors>;
+  constexpr auto narrow_tile = multiply_tile<T, Rows, step, Chains, 2>;
   int64_t j = 0;
   for (; j + kWidth <= c.columns; j += kWidth)
     tile(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth, accumulate);
   if (j == c.columns) return;
-  compute_edge<T, Rows, kWidth>(c, j, accumulate, [&](T* edge) {
-    tile(edge, kWidth, a, panels + j * a.columns, kWidth, accumulate);
+  compute_edge<T, Rows, kEdgeWidth>(c, j, accumulate, [&](T* edge) {
+    const auto edge_tile = c.columns - j > 2 * kLanes<T> ? tile : narrow_tile;
+    edge_tile(edge, kEdgeWidth, a, panels + j * a.columns, kWidth, accumulate);
   });
 }
 
 // A strip of `a` stays in the first-level cache while the panels stream past it from the second.
-template <typename T, Step<T> step = multiply_add, int Chains = 1>
+template <typename T, Step<T> step = multiply_add, int Chains = 1, int Vectors = 2>
 void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
   for (int64_t i = 0; i < a.rows; i += kTileRows) {
     dispatch_count<kTileRows>(a.rows - i, [&]<int Rows>() {
-      multiply_strip<T, Rows, step, Chains>(c.row_block(i, Rows), a.row_block(i, Rows), panels,
-                                            accumulate);
+      multiply_strip<T, Rows, step, Chains, Vectors>(c.row_block(i, Rows), a.row_block(i, Rows),
+                                                     panels, accumulate);
     });
   }
 }
@@ -362,13 +369,18 @@ void combine_rows(const Matrix& c, const Matrix& a, const Matrix& b) {
       b.dtype, [&]<typename Stored>() { combine_stored_rows<T, Stored, SingleRows<T>>(c, a, b); });
 }
 
+// A wider tile needs fewer loads for each product, which pays for adding up the chains.
+constexpr int kChainVectors = kVectorBytes == 64 ? 3 : 2;
+
 template <typename Words>
-constexpr ChainLoops kChainLoops{2 / Words::kFloats,
-                                 chains::arrange_for_tiles<Words>,
-                                 chains::pack<Words, kPanelWidth<float>>,
-                                 multiply_packed<float, Words::step, ChainLoops::kChains>,
-                                 chains::arrange_for_columns<Words>,
-                                 chains::dot_columns<Words>};
+constexpr ChainLoops kChainLoops{
+    2 / Words::kFloats,
+    kChainVectors * kLanes<float>,
+    chains::arrange_for_tiles<Words>,
+    chains::pack<Words, kChainVectors * kLanes<float>>,
+    multiply_packed<float, Words::step, ChainLoops::kChains, kChainVectors>,
+    chains::arrange_for_columns<Words>,
+    chains::dot_columns<Words>};
 
 template <typename T>
 constexpr MatrixLoops<T> kLoops{kTileRows,          kPanelWidth<T>,       pack<T>,
