@@ -21,6 +21,8 @@ CASES = [
     (Sizes(), mx.bfloat16, 150, True),
     (Sizes(4, 4, 112, 80, 4), mx.bfloat16, -1, False),
     (Sizes(8, 1, 136, 136, 256), mx.float16, 37, False),
+    (Sizes(4, 2, 160, 16, 16), mx.bfloat16, -1, False),
+    (Sizes(4, 1, 80, 16, 16), mx.float16, 90, False),
     (Sizes(7, 1, 5, 3, 1), mx.float32, 1, True),
     (Sizes(2, 1, 19, 70, 2), mx.float64, 200, True),
 ]

@@ -60,7 +60,7 @@ void check_softmax(int64_t rows) {
 
 void attention() {
   for (const int64_t rows : {1, 3, 6, 7, 17}) {
-    for (const int64_t width : {3, 8, 28, 77}) {
+    for (const int64_t width : {3, 8, 28, 77, 96}) {
       for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
         check_products<float>(stored, rows, width);
       }

@@ -6,8 +6,10 @@
 #include "cpu/simd/dispatch.h"
 #include "cpu/simd/math.h"
 
-// Each element of either product is one chain of multiply-adds, in the order of the summed axis.
-// So no shape of tile changes a bit of it.
+// No shape of tile changes a bit of either product. A weighted sum of values is one chain of
+// multiply-adds. A score has four chains for each panel of features, which take the features in
+// turns and are added in order: so a few rows can give each chain a lane, and read keys as they
+// lie.
 namespace lazulite::cpu::LAZULITE_ISA {
 namespace {
 
@@ -19,15 +21,22 @@ constexpr int kPanelWidth = 4 * kLanes<T>;
 template <typename T>
 using Panel = T[kPanelDepth][kPanelWidth<T>];
 
-// Finds `Count` elements of a key or a value, and prefetches as many of an upcoming one.
+// Prefetches `Count` elements of what the caller will read next.
 template <typename Stored, int Count>
-[[gnu::always_inline]] inline const Stored* features_of(const Scattered& all, uint64_t index,
-                                                        int64_t feature) {
+[[gnu::always_inline]] inline void prefetch_upcoming(const Scattered& all, uint64_t index,
+                                                     int64_t feature) {
   constexpr int kSize = sizeof(Stored);
   LAZULITE_UNROLL
   for (int byte = 0; byte < Count * kSize; byte += kCacheLine) {
     all.upcoming.prefetch(index, feature * kSize + byte);
   }
+}
+
+// Finds `Count` elements of a key or a value, and prefetches as many of an upcoming one.
+template <typename Stored, int Count>
+[[gnu::always_inline]] inline const Stored* features_of(const Scattered& all, uint64_t index,
+                                                        int64_t feature) {
+  prefetch_upcoming<Stored, Count>(all, index, feature);
   return reinterpret_cast<const Stored*>(all.starts.of[index]) + feature;
 }
 
@@ -42,8 +51,10 @@ struct Product {
 };
 
 // The two kinds of right operand. `line` finds `Count` elements from a row and a column on.
-template <typename T>
+// The rows are dealt to `kChains` chains, `kRun` at a time.
+template <typename T, int Chains = 1, int Run = 1>
 struct Packed {
+  static constexpr int kChains = Chains, kRun = Run;
   const Panel<T>& panel;
 
   template <int Count>
@@ -54,6 +65,7 @@ struct Packed {
 
 template <typename Stored>
 struct InPlace {
+  static constexpr int kChains = 1, kRun = 1;
   Scattered values;
   int64_t first;
 
@@ -70,25 +82,43 @@ template <int Rows, int Width, typename T, typename Right>
   T* const c = product.c + row * c_stride + column;
   const T* const a = product.a + row * a_stride;
   const auto place = [&](int n) { return c + n / Width * c_stride + n % Width * kLanes<T>; };
-  Vector<T> sums[Rows * Width];
-  _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) {
-    sums[n] = product.accumulates ? load(place(n)) : Vector<T>{};
-  }
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
-    const auto* const from = b.template line<Width * kLanes<T>>(k, column);
-    Vector<T> line[Width];
-    LAZULITE_UNROLL
-    for (int j = 0; j < Width; ++j) line[j] = load(from + j * kLanes<T>);
-    LAZULITE_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      const Vector<T> factor = splat(a[i * a_stride + k]);
-      LAZULITE_UNROLL
-      for (int j = 0; j < Width; ++j) {
-        sums[i * Width + j] = multiply_add(factor, line[j], sums[i * Width + j]);
-      }
+  constexpr bool kIsOneChain = Right::kChains == 1;
+  const bool accumulates = product.accumulates;
+  _Pragma("GCC unroll 1") for (int chain = 0; chain < Right::kChains; ++chain) {
+    Vector<T> sums[Rows * Width];
+    _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) {
+      sums[n] = kIsOneChain && accumulates ? load(place(n)) : Vector<T>{};
     }
+    const auto add_line = [&](int64_t k) __attribute__((always_inline)) {
+      const auto* const from = b.template line<Width * kLanes<T>>(k, column);
+      Vector<T> line[Width];
+      LAZULITE_UNROLL
+      for (int j = 0; j < Width; ++j) line[j] = load(from + j * kLanes<T>);
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        const Vector<T> factor = splat(a[i * a_stride + k]);
+        LAZULITE_UNROLL
+        for (int j = 0; j < Width; ++j) {
+          sums[i * Width + j] = multiply_add(factor, line[j], sums[i * Width + j]);
+        }
+      }
+    };
+    if constexpr (kIsOneChain) {
+      _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) add_line(k);
+    } else {
+      // Hiding the start keeps GCC from giving each address in the loop a register of its own.
+      int64_t k = chain * Right::kRun;
+      asm("" : "+r"(k));
+      do {
+        LAZULITE_UNROLL
+        for (int i = 0; i < Right::kRun; ++i) add_line(k + i);
+      } while ((k += Right::kChains * Right::kRun) < depth);
+    }
+    if (!kIsOneChain && (accumulates || chain > 0)) {
+      _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) sums[n] += load(place(n));
+    }
+    _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) store(place(n), sums[n]);
   }
-  _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) store(place(n), sums[n]);
 }
 
 // In the widest tiles whose sums fit the registers. The columns fill whole vectors.
@@ -158,24 +188,7 @@ template <typename T, typename Stored, typename Visit>
   }
 }
 
-// A few rows take the keys straight from the registers.
-template <typename T, typename Stored, int Rows>
-[[gnu::noinline]] void score_in_place(T* scores, const T* queries, const Scattered keys) {
-  for (int64_t first = 0; first < keys.starts.count; first += kLanes<T>) {
-    Vector<T> sums[Rows] = {};
-    const auto add = [&](int64_t k, Vector<T> features) __attribute__((always_inline)) {
-      LAZULITE_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        sums[i] = multiply_add(splat(queries[i * keys.width + k]), features, sums[i]);
-      }
-    };
-    for_each_feature<T, Stored>(keys, first / kLanes<T>, 0, keys.width, add);
-    LAZULITE_UNROLL
-    for (int i = 0; i < Rows; ++i) store(scores + i * keys.starts.count + first, sums[i]);
-  }
-}
-
-template <typename T, typename Stored>
+template <typename T, typename Stored, typename Right>
 [[gnu::noinline]] void score_by_panels(T* scores, const T* queries, int64_t rows,
                                        const Scattered keys) {
   alignas(64) Panel<T> panel;
@@ -192,19 +205,143 @@ template <typename T, typename Stored>
       }
       multiply<T>({scores + first, queries + feature, keys.starts.count, keys.width, rows, columns,
                    depth, feature > 0},
-                  Packed<T>{panel});
+                  Right{panel});
+    }
+  }
+}
+
+// A few rows. Each 16-byte part of a vector is a key, and each of its four lanes is a chain.
+
+constexpr int kChains = 4;
+constexpr int kFewRows = 4;
+constexpr int kMostFeatures = 512;
+// How many features a lane holds as it is loaded.
+template <typename Stored>
+constexpr int kRun = std::is_same_v<Stored, BFloat16> ? 2 : 1;
+
+// In each part, two lanes of `a` and two of `b` in turns: the first two, or with `Half` the last.
+template <int Half>
+[[gnu::always_inline]] inline Vector<float> interleave(Vector<float> a, Vector<float> b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(
+        a, b, (Lane % 2 * kLanes<float> + Lane / 4 * 4 + 2 * Half + Lane % 4 / 2)...);
+  }(std::make_integer_sequence<int, kLanes<float>>());
+}
+
+// Adds up each part's chains. Lane `set` of a part of the result comes from that part of sums[set].
+[[gnu::always_inline]] inline void store_scores(float* scores, const Vector<float> (&sums)[4],
+                                                bool accumulates) {
+  const Vector<float> low[2] = {interleave<0>(sums[0], sums[2]), interleave<0>(sums[1], sums[3])};
+  const Vector<float> high[2] = {interleave<1>(sums[0], sums[2]), interleave<1>(sums[1], sums[3])};
+  Vector<float> total = interleave<0>(low[0], low[1]);
+  if (accumulates) total += load(scores);
+  total += interleave<1>(low[0], low[1]);
+  total += interleave<0>(high[0], high[1]);
+  store(scores, total + interleave<1>(high[0], high[1]));
+}
+
+// A vector with a run of features in each lane.
+template <typename Stored>
+[[gnu::always_inline]] inline Vector<float> load_runs(const Stored* from) {
+  if constexpr (std::is_same_v<Stored, Float16>) return load(from);
+  return load_once(reinterpret_cast<const float*>(from));
+}
+
+// Turn `n` of the features that transposed `parts` hold.
+template <typename Stored>
+[[gnu::always_inline]] inline Vector<float> turn_of(const Vector<float> (&parts)[kParts], int n) {
+  if constexpr (kRun<Stored> == 1) return parts[n];
+  const Vector<uint32_t> pairs = as_lanes<uint32_t>(parts[n / 2]);
+  return as_lanes<float>(n % 2 == 0 ? pairs << 16 : pairs & 0xffff0000);
+}
+
+// Sets the chains of `Sets` sets from `first_set` on, over the features from `begin` to `end`.
+template <typename Stored, int Rows, int Sets>
+[[gnu::always_inline]] inline void sum_chains(Vector<float> (&all)[Rows][4], int first_set,
+                                              const float* queries, const std::byte* const* keys,
+                                              int64_t begin, int64_t end) {
+  Vector<float> sums[Rows][Sets] = {};
+  for (int64_t k = begin; k < end; k += kRun<Stored> * kLanes<float>) {
+    Vector<float> parts[Sets][kParts];
+    LAZULITE_UNROLL
+    for (int set = 0; set < Sets; ++set) {
+      LAZULITE_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const std::byte* const key = keys[4 * part + first_set + set];
+        parts[set][part] = load_runs(reinterpret_cast<const Stored*>(key) + k);
+      }
+      transpose_parts(parts[set]);
+    }
+    LAZULITE_UNROLL
+    for (int n = 0; n < kParts * kRun<Stored>; ++n) {
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        const Vector<float> factors = splat_part(queries + i * kMostFeatures + k + n * kChains);
+        LAZULITE_UNROLL
+        for (int set = 0; set < Sets; ++set) {
+          sums[i][set] = multiply_add(factors, turn_of<Stored>(parts[set], n), sums[i][set]);
+        }
+      }
+    }
+  }
+  LAZULITE_UNROLL
+  for (int n = 0; n < Rows * Sets; ++n)
+    all[n / Sets][first_set + n % Sets] = sums[n / Sets][n % Sets];
+}
+
+// Each turn's features come together, as `turn_of` gives the keys'.
+template <typename Stored>
+void arrange_query(float* arranged, const float* query, int64_t width) {
+  constexpr int kTurns = kChains * kRun<Stored>;
+  for (int64_t k = 0; k < width; k += kTurns) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < kTurns; ++i)
+      arranged[k + i] = query[k + i % kChains * kRun<Stored> + i / kChains];
+  }
+}
+
+template <typename Stored, int Rows>
+[[gnu::noinline]] void score_in_place(float* scores, const float* queries, const Scattered keys) {
+  // As many as leave their sums in registers.
+  constexpr int kSets = Rows == 1 && kParts < 4 ? 4 : 2;
+  const int64_t count = keys.starts.count, width = keys.width;
+  alignas(64) float arranged[Rows][kMostFeatures];
+  for (int i = 0; i < Rows; ++i) arrange_query<Stored>(arranged[i], queries + i * width, width);
+
+  for (uint64_t group = 0; group < uint64_t(count) / kLanes<float>; ++group) {
+    const uint64_t first = group * kLanes<float>;
+    for (int64_t begin = 0; begin < width; begin += kPanelDepth) {
+      const int64_t end = std::min(begin + kPanelDepth, width);
+      Vector<float> sums[Rows][4];
+      LAZULITE_UNROLL
+      for (int set = 0; set < 4; set += kSets) {
+        LAZULITE_UNROLL
+        for (int i = 0; i < kSets * kParts; ++i) {
+          prefetch_upcoming<Stored, kPanelDepth>(keys, first + set * kParts + i, begin);
+        }
+        sum_chains<Stored, Rows, kSets>(sums, set, arranged[0], keys.starts.of + first, begin, end);
+      }
+      LAZULITE_UNROLL
+      for (int i = 0; i < Rows; ++i) store_scores(scores + i * count + first, sums[i], begin > 0);
     }
   }
 }
 
 template <typename T>
 void score(T* scores, const T* queries, int64_t rows, const Scattered& keys) {
-  constexpr int kFewRows = 4;
   if (keys.width == 0) return std::fill(scores, scores + rows * keys.starts.count, T(0));
   dispatch_stored<T>(keys.dtype, [&]<typename Stored>() {
-    if (rows > kFewRows) return score_by_panels<T, Stored>(scores, queries, rows, keys);
-    dispatch_count<kFewRows>(
-        rows, [&]<int Rows>() { score_in_place<T, Stored, Rows>(scores, queries, keys); });
+    if constexpr (std::is_same_v<T, float>) {
+      if (keys.width % (kRun<Stored> * kLanes<T>) == 0 && keys.width <= kMostFeatures) {
+        using Chained = Packed<T, kChains, kRun<Stored>>;
+        if (rows > kFewRows)
+          return score_by_panels<T, Stored, Chained>(scores, queries, rows, keys);
+        return dispatch_count<kFewRows>(
+            rows, [&]<int Rows>() { score_in_place<Stored, Rows>(scores, queries, keys); });
+      }
+    }
+    // Doubles, and heads that fill no whole vectors, are one chain for any number of rows.
+    score_by_panels<T, Stored, Packed<T>>(scores, queries, rows, keys);
   });
 }
 
@@ -310,8 +447,9 @@ void merge(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part) {
   for (int64_t row = 0; row < rows; ++row) {
     T* const values = whole.values + row * pitch;
     const T* const more = part.values + row * pitch;
+    const Vector<T> keep = splat(kept[row]), add = splat(added[row]);
     for (int64_t j = 0; j < pitch; j += kLanes<T>) {
-      store(values + j, load(values + j) * kept[row] + load(more + j) * added[row]);
+      store(values + j, multiply_add(load(values + j), keep, load(more + j) * add));
     }
   }
 }
