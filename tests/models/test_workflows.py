@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+from engine.test_engine import assert_same_bits_alone_and_in_a_crowd
 from generation import tiny
 from models import families
 from models.families import EXAMPLE, TIDE, TOKENS, VARIANTS, assert_close, error, logits
@@ -63,6 +64,12 @@ def test_a_batch_gives_what_each_prompt_gives_alone(subject, quantize):
     alone = [lazulite.generate(*loaded, prompt, **options) for prompt in prompts]
     assert len(set(alone)) > 1
     assert lazulite.batch_generate(*loaded, prompts, batch_size=3, **options) == alone
+
+
+@pytest.mark.parametrize("quantize", [None, "q4"])
+def test_a_row_s_logits_have_the_same_bits_in_any_batch(subject, quantize):
+    model, _ = lazulite.load(subject.folder, dtype="bfloat16", quantize=quantize, **subject.code)
+    assert_same_bits_alone_and_in_a_crowd(model)
 
 
 @pytest.mark.parametrize(("dtype", "most"), [("float16", 0.01), ("bfloat16", 0.06)])
