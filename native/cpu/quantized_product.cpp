@@ -15,6 +15,8 @@ namespace {
 
 // Up to this many rows, multiplying the codes as they lie beats packing them into panels.
 constexpr int64_t kFewRows = 3;
+// That kernel reads the weights in four streams, and wastes work on rows that are left over.
+constexpr int64_t kRowsTogether = 4;
 // The most rows that are narrowed at a time.
 constexpr int64_t kMaxRows = 4 * QuantizedTileLoops::kMaxRows;
 
@@ -59,7 +61,8 @@ class NarrowedRows {
 class PaddedTail {
  public:
   static int64_t first_row_of(const Quantized& w) {
-    return w.rows - ceil_div(QuantizedLoops::kOverrun, w.columns / w.group_size);
+    const int64_t safe = w.rows - ceil_div(QuantizedLoops::kOverrun, w.columns / w.group_size);
+    return safe / kRowsTogether * kRowsTogether;
   }
 
   PaddedTail(const Quantized& w, int64_t first_row)
@@ -120,11 +123,15 @@ void stream_weights(const Matrix& sums, const Activations* x, const Quantized& w
   stop_if_interrupted();
   note_rows_read(w, begin, end - begin);
   const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
-  const Scratch<int32_t> scratch(QuantizedLoops::scratch_size(w.columns / w.group_size));
-  kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin, scratch.data());
+  const int64_t room = QuantizedLoops::scratch_size(w.columns / w.group_size);
+  std::optional<Scratch<int32_t>> large;
+  int32_t* const scratch = room * int64_t{sizeof(int32_t)} <= kPackedBytes
+                               ? reinterpret_cast<int32_t*>(packing_buffer())
+                               : large.emplace(room).data();
+  kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin, scratch);
   if (safe == end) return;
   const PaddedTail tail(w, safe);
-  kernels.dot_rows(sums.column_block(safe, end - safe), x, tail.rows(), 0, scratch.data());
+  kernels.dot_rows(sums.column_block(safe, end - safe), x, tail.rows(), 0, scratch);
 }
 
 // The threads share out the bytes of all the matrices as if these were one.
@@ -148,7 +155,8 @@ void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix&
     for (size_t i = 0; i < products.size(); ++i) {
       const auto& [c, w] = products[i];
       const auto row_at = [&, &w = w](int64_t piece) {
-        return std::clamp<int64_t>((bytes * piece / pieces - start) / row_bytes(w), 0, w.rows);
+        const int64_t row = (bytes * piece / pieces - start) / row_bytes(w);
+        return std::clamp<int64_t>(round_up(row, kRowsTogether), 0, w.rows);
       };
       const int64_t begin = row_at(piece), end = row_at(piece + 1);
       start += w.rows * row_bytes(w);

@@ -60,6 +60,11 @@ def test_affine_weights(bits, activation_bits, instruction_set):
             assert_rows_stand_alone(product, normal(ROWS, depth))
 
 
+def test_rows_too_long_for_the_kernels_usual_scratch_memory():
+    product = quantized_product(5, 4100 * 32, group_size=32)
+    assert_rows_stand_alone(product, normal(4, 4100 * 32), parts=[(1, 2)])
+
+
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
 def test_minifloat_weights(mode, instruction_set):
     for outputs, depth in ((3, 32), (70, 288), (37, 1376)):

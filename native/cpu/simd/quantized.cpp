@@ -264,9 +264,14 @@ void prepare_planes(const Activations& target, const float* x, const Quantized& 
     group += groups;
   }
   std::fill_n(target.sums + group, kWords, 0.0f);
+  const int64_t row_words = w.columns / Step::kWordCodes;
   for (int plane = 0; plane < Step::kPlanes; ++plane) {
-    int32_t* words = planes.plane<int32_t>(plane);
-    for (int64_t i = 0; i < kRepeatedWords; ++i) words[w.columns / Step::kWordCodes + i] = words[i];
+    int32_t* const words = planes.plane<int32_t>(plane);
+    if (row_words >= kRepeatedWords) {
+      std::memcpy(words + row_words, words, kRepeatedWords * sizeof *words);
+    } else {
+      for (int64_t i = 0; i < kRepeatedWords; ++i) words[row_words + i] = words[i];
+    }
   }
 }
 
