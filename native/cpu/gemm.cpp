@@ -73,7 +73,7 @@ struct Pairs {
   }
 };
 
-// The right operand of x @ w.T in bfloat16. Its rows count as the floats of the left operand do,
+// The bfloat16 weights of x @ w.T. Their rows count as the floats of the left operand do,
 // which was arranged for tiles or else for a few rows.
 struct Weights {
   Matrix halves;
@@ -267,14 +267,14 @@ void arrange(const Matrix& to, const Matrix& a, const Weights& b) {
 }
 
 bool can_multiply_in_chains(const Matrix& a, const Matrix& b) {
-  return a.dtype == Dtype::BFloat16 && b.dtype == Dtype::BFloat16 && b.row_stride == 1 &&
-         b.rows > 0 && b.rows % ChainLoops::kDepthUnit == 0;
+  return (a.dtype == Dtype::BFloat16 || a.dtype == Dtype::Float32) && b.dtype == Dtype::BFloat16 &&
+         b.row_stride == 1 && b.rows > 0 && b.rows % ChainLoops::kDepthUnit == 0;
 }
 
 void multiply_in_chains(const Matrix& c, const Matrix& a, const Matrix& b) {
   const MatrixLoops<float>& all = loops().matrices.single;
-  const Weights weights{b, all.chains_of_pairs ? *all.chains_of_pairs : *all.chains,
-                        a.rows > kFewRows};
+  const bool in_pairs = all.chains_of_pairs && a.dtype == Dtype::BFloat16;
+  const Weights weights{b, in_pairs ? *all.chains_of_pairs : *all.chains, a.rows > kFewRows};
   const int64_t height = converted_height<float>(a);
   const int64_t depth = a.columns / weights.kernels.terms_per_float;
   const Scratch<float> memory(std::min(height, a.rows) * depth);

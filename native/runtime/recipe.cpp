@@ -14,21 +14,24 @@ namespace {
 
 constexpr int64_t kLarge = 4096;
 
-// A widening cast fuses into each of its readers; merged, it would keep a wide copy alive.
+// A widening cast fuses into each of its readers; merged, it would keep a wide copy alive. Small
+// weights count too, since a product adds in another order when it widens them itself.
 bool is_cheaper_to_repeat(const TapeEntry& entry) {
   const Array& result = entry.outputs[0];
-  return entry.op == Op::Cast && result.size() >= kLarge &&
-         size_of(result.dtype()) > size_of(entry.inputs[0].dtype());
+  if (entry.op != Op::Cast) return false;
+  const Dtype from = entry.inputs[0].dtype();
+  const bool may_be_weights = from == Dtype::BFloat16 && result.shape().size() == 2;
+  return (result.size() >= kLarge || may_be_weights) && size_of(result.dtype()) > size_of(from);
 }
 
-// The nodes of a large constant that is cheaper to make on each call than to keep: a widening cast,
-// or an array of one value, which can then be donated.
+// The nodes of a constant that is cheaper to make on each call than to keep: a widening cast, or a
+// large array of one value, which can then be donated.
 std::vector<TapeEntry> nodes_not_to_fold(const Array& constant) {
-  std::optional<TapeEntry> last = constant.size() < kLarge ? std::nullopt : producer_of(constant);
+  std::optional<TapeEntry> last = producer_of(constant);
   if (!last) return {};
   last->outputs = {constant};
   if (is_cheaper_to_repeat(*last)) return {*last};
-  if (last->op != Op::Copy) return {};
+  if (last->op != Op::Copy || constant.size() < kLarge) return {};
   std::optional<TapeEntry> broadcast = producer_of(last->inputs[0]);
   if (!broadcast || broadcast->op != Op::Broadcast) return {};
   broadcast->outputs = last->inputs;

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lazulite.loading import load
     from lazulite.text import batch_generate, generate, stream_generate
 
-__version__ = "0.1.1"
+__version__ = "0.1.2"
 __all__ = ["batch_generate", "generate", "load", "stream_generate"]
 
 if not TYPE_CHECKING:

@@ -77,6 +77,8 @@ def test_bfloat16_weights(instruction_set):
         for right in (w.T, mx.contiguous(w.T)):
             assert (x @ right).any()
             assert_rows_stand_alone(lambda x, right=right: x @ right, x)
+        # As in an output layer, and under an adapter.
+        assert_rows_stand_alone(lambda x, w=w: x @ w.T, normal(ROWS, depth))
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, mx.float64], ids=str)

@@ -11,6 +11,8 @@ import lazulite
 import lazulite.core as mx
 from lazulite.engine import Engine, Request, Sampling
 from lazulite.models import FixedCache, RingCache
+from lazulite.models.lora import add_lora
+from lazulite.utils import tree_map
 
 
 def text(length, seed=0):
@@ -21,7 +23,12 @@ def recorded(prompt, max_tokens=6, **options):
     """A request that keeps the logits of each of its tokens."""
     request = Request(prompt, max_tokens=max_tokens, **options)
     request.logits, choose = [], request.sampler.choose
-    request.sampler.choose = lambda row: request.logits.append(np.array(row)) or choose(row)
+
+    def recording(logits):
+        request.logits.append(np.array(logits.astype(mx.float32)))
+        return choose(logits)
+
+    request.sampler.choose = recording
     return request
 
 
@@ -51,11 +58,11 @@ def staggered(engine, requests):
     finish(engine)
 
 
-def crowd(**options):
+def crowd(shortest_reply=3):
     """Prompts of many lengths, of which some begin alike."""
     prompts = [text(n, seed) for seed, n in enumerate([5, 1, 90, 2, 17, 33])]
     prompts += [prompts[2][:cut] + text(3, cut) for cut in (41, 41, 64, 89)]
-    return [recorded(prompt, 3 + index % 7, **options) for index, prompt in enumerate(prompts)]
+    return [recorded(prompt, shortest_reply + n % 7) for n, prompt in enumerate(prompts)]
 
 
 @pytest.mark.parametrize("kind", toys.MODELS)
@@ -71,8 +78,9 @@ def test_rows_that_join_and_leave_get_the_logits_of_their_whole_text(kind):
 
 
 def assert_same_bits_alone_and_in_a_crowd(model):
-    together, alone = crowd(), crowd()
-    staggered(Engine(model, max_rows=8, step_tokens=50), together)
+    # Long enough for all ten to reply at once, which takes the kernels for many rows.
+    together, alone = crowd(12), crowd(12)
+    staggered(Engine(model, step_tokens=50), together)
     for request, twin in zip(together, alone, strict=True):
         finish(Engine(model), twin)
         np.testing.assert_array_equal(request.logits, twin.logits)
@@ -80,19 +88,29 @@ def assert_same_bits_alone_and_in_a_crowd(model):
 
 @pytest.mark.parametrize("kind", ["ring", "hybrid"])
 def test_no_kind_of_state_lets_a_rows_bits_depend_on_its_neighbours(kind):
-    assert_same_bits_alone_and_in_a_crowd(toys.make(kind))
+    model = toys.make(kind)
+    model.set_dtype(mx.bfloat16)
+    assert_same_bits_alone_and_in_a_crowd(model)
 
 
 @pytest.mark.parametrize(
-    ("options", "bits"),
-    [({"quantize": "q4"}, 8), ({"quantize": "q4"}, 16), ({"quantize": "q8"}, 16), ({}, 16)],
+    ("dtype", "quantize", "bits"),
+    [
+        ("bfloat16", None, 16),
+        *itertools.product(["bfloat16", "float32"], ["q4"], [8, 16]),
+        *itertools.product(["bfloat16", "float32"], ["q8"], [16]),
+    ],
 )
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_no_kind_of_weights_lets_a_rows_bits_depend_on_its_neighbours(
-    options, bits, dtype, tmp_path
+@pytest.mark.parametrize("adapted", [False, True])
+def test_quantized_and_bfloat16_rows_have_the_bits_of_lone_ones(
+    dtype, quantize, bits, adapted, tmp_path
 ):
     sizes = {"hidden_size": 192, "intermediate_size": 832, "head_dim": 32}
-    model, _ = lazulite.load(tiny.write_model(tmp_path, **sizes), dtype=dtype, **options)
+    model, _ = lazulite.load(tiny.write_model(tmp_path, **sizes), dtype=dtype, quantize=quantize)
+    if adapted:
+        add_lora(model, rank=4, scale=2.0)
+        nudged = tree_map(lambda a: a + 0.01, model.trainable_parameters())
+        model.update(nudged)
     former = mx.set_quantized_activation_bits(bits)
     try:
         assert_same_bits_alone_and_in_a_crowd(model)

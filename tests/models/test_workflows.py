@@ -66,9 +66,11 @@ def test_a_batch_gives_what_each_prompt_gives_alone(subject, quantize):
     assert lazulite.batch_generate(*loaded, prompts, batch_size=3, **options) == alone
 
 
-@pytest.mark.parametrize("quantize", [None, "q4"])
-def test_a_row_s_logits_have_the_same_bits_in_any_batch(subject, quantize):
-    model, _ = lazulite.load(subject.folder, dtype="bfloat16", quantize=quantize, **subject.code)
+@pytest.mark.parametrize(
+    ("dtype", "quantize"), [("bfloat16", None), ("bfloat16", "q4"), ("float32", "q4")]
+)
+def test_a_row_s_logits_have_the_same_bits_in_any_batch(subject, dtype, quantize):
+    model, _ = lazulite.load(subject.folder, dtype=dtype, quantize=quantize, **subject.code)
     assert_same_bits_alone_and_in_a_crowd(model)
 
 

@@ -120,8 +120,8 @@ Values chained_product(const InstructionSet& set, const Operand& a, const Operan
   return out.values;
 }
 
-void check_chains(int64_t rows, int64_t depth, int64_t columns) {
-  const Operand a = random_operand(Dtype::BFloat16, rows, depth, Order::ByRows, false);
+void check_chains(Dtype left, int64_t rows, int64_t depth, int64_t columns) {
+  const Operand a = random_operand(left, rows, depth, Order::ByRows, false);
   const Operand b = random_operand(Dtype::BFloat16, depth, columns, Order::ByColumns, false);
   const Operand c = random_operand(Dtype::Float32, rows, columns, Order::ByRows, false);
   const std::string what = label("chains of ", rows, " by ", depth, " by ", columns);
@@ -186,8 +186,9 @@ void matrices() {
   check_stored<double>(Dtype::Float64);
   for (const int64_t rows : {1, 2, 3, 8}) {
     for (const int64_t columns : {1, 16, 23}) {
-      check_chains(rows, 32, columns);
-      check_chains(rows, 160, columns);
+      check_chains(Dtype::BFloat16, rows, 32, columns);
+      check_chains(Dtype::BFloat16, rows, 160, columns);
+      check_chains(Dtype::Float32, rows, 160, columns);
     }
   }
   check_transpose();

@@ -43,20 +43,30 @@ struct WholeWords {
 
 // Many rows. A tile takes the chains one after the other, so both operands are sorted by chain.
 
+template <typename Term>
+[[gnu::always_inline]] inline void sort_by_chain(Term* to, const Term* from, int64_t count) {
+  const int64_t length = count / 2 / kChains;
+  LAZULITE_INDEPENDENT
+  for (int64_t i = 0; i < length; ++i) {
+    LAZULITE_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      std::memcpy(to + 2 * (chain * length + i), from + 2 * (i * kChains + chain), 2 * sizeof *to);
+    }
+  }
+}
+
 template <typename Words>
 void arrange_for_tiles(const Matrix& to, const Matrix& a) {
-  const int64_t length = a.columns / 2 / kChains;
-  alignas(64) uint32_t words[ChainLoops::kMostDepth];
+  alignas(64) BFloat16 sorted[2 * ChainLoops::kMostDepth];
+  const int64_t count = a.columns;
   for (int64_t row = 0; row < a.rows; ++row) {
-    const BFloat16* source = a.as<BFloat16>() + row * a.row_stride;
-    LAZULITE_INDEPENDENT
-    for (int64_t i = 0; i < length; ++i) {
-      LAZULITE_UNROLL
-      for (int chain = 0; chain < kChains; ++chain)
-        std::memcpy(&words[chain * length + i], source + 2 * (i * kChains + chain), sizeof *words);
+    float* const target = to.as<float>() + row * to.row_stride;
+    if (a.dtype == Dtype::Float32) {
+      sort_by_chain(target, a.as<float>() + row * a.row_stride, count);
+    } else {
+      sort_by_chain(sorted, a.as<BFloat16>() + row * a.row_stride, count);
+      Words::copy(target, sorted, count);
     }
-    Words::copy(to.as<float>() + row * to.row_stride, reinterpret_cast<const BFloat16*>(words),
-                a.columns);
   }
 }
 
@@ -99,9 +109,11 @@ template <typename Words>
 void arrange_for_columns(const Matrix& to, const Matrix& a) {
   constexpr int kSet = kChains * Words::kFloats;
   const int64_t count = to.columns;
-  alignas(64) float values[ChainLoops::kMostDepth];
+  const bool is_float = a.dtype == Dtype::Float32;
+  alignas(64) float copied[ChainLoops::kMostDepth];
   for (int64_t row = 0; row < a.rows; ++row) {
-    Words::copy(values, a.as<BFloat16>() + row * a.row_stride, a.columns);
+    if (!is_float) Words::copy(copied, a.as<BFloat16>() + row * a.row_stride, a.columns);
+    const float* const values = is_float ? a.as<float>() + row * a.row_stride : copied;
     float* target = to.as<float>() + row * to.row_stride;
     LAZULITE_INDEPENDENT
     for (int64_t k = 0; k < count; k += kSet) {

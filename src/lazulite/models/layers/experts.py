@@ -24,7 +24,8 @@ class Router(nn.Module):
             self.bias = mx.zeros((experts,))
 
     def __call__(self, x: mx.array) -> mx.array:
-        scores = x.astype(mx.float32) @ self.weight.T
+        # In this layout, a float32 product adds in the same order for any number of tokens.
+        scores = x.astype(mx.float32) @ mx.contiguous(self.weight.T)
         return scores + self.bias if "bias" in self else scores
 
 
