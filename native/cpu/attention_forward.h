@@ -150,7 +150,7 @@ class Forward {
       kernels_.exponentiate(part, scores, chunk.padded.count());
       kernels_.weigh(
           part, scores + (chunk.own.begin - chunk.padded.begin), chunk.padded.count(),
-          {chunk.values, is_last ? chunk.values : next.keys, problem_.v.size(3), problem_.v.dtype});
+          {chunk.values, is_last ? chunk.values : next.keys, result_.size(3), problem_.v.dtype});
       return part;
     };
     if (!task.parts) return finish(task, room.data(), compute);
@@ -184,7 +184,7 @@ class Forward {
   void score(T* scores, const T* queries, const Keys* seen, const Block& block,
              const Chunk& chunk) const {
     kernels_.score(scores, queries, block.rows,
-                   {chunk.keys, chunk.values, problem_.k.size(3), problem_.k.dtype});
+                   {chunk.keys, chunk.values, problem_.q.size(3), problem_.k.dtype});
     for (int64_t row = 0; row < block.rows; ++row, scores += chunk.padded.count()) {
       problem_.apply_mask(scores + (chunk.own.begin - chunk.padded.begin), block, row, chunk.own);
       hide_unseen(scores, chunk.padded, seen[row]);

@@ -22,7 +22,8 @@ struct Starts {
   }
 };
 
-// Keys or values, wherever they lie. Each is a run of `width` elements.
+// Keys or values, wherever they lie. Each is a run of `width` elements. Those of uint8 are
+// codes, and a scale and a bias in bfloat16 follow them.
 struct Scattered {
   const Starts& starts;
   // What the caller will read next, which is prefetched as these are read.

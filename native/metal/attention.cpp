@@ -94,7 +94,7 @@ void paged_attention(const Call& call) {
   settings.heads = q.size(1);
   settings.group = q.size(1) / k.size(0);
   settings.width = q.size(2);
-  settings.value_width = v.size(2);
+  settings.value_width = call.output().size(2);
   settings.window = given.window;
   settings.row_count = pages.size(0);
   settings.pages_per_row = pages.size(1);
@@ -116,8 +116,8 @@ void paged_attention(const Call& call) {
   const Tensor rows = row_major(call.input(4)), positions = row_major(call.input(5));
   Tensor& result = call.output();
   result.allocate();
-  const int64_t widest = std::max(q.size(2), v.size(2));
-  Dispatch dispatch(builtin("attend_pages", {q.dtype, pieces(widest, kSimdWidth)}));
+  const int64_t widest = std::max(settings.width, settings.value_width);
+  Dispatch dispatch(builtin("attend_pages", {q.dtype, k.dtype, pieces(widest, kSimdWidth)}));
   dispatch.read(q).read(k).read(v).read(table).read(rows).read(positions).read(sinks);
   dispatch.value(settings).fault(refuse).write(result);
   dispatch.run_groups(q.size(0) * q.size(1), kMostThreads);

@@ -48,17 +48,35 @@ Array as_scores(Op op, const Array& scores, Dtype dtype, const char* role) {
        query.input(1).shape, " and ", query.input(2).shape, ".");
 }
 
-// The heads are on axis 1 of `q`, and on the third last of `k` and `v`.
-void check_heads(const Query& query, int64_t rank) {
+// The heads are on axis 1 of `q`, and on the third last of `k` and `v`. Each key and each value
+// ends in `trailer` elements that are no features.
+void check_heads(const Query& query, int64_t rank, int64_t trailer = 0) {
   const Type &q = real_rows(query), &k = query.input(1), &v = query.input(2);
   const auto require = [&](bool holds, const char* reason) {
     if (!holds) refuse_operands(query, reason);
   };
   require(q.rank() == rank && k.rank() == rank && v.rank() == rank,
           rank == 4 ? "Expected four dimensions" : "Expected three dimensions");
-  require(q.size(-1) == k.size(-1), "Queries and keys must have one head size");
+  require(q.size(-1) + trailer == k.size(-1) && v.size(-1) >= trailer,
+          trailer ? "Keys and values of uint8 must have the head size and four more bytes"
+                  : "Queries and keys must have one head size");
   require(without_last(k.shape, 1) == without_last(v.shape, 1), "Each key needs one value");
   require(k.size(-3) > 0 && q.size(1) % k.size(-3) == 0, "Key heads must divide query heads");
+}
+
+// Whether paged attention's kernels widen these keys and values as they read them.
+bool widens_in_place(const Array& q, const Array& k, const Array& v) {
+  if (k.dtype() != Dtype::UInt8 && v.dtype() != Dtype::UInt8) {
+    return k.dtype() == v.dtype() && q.dtype() == Dtype::Float32 &&
+           compute_type(k.dtype()) == Dtype::Float32;
+  }
+  if (k.dtype() != v.dtype() || compute_type(q.dtype()) != Dtype::Float32) {
+    fail("paged_attention",
+         "Codes of uint8 need both k and v in uint8, and q in float32 or a half type, but q, k and "
+         "v are ",
+         q.dtype(), ", ", k.dtype(), " and ", v.dtype(), ".");
+  }
+  return true;
 }
 
 Arrays apply_attention(Op op, Arrays operands, const MaybeArray& mask, const MaybeArray& sinks,
@@ -202,7 +220,8 @@ Types infer::attention_backward(const Query& query) {
 Array ops::paged_attention(const Array& q, const Array& k, const Array& v, const Array& pages,
                            const Array& rows, const Array& positions, const MaybeArray& sinks,
                            double scale, int64_t page_size, int64_t window) {
-  Arrays inputs = with_present(promoted({q, k, v}), {pages, rows, positions});
+  Arrays inputs = with_present(widens_in_place(q, k, v) ? Arrays{q, k, v} : promoted({q, k, v}),
+                               {pages, rows, positions});
   if (sinks) {
     inputs.push_back(as_scores(Op::PagedAttention, *sinks, inputs[0].dtype(), "array of sinks"));
   }
@@ -211,7 +230,9 @@ Array ops::paged_attention(const Array& q, const Array& k, const Array& v, const
 }
 
 Types infer::paged_attention(const Query& query) {
-  check_heads(query, 3);
+  // The scale and the bias of a head's codes.
+  const int64_t trailer = query.input(1).dtype == Dtype::UInt8 ? 2 * size_of(Dtype::BFloat16) : 0;
+  check_heads(query, 3, trailer);
   const Type &q = query.input(0), &v = query.input(2), &pages = query.input(3);
   const auto& arguments = query.arguments<args::PagedAttention>();
   const int64_t page_size = arguments.page_size;
@@ -234,7 +255,7 @@ Types infer::paged_attention(const Query& query) {
   require_shape(query, query.input(4), {q.size(0)}, "rows");
   require_shape(query, query.input(5), {q.size(0)}, "positions");
   if (arguments.has_sinks) require_shape(query, query.input(6), {q.size(1)}, "sinks");
-  return {{q.dtype, {q.size(0), q.size(1), v.size(2)}}};
+  return {{q.dtype, {q.size(0), q.size(1), v.size(2) - trailer}}};
 }
 
 }  // namespace lazulite

@@ -566,6 +566,7 @@ def paged_attention(
     """ "paged_attention" [q (T, H, D), k (Hkv, slots, D), v (Hkv, slots, Dv), ...].
 
     `pages` (R, P), `rows` (T,) and `positions` (T,) are int32. A `window` of 0 is none.
+    `k` and `v` keep a half type beside a float32 `q`. In uint8 they are D + 4 and Dv + 4 wide.
     """
 
 def cross_entropy(logits: array, targets: array) -> array:

@@ -20,18 +20,37 @@ class Sizes:
 
 
 class Sequences:
-    """Random queries, keys and values for rows of these lengths, which `attend` lays out anew."""
+    """Random queries, keys and values for rows of these lengths, which `attend` lays out anew.
+
+    `dtype` may be a pair: that of the queries, and that of the keys and values.
+    """
 
     def __init__(self, lengths, sizes, dtype=mx.float32, window=-1, has_sinks=False):
         self.rng = np.random.default_rng(sum(lengths))
-        self.sizes, self.dtype, self.window = sizes, dtype, window
+        self.sizes, self.window = sizes, window
+        self.dtype, self.stored = dtype if isinstance(dtype, tuple) else (dtype, dtype)
         self.q = [self.normal(n, sizes.heads, sizes.width) for n in lengths]
-        self.k = [self.normal(sizes.key_heads, n, sizes.width) for n in lengths]
-        self.v = [self.normal(sizes.key_heads, n, sizes.value_width) for n in lengths]
+        self.k = [self.heads(n, sizes.width) for n in lengths]
+        self.v = [self.heads(n, sizes.value_width) for n in lengths]
         self.sinks = self.normal(sizes.heads) if has_sinks else None
 
     def normal(self, *shape):
         return wide(mx.array(self.rng.standard_normal(shape), self.dtype))
+
+    def heads(self, length, width):
+        shape = self.sizes.key_heads, length
+        if self.stored is not mx.uint8:
+            return wide(mx.array(self.rng.standard_normal((*shape, width)), self.stored))
+        terms = self.rng.uniform([0.005, -2], [0.015, -1], (*shape, 2)).astype(np.float32)
+        upper_halves = terms.view(np.uint8)[..., [2, 3, 6, 7]]
+        return np.concatenate([self.rng.integers(0, 256, (*shape, width)), upper_halves], -1)
+
+    def meaning(self, heads):
+        if self.stored is not mx.uint8:
+            return heads
+        terms = np.ascontiguousarray(heads[..., -4:], np.uint8).view(np.uint16)
+        terms = (terms.astype(np.uint32) << 16).view(np.float32)
+        return heads[..., :-4] * terms[..., :1] + terms[..., 1:]
 
     def seen(self, position):
         return np.arange(0 if self.window < 0 else max(0, position - self.window + 1), position + 1)
@@ -42,15 +61,16 @@ class Sequences:
         per_row = -(-max(map(len, self.q)) // page_size)
         order = self.rng.permutation(len(self.q) * per_row).reshape(len(self.q), per_row)
         pages = np.full_like(order, NO_PAGE)
-        k = np.full((sizes.key_heads, order.size * page_size, sizes.width), np.nan)
-        v = np.full((*k.shape[:2], sizes.value_width), np.nan)
+        nan = 255 if self.stored is mx.uint8 else np.nan
+        k = np.full((sizes.key_heads, order.size * page_size, self.k[0].shape[2]), nan)
+        v = np.full((*k.shape[:2], self.v[0].shape[2]), nan)
         for row in {row for row, _ in tokens}:
             seen = np.unique(np.concatenate([self.seen(p) for r, p in tokens if r == row]))
             pages[row, seen // page_size] = order[row, seen // page_size]
             slots = pages[row, seen // page_size] * page_size + seen % page_size
             k[:, slots], v[:, slots] = self.k[row][:, seen], self.v[row][:, seen]
         q = np.stack([self.q[row][position] for row, position in tokens])
-        floats = [mx.array(a, self.dtype) for a in (q, k, v)]
+        floats = [mx.array(q, self.dtype), mx.array(k, self.stored), mx.array(v, self.stored)]
         return floats + [mx.array(a, mx.int32) for a in (pages, *np.transpose(tokens))]
 
     def options(self):
@@ -65,7 +85,7 @@ class Sequences:
 
     def expected(self, row, position):
         group, seen = self.sizes.heads // self.sizes.key_heads, self.seen(position)
-        k, v = (np.repeat(a[row][:, seen], group, axis=0) for a in (self.k, self.v))
+        k, v = (np.repeat(self.meaning(a[row][:, seen]), group, axis=0) for a in (self.k, self.v))
         weights = np.exp(SCALE * np.einsum("hd,hkd->hk", self.q[row][position], k))
         total = weights.sum(-1) + (0 if self.sinks is None else np.exp(self.sinks))
         return np.einsum("hk,hkd->hd", weights, v) / total[:, None]

@@ -26,7 +26,15 @@ CASES = [
     (Sizes(7, 1, 5, 3, 1), mx.float32, 1, True),
     (Sizes(2, 1, 19, 70, 2), mx.float64, 200, True),
 ]
-EACH_CASE = pytest.mark.parametrize(("sizes", "dtype", "window", "has_sinks"), CASES)
+NARROW_CASES = [
+    (Sizes(2, 2), (mx.float32, mx.float16), -1, True),
+    (Sizes(3, 1, 32, 24), (mx.float32, mx.bfloat16), 70, False),
+    (Sizes(2, 2), (mx.float32, mx.uint8), -1, False),
+    (Sizes(4, 1, 160, 80, 4), (mx.bfloat16, mx.uint8), 150, True),
+    (Sizes(3, 1, 19, 5, 1), (mx.float16, mx.uint8), 37, False),
+]
+FIELDS = "sizes", "dtype", "window", "has_sinks"
+EACH_CASE = pytest.mark.parametrize(FIELDS, CASES + NARROW_CASES)
 
 
 @EACH_CASE
@@ -38,7 +46,7 @@ def test_a_ragged_step_matches_float64(instruction_set, sizes, dtype, window, ha
     expected = np.stack([data.expected(*token) for token in tokens])
     # The result is rounded once, from sums in float32 or better.
     error = 1e-13 if dtype is mx.float64 else 1e-5
-    np.testing.assert_allclose(data.attend(tokens), expected, mx.finfo(dtype).eps, error)
+    np.testing.assert_allclose(data.attend(tokens), expected, mx.finfo(data.dtype).eps, error)
 
 
 @EACH_CASE
@@ -55,7 +63,7 @@ def test_bits_do_not_depend_on_the_step(
         assert_same_bits(result[len(others) :], whole[begin:end])
 
 
-@EACH_CASE
+@pytest.mark.parametrize(FIELDS, CASES)
 def test_dense_causal_attention_has_the_same_bits(sizes, dtype, window, has_sinks):
     data = Sequences([270], sizes, dtype, window, has_sinks)
     q, k, v = (mx.array(a[None], dtype) for a in (data.q[0].swapaxes(0, 1), *data.k, *data.v))
@@ -73,8 +81,19 @@ def test_threads_that_share_a_long_row_change_no_bit(set_threads, threads):
     assert_same_bits(wide(data.apply(*operands)), alone)
 
 
-def test_any_strides_and_compile():
-    data = Sequences([40, 9], Sizes(), has_sinks=True)
+@pytest.mark.parametrize("stored", [mx.float16, mx.uint8])
+def test_a_narrow_pool_is_not_copied(stored):
+    pool = mx.zeros((1, 2**16, 8 if stored is mx.uint8 else 4), stored)
+    mx.eval(pool)
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(small(k=pool, v=pool))
+    assert mx.get_peak_memory() - before < pool.nbytes / 4
+
+
+@pytest.mark.parametrize("stored", [mx.float32, mx.uint8])
+def test_any_strides_and_compile(stored):
+    data = Sequences([40, 9], Sizes(), (mx.float32, stored), has_sinks=True)
     operands = data.operands([(1, 8), *piece(0, 30, 40)])
     expected = wide(data.apply(*operands))
     backwards = [mx.contiguous(a.T[::-1])[::-1].T for a in operands]
@@ -103,6 +122,9 @@ def test_indices_are_checked(name, value, message):
         mx.eval(small(**{name: mx.array(value)}))
 
 
+CODES = mx.ones((1, 8, 8), mx.uint8)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -119,6 +141,10 @@ def test_indices_are_checked(name, value, message):
         ({"rows": mx.array([0, 0])}, "rows"),
         ({"positions": mx.array([1.0])}, "positions as int32"),
         ({"sinks": mx.ones(3)}, "sinks"),
+        ({"k": CODES}, "both k and v in uint8"),
+        ({"q": mx.ones((1, 2, 4), mx.float64), "k": CODES, "v": CODES}, "q in float32"),
+        ({"k": CODES[..., :4], "v": CODES}, "four more bytes"),
+        ({"k": CODES, "v": CODES[..., :3]}, "four more bytes"),
     ],
 )
 def test_bad_arguments_are_refused(changes, message):

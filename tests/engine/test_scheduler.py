@@ -193,7 +193,7 @@ def test_a_pool_does_not_grow_to_keep_a_prefix():
         bench.add(text(1000, seed))
         bench.run()
         capacities.add(bench.memory.pools[0].capacity)
-    assert capacities == {64}
+    assert capacities == {63}
 
 
 def test_a_ring_stops_growing():

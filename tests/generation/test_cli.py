@@ -55,6 +55,15 @@ def test_activation_bits_last_as_long_as_the_command(generate, monkeypatch):
     assert original(16) == 16
 
 
+def test_kv_bits_reach_the_engine(generate, monkeypatch):
+    seen, attend = set(), mx.fast.paged_attention
+    monkeypatch.setattr(
+        mx.fast, "paged_attention", lambda *a, **k: seen.add(a[1].dtype) or attend(*a, **k)
+    )
+    generate("-p", "Hi", "--kv-bits", 8)
+    assert seen == {mx.uint8}
+
+
 def test_text_goes_to_stdout_and_figures_to_stderr(run, greeter):
     result = run("generate", "--model", greeter, "--prompt", "Hi")
     assert (result.exit_code, result.stdout) == (0, "Hello €\n")

@@ -23,6 +23,8 @@ def on_gpu(data, tokens):
         (Sizes(4, 2, 24, 24, 4), mx.float32, -1, False),
         (Sizes(2, 1, 24, 17, 16), mx.bfloat16, 11, True),
         (Sizes(1, 1, 40, 290, 1), mx.float32, 3, True),
+        (Sizes(2, 1, 24, 24, 4), (mx.float32, mx.float16), -1, False),
+        (Sizes(2, 1, 40, 17, 4), (mx.bfloat16, mx.uint8), 11, True),
     ],
 )
 def test_values_and_bits(order, sizes, dtype, window, has_sinks):
@@ -30,7 +32,7 @@ def test_values_and_bits(order, sizes, dtype, window, has_sinks):
     tokens = [(0, 34), *piece(1, 14, 18), (0, 0)]
     together = on_gpu(data, tokens)
     expected = np.stack([data.expected(*token) for token in tokens])
-    np.testing.assert_allclose(together, expected, mx.finfo(dtype).eps, 1e-5)
+    np.testing.assert_allclose(together, expected, mx.finfo(data.dtype).eps, 1e-5)
     assert_same_bits(on_gpu(data, tokens[3:4]), together[3:4])
 
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "base/shape.h"
 #include "check.h"
@@ -7,16 +8,28 @@
 namespace lazulite::cpu::check {
 namespace {
 
+// Codes end in a scale and a bias.
+Values pool_of(Dtype stored, int64_t slots, int64_t width, int64_t bytes) {
+  if (stored != Dtype::UInt8) return whole_numbers(stored, slots * width, -4, 4);
+  Values pool = whole_numbers(stored, slots * bytes, 0, 255);
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    const Values terms = whole_numbers(Dtype::BFloat16, 2, -4, 4);
+    std::memcpy(pool.as<uint8_t>() + slot * bytes + width, terms.data(), bytes - width);
+  }
+  return pool;
+}
+
 // Small whole numbers make both products exact, fused or not.
 template <typename T>
 void check_products(Dtype stored, int64_t rows, int64_t width) {
   constexpr Dtype dtype = dtype_of<T>;
   constexpr int64_t kKeys = 76, kSlots = 90;
-  const Values pool = whole_numbers(stored, kSlots * width, -4, 4);
+  const int64_t bytes = width * size_of(stored) + (stored == Dtype::UInt8 ? 4 : 0);
+  const Values pool = pool_of(stored, kSlots, width, bytes);
   const Values left = whole_numbers(dtype, rows * std::max(width, kKeys), -4, 4);
   Starts starts{{}, kKeys};
   for (const std::byte*& start : starts.of) {
-    start = pool.data() + random_integer(0, kSlots - 1) * width * size_of(stored);
+    start = pool.data() + random_integer(0, kSlots - 1) * bytes;
   }
   const Scattered keys{starts, starts, width, stored};
   const std::string what = label(" of ", rows, " rows by ", width, " ", stored);
@@ -61,7 +74,7 @@ void check_softmax(int64_t rows) {
 void attention() {
   for (const int64_t rows : {1, 3, 6, 7, 17}) {
     for (const int64_t width : {3, 8, 28, 77, 96}) {
-      for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
+      for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16, Dtype::UInt8}) {
         check_products<float>(stored, rows, width);
       }
       check_products<double>(Dtype::Float64, rows, width);

@@ -32,12 +32,50 @@ template <typename Stored, int Count>
   }
 }
 
-// Finds `Count` elements of a key or a value, and prefetches as many of an upcoming one.
+// The features of one key or value, widened as they are read.
+template <typename Stored>
+struct Features {
+  const Stored* first;
+
+  Features(const std::byte* start, int64_t /*width*/)
+      : first(reinterpret_cast<const Stored*>(start)) {}
+  auto vector(int64_t feature) const { return load(first + feature); }
+  Stored one(int64_t feature) const { return first[feature]; }
+};
+
+template <>
+struct Features<uint8_t> {
+  const uint8_t* first;
+  Vector<float> scale, bias;
+
+  Features(const std::byte* start, int64_t width) : first(reinterpret_cast<const uint8_t*>(start)) {
+    uint32_t both;
+    std::memcpy(&both, first + width, sizeof both);
+    scale = as_lanes<float>(splat(both) << 16);
+    bias = as_lanes<float>(splat(both) & 0xffff0000);
+  }
+  Vector<float> vector(int64_t feature) const {
+    return multiply_add(load_as_floats(first + feature), scale, bias);
+  }
+  float one(int64_t feature) const {
+    return multiply_add(float(first[feature]), scale[0], bias[0]);
+  }
+};
+
+template <typename T, typename Function>
+void dispatch_features(Dtype dtype, Function function) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == Dtype::UInt8) return function.template operator()<uint8_t>();
+  }
+  dispatch_stored<T>(dtype, function);
+}
+
+// Finds a key or a value, and prefetches `Count` elements of an upcoming one.
 template <typename Stored, int Count>
-[[gnu::always_inline]] inline const Stored* features_of(const Scattered& all, uint64_t index,
-                                                        int64_t feature) {
+[[gnu::always_inline]] inline Features<Stored> features_of(const Scattered& all, uint64_t index,
+                                                           int64_t feature) {
   prefetch_upcoming<Stored, Count>(all, index, feature);
-  return reinterpret_cast<const Stored*>(all.starts.of[index]) + feature;
+  return {all.starts.of[index], all.width};
 }
 
 // c = a b, or c += a b.
@@ -50,7 +88,7 @@ struct Product {
   bool accumulates;
 };
 
-// The two kinds of right operand. `line` finds `Count` elements from a row and a column on.
+// The two kinds of right operand. `line` finds a row, to read `Count` elements from a column on.
 // The rows are dealt to `kChains` chains, `kRun` at a time.
 template <typename T, int Chains = 1, int Run = 1>
 struct Packed {
@@ -58,8 +96,8 @@ struct Packed {
   const Panel<T>& panel;
 
   template <int Count>
-  const T* line(int64_t row, int64_t column) const {
-    return panel[row] + column;
+  Features<T> line(int64_t row, int64_t /*column*/) const {
+    return {reinterpret_cast<const std::byte*>(panel[row]), kPanelWidth<T>};
   }
 };
 
@@ -70,7 +108,7 @@ struct InPlace {
   int64_t first;
 
   template <int Count>
-  const Stored* line(int64_t row, int64_t column) const {
+  Features<Stored> line(int64_t row, int64_t column) const {
     return features_of<Stored, Count>(values, first + row, column);
   }
 };
@@ -90,10 +128,10 @@ template <int Rows, int Width, typename T, typename Right>
       sums[n] = kIsOneChain && accumulates ? load(place(n)) : Vector<T>{};
     }
     const auto add_line = [&](int64_t k) __attribute__((always_inline)) {
-      const auto* const from = b.template line<Width * kLanes<T>>(k, column);
+      const auto from = b.template line<Width * kLanes<T>>(k, column);
       Vector<T> line[Width];
       LAZULITE_UNROLL
-      for (int j = 0; j < Width; ++j) line[j] = load(from + j * kLanes<T>);
+      for (int j = 0; j < Width; ++j) line[j] = from.vector(column + j * kLanes<T>);
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) {
         const Vector<T> factor = splat(a[i * a_stride + k]);
@@ -149,8 +187,12 @@ template <typename T, typename Loaded, typename Stored>
                                                    int64_t feature) {
   LAZULITE_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) {
-    square[i] = load(reinterpret_cast<const Loaded*>(
-        features_of<Stored, 1>(keys, group * kLanes<T> + i, feature)));
+    const auto key = features_of<Stored, 1>(keys, group * kLanes<T> + i, feature);
+    if constexpr (std::is_same_v<Loaded, Stored>) {
+      square[i] = key.vector(feature);
+    } else {
+      square[i] = load(reinterpret_cast<const Loaded*>(key.first + feature));
+    }
   }
   transpose(square);
   // Stops the compiler from keeping the keys' addresses, for which there are too few registers.
@@ -183,7 +225,7 @@ template <typename T, typename Stored, typename Visit>
   for (; k < end; ++k) {
     T lanes[kLanes<T>];
     _Pragma("GCC unroll 1") for (int i = 0; i < kLanes<T>; ++i) lanes[i] =
-        T(*features_of<Stored, 0>(keys, group * kLanes<T> + i, k));
+        T(features_of<Stored, 0>(keys, group * kLanes<T> + i, k).one(k));
     visit(k, load(lanes));
   }
 }
@@ -242,9 +284,10 @@ template <int Half>
 
 // A vector with a run of features in each lane.
 template <typename Stored>
-[[gnu::always_inline]] inline Vector<float> load_runs(const Stored* from) {
-  if constexpr (std::is_same_v<Stored, Float16>) return load(from);
-  return load_once(reinterpret_cast<const float*>(from));
+[[gnu::always_inline]] inline Vector<float> load_runs(const Features<Stored>& key,
+                                                      int64_t feature) {
+  if constexpr (sizeof(Stored) * kRun<Stored> < sizeof(float)) return key.vector(feature);
+  return load_once(reinterpret_cast<const float*>(key.first + feature));
 }
 
 // Turn `n` of the features that transposed `parts` hold.
@@ -259,7 +302,7 @@ template <typename Stored>
 template <typename Stored, int Rows, int Sets>
 [[gnu::always_inline]] inline void sum_chains(Vector<float> (&all)[Rows][4], int first_set,
                                               const float* queries, const std::byte* const* keys,
-                                              int64_t begin, int64_t end) {
+                                              int64_t width, int64_t begin, int64_t end) {
   Vector<float> sums[Rows][Sets] = {};
   for (int64_t k = begin; k < end; k += kRun<Stored> * kLanes<float>) {
     Vector<float> parts[Sets][kParts];
@@ -267,8 +310,7 @@ template <typename Stored, int Rows, int Sets>
     for (int set = 0; set < Sets; ++set) {
       LAZULITE_UNROLL
       for (int part = 0; part < kParts; ++part) {
-        const std::byte* const key = keys[4 * part + first_set + set];
-        parts[set][part] = load_runs(reinterpret_cast<const Stored*>(key) + k);
+        parts[set][part] = load_runs<Stored>({keys[4 * part + first_set + set], width}, k);
       }
       transpose_parts(parts[set]);
     }
@@ -319,7 +361,8 @@ template <typename Stored, int Rows>
         for (int i = 0; i < kSets * kParts; ++i) {
           prefetch_upcoming<Stored, kPanelDepth>(keys, first + set * kParts + i, begin);
         }
-        sum_chains<Stored, Rows, kSets>(sums, set, arranged[0], keys.starts.of + first, begin, end);
+        sum_chains<Stored, Rows, kSets>(sums, set, arranged[0], keys.starts.of + first, width,
+                                        begin, end);
       }
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) store_scores(scores + i * count + first, sums[i], begin > 0);
@@ -330,7 +373,7 @@ template <typename Stored, int Rows>
 template <typename T>
 void score(T* scores, const T* queries, int64_t rows, const Scattered& keys) {
   if (keys.width == 0) return std::fill(scores, scores + rows * keys.starts.count, T(0));
-  dispatch_stored<T>(keys.dtype, [&]<typename Stored>() {
+  dispatch_features<T>(keys.dtype, [&]<typename Stored>() {
     if constexpr (std::is_same_v<T, float>) {
       if (keys.width % (kRun<Stored> * kLanes<T>) == 0 && keys.width <= kMostFeatures) {
         using Chained = Packed<T, kChains, kRun<Stored>>;
@@ -386,10 +429,10 @@ template <typename T, typename Stored>
 void pack_value(T* line, const Scattered values, int64_t index, int64_t feature, int64_t count) {
   int64_t j = 0;
   for (; j + kLanes<T> <= count; j += kLanes<T>) {
-    store(line + j, load(features_of<Stored, 1>(values, index, feature + j)));
+    store(line + j, features_of<Stored, 1>(values, index, feature + j).vector(feature + j));
   }
   if (j < count) store(line + j, Vector<T>{});
-  for (; j < count; ++j) line[j] = T(*features_of<Stored, 0>(values, index, feature + j));
+  for (; j < count; ++j) line[j] = T(features_of<Stored, 0>(values, index, 0).one(feature + j));
 }
 
 template <typename T, typename Stored>
@@ -412,7 +455,7 @@ void weigh(const PartialSoftmax<T>& part, const T* weights, int64_t stride,
            const Scattered& values) {
   // One strip of rows reads each value once, and gains nothing from packing.
   const bool reads_in_place = part.rows <= kTileRows && values.width % kLanes<T> == 0;
-  dispatch_stored<T>(values.dtype, [&]<typename Stored>() {
+  dispatch_features<T>(values.dtype, [&]<typename Stored>() {
     for (int64_t first = 0; first < values.starts.count; first += kPanelDepth) {
       const int64_t depth = std::min<int64_t>(kPanelDepth, values.starts.count - first);
       const Product<T> product{part.values, weights + first, part.pitch, stride,

@@ -64,6 +64,24 @@ inline void read_features(thread float* features, Dense<T> lines, int64_t line, 
   }
 }
 
+inline float bfloat_in(device const uchar* bytes, int64_t stride) {
+  return as_type<float>(uint(bytes[0]) << 16 | uint(bytes[stride]) << 24);
+}
+
+// The same for a line of codes, which its scale and its bias follow.
+template <int Count>
+inline void read_features(thread float* features, Dense<uchar> lines, int64_t line, uint lane) {
+  const int64_t step = lines.depth_stride;
+  device const uchar* codes = lines.data + line * lines.stride;
+  const float scale = bfloat_in(codes + lines.depth * step, step);
+  const float bias = bfloat_in(codes + (lines.depth + 2) * step, step);
+  for (int i = 0; i < Count; ++i) {
+    const uint feature = lane + kSimdWidth * i;
+    features[i] =
+        feature < lines.depth ? metal::fma(float(codes[feature * step]), scale, bias) : 0.0f;
+  }
+}
+
 // The keys of one query that lie in order, in slots numbered by their positions.
 struct KeysInOrder {
   Span seen;
@@ -102,16 +120,18 @@ inline float score_of(float product, KeysInPages keys, int64_t) {
 }
 
 // One query, and all the slots of its key head.
-template <typename T>
+template <typename T, typename Stored>
 struct QueryOperands {
-  Dense<T> query, keys, values;
+  Dense<T> query;
+  Dense<Stored> keys, values;
 };
 
 // A threadgroup takes one query. Its SIMD groups share out the keys, and each lane holds `Count`
 // features. `shares` has room for `Count * kMostThreads` floats.
-template <int Count, typename T, typename Keys>
-inline void attend_as_team(device T* result, QueryOperands<T> operands, Keys keys, Running initial,
-                           threadgroup float* shares, threadgroup float* scratch, uint member) {
+template <int Count, typename T, typename Stored, typename Keys>
+inline void attend_as_team(device T* result, QueryOperands<T, Stored> operands, Keys keys,
+                           Running initial, threadgroup float* shares, threadgroup float* scratch,
+                           uint member) {
   const uint lane = lane_of(member), share = simd_group_of(member);
   float query[Count], features[Count], totals[Count] = {};
   read_features<Count>(query, operands.query, 0, lane);
@@ -162,7 +182,7 @@ kernel void attend_row(device const T* q [[buffer(0)]],
   const int64_t head = take_digit(sequence, settings.heads), key_head = head / settings.group;
   const Sight sight = sight_of(settings, sequence, mask, lengths, fault);
   const Span all = {0, sight.length};
-  const QueryOperands<T> operands = {
+  const QueryOperands<T, T> operands = {
       steps_of(q, settings.q, sight, head, Span{step, step + 1}, settings.width),
       steps_of(k, settings.k, sight, key_head, all, settings.width),
       steps_of(v, settings.v, sight, key_head, all, settings.value_width)};
@@ -181,10 +201,10 @@ inline Dense<T> lines_of(device const T* data, constant HeadStrides& strides, in
 
 // For a ragged batch. A prompt's tokens go one to a threadgroup too, so that a token's result does
 // not depend on the others.
-template <typename T, int Count>
+template <typename T, typename Stored, int Count>
 kernel void attend_pages(device const T* q [[buffer(0)]],
-                         device const T* k [[buffer(1)]],
-                         device const T* v [[buffer(2)]],
+                         device const Stored* k [[buffer(1)]],
+                         device const Stored* v [[buffer(2)]],
                          device const int* pages [[buffer(3)]],
                          device const int* rows [[buffer(4)]],
                          device const int* positions [[buffer(5)]],
@@ -205,9 +225,10 @@ kernel void attend_pages(device const T* q [[buffer(0)]],
   }
   const int64_t end = position + 1, slots = settings.page_count << settings.page_shift;
   const Span seen = {settings.window > 0 ? greater(end - settings.window, int64_t(0)) : 0, end};
-  const QueryOperands<T> operands = {lines_of(q, settings.q, head, token, 1, settings.width),
-                                     lines_of(k, settings.k, key_head, 0, slots, settings.width),
-                                     lines_of(v, settings.v, key_head, 0, slots, settings.value_width)};
+  const QueryOperands<T, Stored> operands = {
+      lines_of(q, settings.q, head, token, 1, settings.width),
+      lines_of(k, settings.k, key_head, 0, slots, settings.width),
+      lines_of(v, settings.v, key_head, 0, slots, settings.value_width)};
   attend_as_team<Count>(result + group * settings.value_width, operands,
                         KeysInPages{seen, &settings, pages + row * settings.pages_per_row, fault},
                         before_any_key(settings, sinks, head), shares, scratch, member);

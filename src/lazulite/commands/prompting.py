@@ -145,6 +145,12 @@ prompting_options = options(
         default=8,
         help="What activations are rounded to, before they are multiplied by 4-bit weights.",
     ),
+    setting(
+        "--kv-bits",
+        click.Choice([8, 16, 32]),
+        "16 with quantized weights, or else the dtype's",
+        "The most bits for each number of the KV cache. 8 suits long contexts.",
+    ),
     click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to apply."),
     compute_options,
 )
@@ -173,6 +179,7 @@ class Request:
     dtype: str | None
     quantize: str | None
     activation_bits: int
+    kv_bits: int | None
     adapter_path: str | None
     threads: int | None
     device: str
@@ -202,6 +209,7 @@ class Request:
             "seed": self.seed,
             "stop": self.stop,
             "ignore_eos": self.ignore_eos,
+            "kv_bits": self.kv_bits,
         }
         if self.max_tokens is not None:
             options["max_tokens"] = self.max_tokens

@@ -175,6 +175,10 @@ def paged_attention(
     slots that no token sees are not read. Neighbouring tokens of one row, at equal or consecutive
     positions, are computed together, and need all their values to be finite.
 
+    `k` and `v` may both be narrower than `q`, and are widened as they are read. In uint8, each key
+    or value is its codes and then four bytes, a scale and a bias in bfloat16, and stands for
+    `codes * scale + bias`.
+
     A token's result has the same bits whatever the other tokens, its pages and the number of
     threads are. The op has no derivative, and `vmap` refuses it.
 

@@ -7,6 +7,7 @@ import lazulite.core as mx
 from lazulite.core.ops.packing import activation_bits
 from lazulite.core.transforms.functions import value_ids
 from lazulite.engine.memory import Memory
+from lazulite.engine.precision import check_kv_bits
 from lazulite.engine.request import Request
 from lazulite.engine.runner import Layout, Runner
 from lazulite.engine.sampling import choose
@@ -27,13 +28,23 @@ class Engine:
         max_rows: The most requests that run at a time. The others wait their turn.
         step_tokens: The most tokens in a step. Fewer let replies go on sooner while a long prompt
             is read, and more read it faster.
+        kv_bits: The most bits for each number of the KV cache: 8, 16 or 32. By default, 16 if the
+            model has quantized weights, and otherwise as many as the model computes in.
     """
 
-    def __init__(self, model: LanguageModel, *, max_rows: int = 16, step_tokens: int = 512) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        *,
+        max_rows: int = 16,
+        step_tokens: int = 512,
+        kv_bits: int | None = None,
+    ) -> None:
+        check_kv_bits(kv_bits)
         for name, value in (("max_rows", max_rows), ("step_tokens", step_tokens)):
             if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"{name} must be 1 or more, not {value!r}.")
-        self.model = model
+        self.model, self._kv_bits = model, kv_bits
         self._max_rows, self._step_tokens = int(max_rows), int(step_tokens)
         self._computed_with: Hashable
         self._reset(self._fingerprint())
@@ -98,7 +109,7 @@ class Engine:
         return [row.request for row in rows]
 
     def _reset(self, fingerprint: Hashable) -> None:
-        self._layout = Layout(self.model)
+        self._layout = Layout(self.model, self._kv_bits)
         memory = Memory(
             self._layout.windows,
             is_recurrent=bool(self._layout.owned),

@@ -46,8 +46,7 @@ class Pool:
     def take(self, count: int) -> list[int]:
         """The lowest free pages, since attention reads consecutive ones fastest."""
         if (lacking := count - len(self._free)) > 0:
-            added = max(lacking, self.capacity // 4)
-            added += -added % _GROWTH_PAGES
+            added = max(lacking, self.capacity // 4, _GROWTH_PAGES)
             self._free += range(self.capacity, self.capacity + added)
             self._users += [0] * added
         pages = [heapq.heappop(self._free) for _ in range(count)]

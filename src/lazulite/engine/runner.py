@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import lazulite.core as mx
 from lazulite.engine.memory import Memory, Owned
 from lazulite.engine.pages import PAGE, Pool
+from lazulite.engine.precision import usual_kv_bits
 from lazulite.engine.scheduler import Row, Span
 from lazulite.engine.views import (
     Batch,
@@ -24,9 +25,9 @@ _Buffers: TypeAlias = list[tuple[mx.array, ...]]
 
 
 class Layout:
-    """The kinds of state that a model keeps, from its `make_cache`."""
+    """The kinds of state that a model keeps, from its `make_cache`, and their precision."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, kv_bits: int | None) -> None:
         self._blocks = model.make_cache()
         states = [s for kept in self._blocks for s in (kept if isinstance(kept, tuple) else [kept])]
         for state in states:
@@ -39,6 +40,11 @@ class Layout:
         self.owned = [state for state in states if not isinstance(state, KVCache)]
         self.windows = sorted({state.window for state in self.paged})
         self.has_cross_attention = any(isinstance(state, FixedCache) for state in self.owned)
+        if kv_bits is not None and not self.paged:
+            raise ValueError(
+                f"The model has no KV cache to keep in {kv_bits} bits. Leave out --kv-bits."
+            )
+        self.kv_bits = kv_bits or usual_kv_bits(model)
 
     def arranged(self, paged: Iterator[State], owned: Iterator[State]) -> list[Any]:
         """A cache like the model's own, with these in the places of its states."""
@@ -63,6 +69,7 @@ class Runner:
         self._model, self._layout, self._pools = model, layout, memory.pools
         self._buffers: _Buffers = [() for _ in layout.paged]
         self._capacities: tuple[int, ...] = ()
+        self._has_grown = False
         self._eager = partial(_forward, model, layout)
         self._forget_plans()
         # Logits for only some rows need `head` by itself.
@@ -89,6 +96,10 @@ class Runner:
     def _pass(self, spans: Sequence[Span]) -> tuple[mx.array | None, list[Owned]]:
         wanted = sum(span.wants_logits for span in spans)
         is_steady = wanted == len(spans) and all(self._buffers)
+        if is_steady and self._has_grown:
+            # Memory is at a new height, and decoding has no use for a prompt's activations.
+            mx.clear_cache()
+            self._has_grown = False
         logits, self._buffers, owned = (self._compiled if is_steady else self._eager)(
             mx.array([t for span in spans for t in span.row.tokens[span.start : span.end]]),
             mx.array([at for span in spans for at in range(span.start, span.end)]),
@@ -136,11 +147,14 @@ class Runner:
         ]
         for pool in self._pools:
             pool.copies.clear()
-        # Each old buffer is freed before the next new one is made.
-        mx.eval(self._buffers)
-        if capacities != self._capacities:
-            self._capacities = capacities
-            self._forget_plans()
+        if capacities == self._capacities:
+            return mx.eval(self._buffers)
+        # Each layer's old buffers go back to the system before the next one's are made.
+        for buffers in filter(None, self._buffers):
+            mx.eval(buffers)
+            mx.clear_cache()
+        self._capacities, self._has_grown = capacities, True
+        self._forget_plans()
 
     def _forget_plans(self) -> None:
         # A model that is in training may have dropout.
@@ -192,8 +206,10 @@ def _forward(
     paged = []
     for state, held in zip(layout.paged, buffers, strict=True):
         pool = layout.windows.index(state.window)
-        where = Placement(*placements[pool])
-        paged.append(PagedCache(held, batch, where, state.window, capacities[pool] * PAGE))
+        where, slots = Placement(*placements[pool]), capacities[pool] * PAGE
+        paged.append(
+            PagedCache(held, batch, where, window=state.window, slots=slots, bits=layout.kv_bits)
+        )
     by_row = [
         RecurrentRows(state, batch, [of_row[index] for of_row in owned])
         if isinstance(state, RecurrentState)

@@ -96,7 +96,8 @@ class Sampler:
         if not math.isfinite(float(best)):
             raise ValueError(
                 f"The model's logits hold {float(best)}. Its weights are damaged, "
-                "or it overflows in float16 and needs the dtype bfloat16 or float32."
+                "or it overflows in float16 and needs the dtype bfloat16 or float32. "
+                "With quantized weights, float32 also needs --kv-bits 32."
             )
         if self._sampling.temp < _COLDEST or self._sampling.top_k == 1:
             return int(token)

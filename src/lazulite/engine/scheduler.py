@@ -8,6 +8,8 @@ from lazulite.engine.memory import Memory, Owned, Sequence, shared_length
 from lazulite.engine.pages import PAGE
 from lazulite.engine.request import FinishReason, Request
 
+_SHORT_ROW = 512  # positions
+
 
 @dataclass(eq=False)
 class Row:
@@ -68,8 +70,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.rows: list[Row] = []
         self._context, self._max_rows, self._step_tokens = context, max_rows, step_tokens
-        # Most replies end long before their limit, so they get pages for this many at a time.
-        self._reply_room = min(max(1024 // max_rows, 2 * PAGE), 512)
+        self._reply_room = min(max(1024 // max_rows, 2 * PAGE), _SHORT_ROW)
 
     def schedule(self) -> list[Span]:
         """The next step, with room made for it. Those spans that want logits come first."""
@@ -88,8 +89,7 @@ class Scheduler:
                 budget -= end - row.length
         running = [row.sequence for row in self.rows]
         for span in spans:
-            planned = min(len(span.row.tokens) + self._reply_room, span.row.limit)
-            self.memory.make_room(span.row.sequence, span.end, planned, running)
+            self.memory.make_room(span.row.sequence, span.end, self._planned(span.row), running)
         return spans
 
     def advance(self, span: Span, owned: Owned) -> None:
@@ -120,6 +120,11 @@ class Scheduler:
         else:
             return
         request.finish_reason = reason
+
+    def _planned(self, row: Row) -> int:
+        """The length to take pages for. Most replies end long before their limit."""
+        length = len(row.tokens)
+        return min(length + self._reply_room, max(length + length // 4, _SHORT_ROW), row.limit)
 
     def _can_admit(self, budget: int) -> bool:
         if not self.waiting or len(self.rows) == self._max_rows:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import lazulite.core as mx
 from lazulite.core.ops.filled import filled_to
 from lazulite.engine.pages import PAGE
+from lazulite.engine.precision import narrowed, widened
 from lazulite.models.state import FixedCache, KVCache, RecurrentState
 
 
@@ -57,11 +58,18 @@ class PagedCache(KVCache):
     """Keys and values of any window, in buffers (heads, slots, head_dim) that all rows share."""
 
     def __init__(
-        self, state: tuple[mx.array, ...], batch: Batch, where: Placement, window: int, slots: int
+        self,
+        state: tuple[mx.array, ...],
+        batch: Batch,
+        where: Placement,
+        *,
+        window: int,
+        slots: int,
+        bits: int | None,
     ) -> None:
         super().__init__(state, batch.offset)
         self.window = window
-        self._batch, self._where, self._slots = batch, where, slots
+        self._batch, self._where, self._slots, self._bits = batch, where, slots, bits
 
     def reserve(self, length: int) -> None:
         """The engine has made room already."""
@@ -77,6 +85,8 @@ class PagedCache(KVCache):
         sinks: mx.array | None = None,
     ) -> mx.array:
         self._store(keys, values)
+        # The result is as wide as the keys were, however they are kept.
+        queries = queries.astype(mx.result_type(queries, keys, values))
         batch, heads, length, _ = queries.shape
         attended = mx.fast.paged_attention(
             queries.squeeze(2) if length == 1 else queries.squeeze(0).swapaxes(0, 1),
@@ -96,12 +106,16 @@ class PagedCache(KVCache):
         if not self._batch.is_rectangle:
             raise NeedsRectangle
         self._store(keys, values)
-        keys, values = map(self._gathered, self.state)
+        keys, values = (
+            widened(self._gathered(buffer), new.dtype)
+            for buffer, new in zip(self.state, (keys, values), strict=True)
+        )
         if isinstance(self.offset, mx.array):
             return filled_to(keys, self.offset), values
         return keys[:, :, : self.offset], values[:, :, : self.offset]
 
     def _store(self, keys: mx.array, values: mx.array) -> None:
+        keys, values = narrowed(keys, self._bits), narrowed(values, self._bits)
         # Only the model knows the shape of its keys, so the first pass makes the buffers.
         self.state = self.state or tuple(
             mx.zeros((new.shape[1], self._slots, new.shape[3]), new.dtype) for new in (keys, values)

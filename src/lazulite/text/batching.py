@@ -42,14 +42,15 @@ def stream_batch(
         raise TypeError("prompts must be a list of prompts. For a single one, use `generate`.")
     if not isinstance(batch_size, Integral) or batch_size < 1:
         raise ValueError(f"batch_size must be 1 or more, not {batch_size!r}.")
-    replies = []
+    kv_bits, replies = options.pop("kv_bits", None), []
     for index, prompt in enumerate(prompts):
         try:
             tokens = prompt_tokens(model, tokenizer, prompt)
         except ValueError as error:
             raise ValueError(f"Prompt {index + 1}: {error}") from None
         replies.append(Reply(tokenizer, tokens, index, **options))
-    return _pieces(Engine(model, max_rows=min(batch_size, len(replies) or 1)), replies)
+    engine = Engine(model, max_rows=min(batch_size, len(replies) or 1), kv_bits=kv_bits)
+    return _pieces(engine, replies)
 
 
 def _pieces(engine: Engine, replies: list[Reply]) -> Iterator[tuple[int, Piece]]:

@@ -15,11 +15,11 @@ class PromptCache:
     """What a model has computed about its last sequence, for a prompt that starts the same way.
 
     It serves one generation at a time: starting another ends the one before. It empties itself
-    once the model's weights have changed.
+    once the model's weights have changed. `kv_bits` is as for `stream_generate`.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._engine = Engine(model, max_rows=1)
+    def __init__(self, model: LanguageModel, *, kv_bits: int | None = None) -> None:
+        self._engine, self._kv_bits = Engine(model, max_rows=1, kv_bits=kv_bits), kv_bits
         self._user: Request | None = None
 
     def _pieces(self, reply: Reply) -> Iterator[Piece]:
@@ -50,6 +50,7 @@ def stream_generate(
     seed: int | None = None,
     stop: str | Sequence[str] = (),
     ignore_eos: bool = False,
+    kv_bits: int | None = None,
     cache: PromptCache | None = None,
 ) -> Iterator[Piece]:
     """Generate text, yielding a `Piece` for each token as soon as it is chosen.
@@ -65,10 +66,17 @@ def stream_generate(
         seed: Makes sampling repeatable.
         stop: Strings that end the text, and are left out of it.
         ignore_eos: Go on past the model's end tokens.
+        kv_bits: The most bits for each number of the KV cache: 8, 16 or 32. By default, those of
+            `cache`, or 16 with quantized weights, or else as many as the model computes in.
         cache: Saves reading again what this prompt shares with the last one that used it.
     """
     if cache is not None and cache._engine.model is not model:
         raise ValueError("The cache was made for another model.")
+    if cache is not None and kv_bits not in (None, cache._kv_bits):
+        raise ValueError(
+            f"The cache was made with kv_bits={cache._kv_bits}. "
+            f"Use a PromptCache(model, kv_bits={kv_bits})."
+        )
     reply = Reply(
         tokenizer,
         prompt_tokens(model, tokenizer, prompt),
@@ -83,7 +91,7 @@ def stream_generate(
         ignore_eos=ignore_eos,
     )
     reply.request.snapshot = cache is not None
-    return (cache or PromptCache(model))._pieces(reply)
+    return (cache or PromptCache(model, kv_bits=kv_bits))._pieces(reply)
 
 
 def generate(

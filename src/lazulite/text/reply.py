@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str]
     ignore_eos: bool
+    kv_bits: int | None
 
 
 @dataclass(frozen=True)
