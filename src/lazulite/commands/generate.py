@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -71,13 +73,26 @@ def generate(
     _answer_one(request, prompt, as_json)
 
 
+@contextmanager
+def _starting_up() -> Iterator[None]:
+    """Modules and vocabularies are many objects and no garbage, so the collector passes them by."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        click.get_current_context().call_on_close(gc.unfreeze)
+        gc.enable()
+
+
 def _answer_one(request: Request, prompt: str | None, as_json: bool) -> None:
-    opening = request.opening_messages()
+    with _starting_up():
+        opening = request.opening_messages()
 
-    from lazulite.text import stream_generate
+        from lazulite.text import stream_generate
 
-    model, tokenizer = request.load()
-    tokens = _tokens(request, tokenizer, opening, [] if prompt is None else prompt)
+        model, tokenizer = request.load()
+        tokens = _tokens(request, tokenizer, opening, [] if prompt is None else prompt)
     stream = stream_generate(model, tokenizer, tokens, **request.options)
     if as_json:
         pieces = list(stream)

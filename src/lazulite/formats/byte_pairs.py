@@ -1,7 +1,6 @@
 """BPE tokenizers in the form of tokenizer.json, built from other forms."""
 
 import base64
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -124,13 +123,13 @@ def possible_merges(tokens: Sequence[str]) -> list[tuple[str, str]]:
 
 def byte_pair_json(
     tokens: Sequence[str],
-    merges: Sequence[Sequence[str]],
+    merges: list[tuple[str, str]],
     added: Mapping[int, AddedToken],
     splitting: Splitting,
     leading_token: int | None,
     trailing_token: int | None = None,
-) -> bytes:
-    """A tokenizer.json, which puts the leading and the trailing token around each text."""
+) -> dict[str, Any]:
+    """A parsed tokenizer.json, which puts the leading and the trailing token around each text."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -161,7 +160,7 @@ def byte_pair_json(
         marking, tokenizer["decoder"] = marked_spaces("first" if splitting.space_first else "never")
         tokenizer["pre_tokenizer"]["pretokenizers"] = [marking, *splits]
         tokenizer["model"]["byte_fallback"] = True
-    return json.dumps(tokenizer, ensure_ascii=False).encode(errors="replace")
+    return tokenizer
 
 
 def marked_spaces(rule: SpaceRule) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -221,7 +220,7 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
     merges = possible_merges(tokens)
     specials = _tiktoken_specials(before_3_1)
     added = dict(enumerate(map(AddedToken, specials), len(tokens)))
-    serialized = byte_pair_json(
+    contents = byte_pair_json(
         tokens + specials, merges, added, _WHOLE_WORDS, leading_token=len(tokens)
     )
     stated = {key: value for key, value in config.values.items() if value is not None}
@@ -229,7 +228,7 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
     return TokenizerData(
         path,
         "tokenizers",
-        serialized,
+        contents,
         Settings(config.origin, {"bos_token": specials[0], "eos_token": specials[1], **stated}),
         end_tokens=tuple(len(tokens) + index for index in ends),
     )

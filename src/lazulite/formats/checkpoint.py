@@ -1,8 +1,9 @@
 """What the reader of any format returns."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import lazulite.core as mx
 from lazulite.core.io.quantized import Quantized
@@ -16,7 +17,10 @@ Tensor: TypeAlias = mx.array | Quantized
 
 @dataclass(frozen=True)
 class TokenizerData:
-    """A serialized tokenizer, with the settings that tokenizer_config.json would hold.
+    """A tokenizer, with the settings that tokenizer_config.json would hold.
+
+    `contents` are the bytes of its file, or a tokenizer.json from `byte_pair_json`, which loads
+    sooner if it is never written out.
 
     `end_tokens` end generation, beside the EOS that `config` names. `model_type` is the family of
     the model that it came with, which may overrule `config`, or say that it `cuts_as_tekken` does,
@@ -25,11 +29,18 @@ class TokenizerData:
 
     path: Path
     kind: Literal["tokenizers", "sentencepiece"]
-    serialized: bytes = field(repr=False)
+    contents: bytes | dict[str, Any] = field(repr=False)
     config: Settings
     end_tokens: tuple[int, ...] = ()
     model_type: str = ""
     cuts_as_tekken: bool = False
+
+    @property
+    def serialized(self) -> bytes:
+        """The bytes of its file."""
+        if isinstance(self.contents, dict):
+            return json.dumps(self.contents, ensure_ascii=False).encode(errors="replace")
+        return self.contents
 
 
 @dataclass(frozen=True)

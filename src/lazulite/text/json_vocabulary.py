@@ -118,14 +118,32 @@ class JsonVocabulary:
 
 
 def _load(data: TokenizerData) -> tokenizers.Tokenizer:
+    if isinstance(data.contents, dict):
+        # The library raises a bare Exception. Its reader of JSON mends or names the fault.
+        with contextlib.suppress(Exception):
+            return _assembled(data.contents)
+    serialized = data.serialized
     try:
-        _check_prefix(data.serialized)
-        return tokenizers.Tokenizer.from_buffer(data.serialized)
+        _check_prefix(serialized)
+        return tokenizers.Tokenizer.from_buffer(serialized)
     except ValueError as error:
         cause = str(error).removeprefix("Cannot instantiate Tokenizer from buffer: ")
         raise ValueError(
             f"{data.path} is not a valid tokenizer: {cause}. Download it again."
         ) from None
+
+
+def _assembled(parsed: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Handing the library a vocabulary takes a quarter of the time of writing and parsing it."""
+    empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
+    library = tokenizers.Tokenizer.from_str(json.dumps(parsed | empty))
+    library.model = tokenizers.models.BPE(**_without("type", parsed["model"]))
+    library.add_tokens([tokenizers.AddedToken(**_without("id", t)) for t in parsed["added_tokens"]])
+    return library
+
+
+def _without(key: str, fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}
 
 
 def _check_prefix(serialized: bytes) -> None:

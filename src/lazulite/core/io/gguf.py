@@ -113,10 +113,11 @@ class _Parser:
         self._values_left, self._lists_left = _MAX_VALUES, _MAX_LISTS
         self.position = 0
 
-    def _fetch(self, end: int) -> None:
+    def _fetch(self, end: int) -> bytes:
         limits.check_header_size(self._source, end)
         self._source.require(end)
         self._bytes = bytes(self._source.read(0, min(max(2 * end, 2**21), limits.MAX_HEADER)))
+        return self._bytes
 
     def _advance(self, count: int) -> int:
         start = self.position
@@ -136,15 +137,16 @@ class _Parser:
         # A vocabulary passes through this loop, so it makes no calls that it can do without.
         unpack_length = struct.Struct(self._order + "Q").unpack_from
         result, end = [], self.position
+        data, size = self._bytes, len(self._bytes)
         for _ in range(count):
             start = end + 8
-            if start > len(self._bytes):
-                self._fetch(start)
-            end = start + unpack_length(self._bytes, end)[0]
-            if end > len(self._bytes):
-                self._fetch(end)
+            if start > size:
+                size = len(data := self._fetch(start))
+            end = start + unpack_length(data, end)[0]
+            if end > size:
+                size = len(data := self._fetch(end))
             # Some vocabularies hold fragments of UTF-8, which must survive a round trip.
-            result.append(self._bytes[start:end].decode("utf-8", "surrogateescape"))
+            result.append(data[start:end].decode("utf-8", "surrogateescape"))
         self.position = end
         return result
 

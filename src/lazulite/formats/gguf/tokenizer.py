@@ -32,6 +32,7 @@ TOKEN_KEYS = {
 # Lazulite 0.1.0 listed the stop tokens here.
 _END_LIST_KEY = "tokenizer.lazulite.eos_token_ids"
 _SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
+_ADDED_KINDS = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 
 
@@ -69,7 +70,7 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
             text, kind != Kind.USER_DEFINED, rstrip=special.strips_spaces_after(model_name, text)
         )
         for token, (text, kind) in enumerate(zip(tokens, kinds, strict=True))
-        if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        if kind in _ADDED_KINDS
     }
     ends = special.end_tokens(by_name, end_ids)
     ends.update(_list(metadata, _END_LIST_KEY, int, [], any_length=True))
@@ -87,8 +88,9 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
     if metadata.flag("tokenizer.ggml.add_eos_token", False):
         config["add_eos_token"] = True
 
+    contents: bytes | dict[str, Any]
     if splitting is None:
-        serialized = _sentencepiece(metadata, tokens, scores, kinds, ids["unk_token"] or 0)
+        contents = _sentencepiece(metadata, tokens, scores, kinds, ids["unk_token"] or 0)
         config |= {
             "add_prefix_space": metadata.flag("tokenizer.ggml.add_space_prefix", True),
             "legacy": True,
@@ -99,13 +101,14 @@ def read_gguf_tokenizer(path: Path, metadata: Settings) -> TokenizerData | None:
             },
         }
     else:
-        merges = [_pair(merge) for merge in _list(metadata, "merges", str, [], any_length=True)]
+        spaced: list[str] = _list(metadata, "merges", str, [], any_length=True)
+        merges = [merge.partition(" ")[::2] for merge in spaced]
         around = (ids[key] if config.get(f"add_{key}") else None for key in USUAL_TOKENS[:2])
-        serialized = byte_pair_json(tokens, merges, added, splitting, *around)
+        contents = byte_pair_json(tokens, merges, added, splitting, *around)
     return TokenizerData(
         path,
         "sentencepiece" if splitting is None else "tokenizers",
-        serialized,
+        contents,
         Settings(str(path), config),
         tuple(sorted(ends)),
     )
@@ -163,11 +166,6 @@ def _token(metadata: Settings, key: str, tokens: list[str], default: int | None)
     token = metadata.get(key, default)
     # Writers mark a token that does not exist with -1, signed or not.
     return token if type(token) is int and 0 <= token < len(tokens) else None
-
-
-def _pair(merge: str) -> tuple[str, str]:
-    left, _, right = merge.partition(" ")
-    return left, right
 
 
 def _sentencepiece(
