@@ -5,16 +5,17 @@
     python benchmarks/speed --json results.json --chart chart.svg
 
 The sides take turns, and each figure is a median. It needs the `benchmark` extra.
+files.py, in this folder, races published GGUF files of a larger model.
 """
 
 import argparse
 import importlib
 import json
-import os
 from contextlib import nullcontext
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
+
+from measuring import CACHE, Settings, limit_threads
 
 # A row's module is imported only if it is run, since each needs other peers.
 ROWS = {
@@ -31,7 +32,6 @@ def parse_options() -> argparse.Namespace:
         "benchmarks/speed", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     sizes, types = ["135M", "360M"], ["q4", "q8", "bfloat16"]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lazulite/benchmarks")
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (all)")
     add("--models", nargs="+", choices=sizes, default=sizes, help="sizes of SmolLM2 (both)")
@@ -39,7 +39,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="turns that each side takes (%(default)s)")
     add("--threads", type=int, default=2, help="for each side (%(default)s)")
     add("--activation-bits", type=int, choices=(8, 16), default=8, help="as in `generate` (8)")
-    add("--cache", type=Path, default=cache, help="keeps converted models (%(default)s)")
+    add("--cache", type=Path, default=CACHE, help="keeps converted models (%(default)s)")
     other = "race another build in place of the peers: its interpreter, and its source folder"
     add("--beside", nargs=2, metavar=("PYTHON", "CHECKOUT"), help=other)
     add("--details", action="store_true", help="list every side and every small op")
@@ -53,15 +53,6 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def limit_threads(count: int) -> None:
-    """Libraries read these as they load, here and in the processes that this one starts."""
-    for library in ("OMP", "OPENBLAS", "MKL"):
-        os.environ[f"{library}_NUM_THREADS"] = str(count)
-    # JAX has no such setting, and counts the cores that it may use.
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
-
-
 def main() -> None:
     options = parse_options()
     limit_threads(options.threads)
@@ -69,22 +60,14 @@ def main() -> None:
     import beside
     import machine
     import report
-    from measuring import Settings
 
     import lazulite.core as mx
 
     mx.set_num_threads(options.threads)
     mx.set_quantized_activation_bits(options.activation_bits)
-    installed = {package.name: package.version for package in metadata.distributions()}
-    about = {
-        "processor": f"{machine.processor_name()} ({mx.instruction_set()})",
-        "threads": options.threads,
-        "rounds": options.rounds,
-        "activation bits": options.activation_bits,
-        "read GB/s": round(machine.read_bandwidth(), 1),
-        "float32 GFLOP/s": round(machine.arithmetic_rate()),
-    } | {name: installed[name] for name in PACKAGES if name in installed}
-    print("; ".join(f"{name} {value}" for name, value in about.items()), end="\n\n")
+    chosen = {"rounds": options.rounds, "activation bits": options.activation_bits}
+    about = machine.describe(chosen, PACKAGES)
+    print(report.caption(about), end="\n\n")
 
     cache = options.cache.expanduser()
     settings = Settings(options.models, options.types, options.rounds, options.threads, cache)

@@ -9,8 +9,9 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -48,14 +49,27 @@ def other_build(
         # As bytes, since the settings' class must come from its checkout.
         near.send((rows, pickle.dumps(settings), activation_bits))
         measuring.turns = turns
-        with near:
+        measuring.separate_process = partial(_on_demand, measuring.separate_process)
+        try:
             yield
+        except (EOFError, ConnectionError):
+            sys.exit("The other build, or a process of ours, has stopped. Its error is above.")
+        finally:
+            near.close()
 
 
 def retitled(result: Any) -> Any:
     """The result without what its row meant for the usual peers."""
     remark = "" if "GB/s" in result.remark else result.remark
     return replace(result, peer="the other build", goal="", met=None, remark=remark)
+
+
+@contextmanager
+def _on_demand(separate_process: Callable, *arguments: Any) -> Iterator[Callable[[], Any]]:
+    """A side's process starts at its first turn, so those of the usual peers never do."""
+    with ExitStack() as stack:
+        start = cache(lambda: stack.enter_context(separate_process(*arguments)))
+        yield lambda: start()()
 
 
 def _serve(folder: str, connection: Connection) -> None:
@@ -73,6 +87,7 @@ def _serve(folder: str, connection: Connection) -> None:
         return dict.fromkeys(sides, figures)
 
     measuring.turns = turns
+    measuring.separate_process = partial(_on_demand, measuring.separate_process)
     rows, pickled, activation_bits = connection.recv()
     settings = pickle.loads(pickled)
     mx.set_num_threads(settings.threads)

@@ -1,12 +1,8 @@
 """Generation against llama.cpp, which runs with flash attention both on and off."""
 
-import os
-import random
-import re
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,32 +10,18 @@ from itertools import product
 
 import machine
 import models
-import numpy as np
-from llama_peer import Peer
+from llama_peer import Peer, Setup
 from measuring import OURS, Result, Settings, Side, against_best, in_turns, rate, turns
+from sides import GREEDY, decode_rate, our_process, peer_process, random_tokens, require_agreement
 
 import lazulite
 import lazulite.core as mx
 from lazulite.text import PromptCache
 
 STEPS = 96
-_GREEDY = {"temp": 0, "ignore_eos": True}
 _DECODE_GOALS = {"q4": 1.5, "q8": 1.25, "bfloat16": 1.2}
-_QUESTION = "Why is the sky blue?"
 # The two sides quantize differently, so their logits differ more than rounding would make them.
 _LEAST_CORRELATION = {"q4": 0.85, "q8": 0.99, "bfloat16": 0.999}
-
-# What a user of llama-cpp-python would write to get a streamed answer.
-_PEER_PROGRAM = """
-import sys, llama_cpp
-path, threads, question, count = sys.argv[1], int(sys.argv[2]), sys.argv[3], int(sys.argv[4])
-model = llama_cpp.Llama(path, n_threads=threads, n_threads_batch=threads, verbose=False)
-messages = [{"role": "user", "content": question}]
-for chunk in model.create_chat_completion(messages, temperature=0, max_tokens=count, stream=True):
-    print(chunk["choices"][0]["delta"].get("content", ""), end="", flush=True)
-from lazulite.commands.reporting import peak_memory_mb
-print(f"Peak memory: {peak_memory_mb():.0f} MB.", file=sys.stderr)
-"""
 
 
 class Match:
@@ -53,17 +35,12 @@ class Match:
         path = models.gguf_file(size, kind, settings.cache)
         self.peers = {
             f"llama.cpp {models.GGUF_TYPES[kind]}{', flash' * flash}": Peer(
-                path, settings.threads, flash, context, sequences
+                path, settings.threads, Setup(flash), context, sequences
             )
             for flash in (True, False)
         }
-        # A comparison means something only if both sides run the same model.
-        prompt = self.tokenizer.apply_chat_template([{"role": "user", "content": _QUESTION}])
-        ours = np.array(self.model(mx.array([prompt]))[0, -1].astype(mx.float32))
-        for peer in self.peers.values():
-            correlation = np.corrcoef(ours, peer.read([prompt] * sequences)[-1])[0, 1]
-            if not correlation > _LEAST_CORRELATION[kind]:
-                sys.exit(f"The two sides' {kind} logits correlate at only {correlation:.4f}.")
+        least = _LEAST_CORRELATION[kind]
+        require_agreement(self.model, self.tokenizer, self.peers.values(), least, sequences)
 
     def run(
         self,
@@ -96,7 +73,7 @@ class Match:
             peer.rewind(len(prompt) - 1)
             return rate(partial(peer.decode, peer.read([prompt[-1:]]), STEPS), STEPS)
 
-        ours = partial(_decode_rate, self.model, self.tokenizer, prompt, STEPS, cache)
+        ours = partial(decode_rate, self.model, self.tokenizer, prompt, STEPS, cache)
         return self.run(work, ours, theirs, goal, limits)
 
 
@@ -106,7 +83,9 @@ def decode(settings: Settings) -> Iterator[Result]:
     readers = machine.memory_readers()
     for kind, size in product(settings.types, settings.models):
         match = Match(settings, size, kind, context=256)
-        result = match.decode(f"Decode, {kind}, {size}", _tokens(8), _DECODE_GOALS[kind], readers)
+        result = match.decode(
+            f"Decode, {kind}, {size}", random_tokens(8), _DECODE_GOALS[kind], readers
+        )
         bandwidth = max(result.details[name] for name in readers)
         share = result.ours * models.bytes_per_token(match.model) / 1e9 / bandwidth
         if kind != "q4":
@@ -119,12 +98,14 @@ def context(settings: Settings) -> Iterator[Result]:
     for kind, length, goal in (("q4", 2048, 1.5), ("bfloat16", 512, None)):
         if kind in settings.types:
             match = Match(settings, "135M", kind, context=length + STEPS)
-            yield match.decode(f"Decode after {length:,}, {kind}, 135M", _tokens(length), goal)
+            yield match.decode(
+                f"Decode after {length:,}, {kind}, 135M", random_tokens(length), goal
+            )
 
 
 def prompt(settings: Settings) -> Iterator[Result]:
     """a prompt of 512, up to its first new token"""
-    tokens = _tokens(512)
+    tokens = random_tokens(512)
 
     def ours(match: Match) -> float:
         reply = partial(lazulite.generate, match.model, match.tokenizer, tokens, max_tokens=1)
@@ -141,13 +122,13 @@ def prompt(settings: Settings) -> Iterator[Result]:
 
 def batch(settings: Settings) -> Iterator[Result]:
     """eight prompts of 8 and 96 tokens after each, together, on 135M"""
-    prompts = [_tokens(8, seed) for seed in range(8)]
+    prompts = [random_tokens(8, seed) for seed in range(8)]
     match = Match(settings, "135M", "q4", context=256, sequences=len(prompts))
     count = len(prompts) * (STEPS + 1)
 
     def ours() -> None:
         lazulite.batch_generate(
-            match.model, match.tokenizer, prompts, max_tokens=STEPS + 1, **_GREEDY
+            match.model, match.tokenizer, prompts, max_tokens=STEPS + 1, **GREEDY
         )
 
     def theirs(peer: Peer) -> float:
@@ -162,7 +143,7 @@ def large(settings: Settings) -> Iterator[Result]:
     model = models.random_7b()
     _, tokenizer = models.load("135M", "bfloat16", settings.cache)
     gigabytes = models.bytes_per_token(model) / 1e9
-    ours = partial(_decode_rate, model, tokenizer, _tokens(8), 8, PromptCache(model))
+    ours = partial(decode_rate, model, tokenizer, random_tokens(8), 8, PromptCache(model))
     sides = {OURS: lambda: ours() * gigabytes} | machine.memory_readers()
     result = against_best("Decode, q4, LLaMA-7B's shapes", "GB/s", in_turns(sides, settings.rounds))
     remark = f"{result.ours / gigabytes:.1f} tokens/s"
@@ -172,7 +153,7 @@ def large(settings: Settings) -> Iterator[Result]:
 def crowded(settings: Settings) -> Iterator[Result]:
     """decoding with too many threads, and beside a busy process, against decoding alone"""
     model, tokenizer = models.load("135M", "q4", settings.cache)
-    alone = partial(_decode_rate, model, tokenizer, _tokens(8), STEPS, PromptCache(model))
+    alone = partial(decode_rate, model, tokenizer, random_tokens(8), STEPS, PromptCache(model))
 
     def with_many_threads() -> float:
         mx.set_num_threads(4 * settings.threads)
@@ -198,38 +179,12 @@ def crowded(settings: Settings) -> Iterator[Result]:
 
 def start(settings: Settings) -> Iterator[Result]:
     """a new process's time to its first token, and its peak memory"""
-    threads, count = str(settings.threads), str(STEPS)
-    ours = [sys.executable, "-m", "lazulite", "generate", "--model", models.hub_name("135M")]
     path, peer = models.gguf_file("135M", "bfloat16", settings.cache), "llama.cpp BF16"
-    commands = {
-        OURS: [*ours, "--prompt", _QUESTION, "--threads", threads, "--max-tokens", count],
-        peer: [sys.executable, "-c", _PEER_PROGRAM, str(path), threads, _QUESTION, count],
+    sides = {
+        OURS: partial(our_process, models.hub_name("135M"), settings.threads, STEPS),
+        peer: partial(peer_process, path, settings.threads, STEPS),
     }
-    runs = turns({n: partial(_run, c) for n, c in commands.items()}, settings.rounds, pause=0.1)
+    runs = turns(sides, settings.rounds, pause=0.1)
     for column, (work, unit) in enumerate([("First token", "s"), ("Peak memory", "MB")]):
-        a, b = (statistics.median(run[column] for run in runs[name]) for name in commands)
+        a, b = (statistics.median(run[column] for run in runs[name]) for name in sides)
         yield Result(f"{work} of a new process, bfloat16, 135M", unit, a, peer, b, b / a)
-
-
-def _tokens(count: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(100, 32000), k=count)
-
-
-def _decode_rate(model, tokenizer, prompt: list[int], steps: int, cache: PromptCache) -> float:
-    pieces = lazulite.stream_generate(
-        model, tokenizer, prompt, max_tokens=steps + 1, cache=cache, **_GREEDY
-    )
-    next(pieces)
-    return rate(lambda: list(pieces), steps)
-
-
-def _run(command: list[str]) -> tuple[float, float]:
-    """Seconds from starting a process to its first output, and its peak memory in MB."""
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        os.read(process.stdout.fileno(), 1)
-        seconds = time.perf_counter() - started
-        errors = process.communicate()[1].decode()
-    if process.returncode:
-        sys.exit(errors)
-    return seconds, float(re.search(r"Peak memory: (\d+) MB", errors)[1])

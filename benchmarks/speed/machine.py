@@ -2,7 +2,10 @@
 
 import platform
 import re
+from collections.abc import Iterable, Mapping
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from measuring import Side, in_turns, rate
@@ -11,6 +14,18 @@ import lazulite.core as mx
 
 _FAR_BEYOND_THE_CACHES = (65536, 4096)  # 1 GiB of float32
 _SQUARE = 2048
+
+
+def describe(chosen: Mapping[str, Any], packages: Iterable[str]) -> dict[str, Any]:
+    """What a table was measured on, with the `chosen` options and the packages' versions."""
+    installed = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "processor": f"{processor_name()} ({mx.instruction_set()})",
+        "threads": mx.get_num_threads(),
+        **chosen,
+        "read GB/s": round(read_bandwidth(), 1),
+        "float32 GFLOP/s": round(arithmetic_rate()),
+    } | {name: installed[name] for name in packages if name in installed}
 
 
 def processor_name() -> str:

@@ -1,6 +1,7 @@
 """What all rows share: their settings, their results, and the way in which sides take turns."""
 
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = "Lazulite"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lazulite/benchmarks")
 
 Side = Callable[[], float]
 """Does the work once, and returns its rate."""
@@ -41,6 +43,15 @@ class Result:
     met: bool | None = None
     remark: str = ""
     details: Mapping[str, Any] = field(default_factory=dict)
+
+
+def limit_threads(count: int) -> None:
+    """Libraries read these as they load, here and in the processes that this one starts."""
+    for library in ("OMP", "OPENBLAS", "MKL"):
+        os.environ[f"{library}_NUM_THREADS"] = str(count)
+    # JAX has no such setting, and counts the cores that it may use.
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
 def against_best(

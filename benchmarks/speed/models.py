@@ -38,15 +38,19 @@ def load(size: str, kind: str, cache: Path) -> tuple[Llama, Tokenizer]:
 
 
 def gguf_file(size: str, kind: str, cache: Path) -> Path:
-    """The same weights as a BF16 file, or what llama.cpp's own quantizer makes of that."""
-    path = cache / f"{size}-{GGUF_TYPES[kind]}.gguf"
+    """The same weights as a BF16 file, or what llama.cpp's own quantizer makes of that.
+
+    `kind` is llama.cpp's name for the file, or the preset of ours that it is raced against.
+    """
+    name = GGUF_TYPES.get(kind, kind)
+    path = cache / f"{size}-{name}.gguf"
     if _is_missing(path):
-        if kind == "bfloat16":
+        if name == "BF16":
             convert(hub_name(size), path, dtype="bfloat16")
         else:
             import llama_peer
 
-            llama_peer.quantize(gguf_file(size, "bfloat16", cache), path, GGUF_TYPES[kind])
+            llama_peer.quantize(gguf_file(size, "BF16", cache), path, name)
     return path
 
 

@@ -1,6 +1,6 @@
 """Results as a Markdown table and as a chart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from measuring import Result
@@ -8,16 +8,24 @@ from measuring import Result
 HEADER = "| Work | Lazulite | Peer | Ratio | Goal | |\n|---|---|---|---|---|---|"
 
 
+def caption(about: Mapping[str, object]) -> str:
+    return "; ".join(f"{name} {value}" for name, value in about.items())
+
+
+def markdown_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def table_row(result: Result) -> str:
     cells = (
         result.work,
-        f"{_figure(result.ours)} {result.unit}",
-        f"{_figure(result.theirs)}, {result.peer}",
+        f"{figure_text(result.ours)} {result.unit}",
+        f"{figure_text(result.theirs)}, {result.peer}",
         f"{result.ratio:.2f}x",
         result.goal + (": **short**" if result.met is False else ""),
         result.remark,
     )
-    return f"| {' | '.join(cells)} |"
+    return markdown_row(cells)
 
 
 def draw_chart(results: Sequence[Result], path: Path) -> None:
@@ -45,5 +53,5 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
         figure.savefig(path)
 
 
-def _figure(value: float) -> str:
+def figure_text(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.{1 if value >= 10 else 2}f}"
