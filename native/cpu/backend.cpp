@@ -40,8 +40,7 @@ class CpuBackend final : public Backend {
   void run_together(std::span<const Call> calls) override {
     for (const Call& call : calls) wait_for_gpu(call);
     InterruptWatch watch(calls);
-    if (calls[0].op != Op::QuantizedMatmul || !cpu::try_products_together(calls))
-      Backend::run_together(calls);
+    if (!cpu::try_products_together(calls)) Backend::run_together(calls);
   }
 
   // Every call is finished when it returns.

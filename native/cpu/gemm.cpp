@@ -46,20 +46,6 @@ struct Blocking {
         width(kPackedBytes / sizeof(T) / depth / panel_width * panel_width) {}
 };
 
-// A block of a quantized matrix, as a right operand.
-struct QuantizedBlock {
-  const Quantized& whole;
-  int64_t rows, columns;
-  int64_t first_row = 0, first_column = 0;
-
-  QuantizedBlock row_block(int64_t first, int64_t count) const {
-    return {whole, std::min(count, rows - first), columns, first_row + first, first_column};
-  }
-  QuantizedBlock column_block(int64_t first, int64_t count) const {
-    return {whole, rows, std::min(count, columns - first), first_row, first_column + first};
-  }
-};
-
 // A bfloat16 right operand, whose rows count in pairs.
 struct Pairs {
   Matrix halves;
@@ -106,20 +92,6 @@ void pack(T* panels, const Matrix& b) {
 void pack(float* panels, const Pairs& b) { loops().matrices.single.pack_pairs(panels, b.halves); }
 
 void pack(float* panels, const Weights& b) { b.kernels.pack(panels, b.halves); }
-
-// A few panels at a time, through a buffer that stays in the cache.
-void pack(float* panels, const QuantizedBlock& b) {
-  constexpr int64_t kMaxDepth = kMaxDepthBytes / sizeof(float), kMaxWidth = 32;
-  alignas(64) float values[kMaxDepth * kMaxWidth];
-  for (int64_t j = 0; j < b.columns; j += kMaxWidth) {
-    const int64_t width = std::min(kMaxWidth, b.columns - j);
-    for (int64_t k = 0; k < b.rows; ++k) {
-      loops().quantized.dequantize(values + k * width, b.whole, b.first_row + k, b.first_column + j,
-                                   width);
-    }
-    pack(panels + j * b.rows, Matrix::dense(values, b.rows, width));
-  }
-}
 
 template <typename T, typename Right>
 void multiply_packing(const Matrix& c, const Matrix& a, const Right& b, bool accumulate) {
@@ -332,10 +304,6 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
   } else {
     dispatch_real(c.dtype, [&]<typename T>() { multiply_as<T>(c, a, b); });
   }
-}
-
-void multiply(const Matrix& c, const Matrix& a, const Quantized& w) {
-  multiply_as<float>(c, a, QuantizedBlock{w, a.columns, c.columns});
 }
 
 std::byte* packing_buffer() {

@@ -45,7 +45,5 @@ void multiply_here(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
 
 // c = a b on the pool. `c` is row-major, and `a` and `b` have its real dtype or a narrower one.
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b);
-// The same for a quantized b, which is expanded one block at a time.
-void multiply(const Matrix& c, const Matrix& a, const Quantized& b);
 
 }  // namespace lazulite::cpu

@@ -132,61 +132,6 @@ struct MatrixLoops {
   const ChainLoops* chains_of_pairs = nullptr;
 };
 
-// A row-major matrix in MLX's affine layout: code * scale + bias, by groups along each row.
-// Scales that are bytes mean mxfp4, or nvfp4 in groups of 16, and stand in for the biases too.
-struct Quantized {
-  const uint8_t* codes;
-  const std::byte *scales, *biases;
-  Dtype scale_dtype;
-  int64_t rows, columns, group_size, bits;
-
-  bool is_minifloat() const { return scale_dtype == Dtype::UInt8; }
-  // Of one row.
-  int64_t code_bytes() const { return columns / 8 * bits; }
-  int64_t scale_bytes() const { return columns / group_size * size_of(scale_dtype); }
-};
-
-// One row of activations as 16-bit integers, with each group's scale and the sum of its integers.
-struct Activations {
-  // Room for `padded` values, and for 16 groups more than there are.
-  int16_t* values;
-  float *scales, *sums;
-  // Round to 8 bits instead. Only for 4-bit codes, whose products with bytes add up in 16 bits.
-  bool as_bytes = false;
-
-  // `dot_rows` reads on from the end of a row into this many values of its start.
-  static constexpr int64_t kRepeated = 512;
-  static constexpr int64_t padded(int64_t count) { return (count + kRepeated + 255) / 256 * 256; }
-};
-
-// Starts and counts of codes are multiples of eight.
-struct QuantizedLoops {
-  static constexpr int64_t kMaxRun = 1024;
-  // How many groups `dot_rows` may read past a row's codes, scales and biases.
-  static constexpr int64_t kOverrun = 16;
-  static constexpr int64_t scratch_size(int64_t groups) { return 16 * (groups + 4); }
-
-  void (*unpack)(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits);
-  // At most kMaxRun weights of one row, in whole vectors.
-  void (*dequantize)(float* out, const Quantized& w, int64_t row, int64_t first, int64_t count);
-  void (*prepare)(const Activations& target, const float* x, const Quantized& w);
-  // c[i, j] is x[i] times row `first_row + j` of `w`.
-  void (*dot_rows)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row,
-                   int32_t* scratch);
-};
-
-// The same product for many rows, with the activations prepared in another order.
-struct QuantizedTileLoops {
-  static constexpr int64_t kTileRows = 6, kMaxRows = 44 * kTileRows;
-  int64_t panel_width;
-
-  // Rounds whole groups of activations to integers, leaving them in their order.
-  void (*narrow)(const Activations& target, const float* x, int64_t groups, int64_t group_size);
-  void (*prepare)(const Activations& target, const float* x, const Quantized& w);
-  // `c` may have any floating dtype.
-  void (*multiply)(const Matrix& c, const Activations* x, const Quantized& w, int64_t first_row);
-};
-
 template <typename T>
 struct RowLoops {
   // What a norm subtracts from a row, and what it then multiplies by.
@@ -209,6 +154,8 @@ struct RowLoops {
 // Defined in cpu/attention_loops.h.
 template <typename T>
 struct AttentionLoops;
+// Defined in cpu/quantized_loops.h.
+struct QuantizedLoops;
 
 template <template <typename> typename Loops>
 struct ByPrecision {
@@ -233,7 +180,6 @@ struct InstructionSet {
   const ByPrecision<RowLoops>& rows;
   const ByPrecision<AttentionLoops>& attention;
   const QuantizedLoops& quantized;
-  const QuantizedTileLoops& quantized_tiles;
 };
 
 // The best that this CPU runs, unless another was selected.
@@ -249,7 +195,6 @@ void select_instruction_set(std::string_view name);
   extern const ByPrecision<MatrixLoops> kMatrixLoops;       \
   extern const ByPrecision<RowLoops> kRowLoops;             \
   extern const ByPrecision<AttentionLoops> kAttentionLoops; \
-  extern const QuantizedLoops kQuantizedLoops;              \
-  extern const QuantizedTileLoops kQuantizedTileLoops;
+  extern const QuantizedLoops kQuantizedLoops;
 
 }  // namespace lazulite::cpu

@@ -10,34 +10,49 @@
 namespace lazulite::cpu {
 namespace {
 
-// The weights of a quantized_matmul call.
+// The weights of a quantized_matmul or a block_matmul, and how they are multiplied.
 class Weights {
  public:
-  explicit Weights(const Call& call)
-      : words(row_major(call.input(1))),
-        scales_(row_major(call.input(2))),
-        biases_(scales_.dtype == Dtype::UInt8 ? scales_ : row_major(call.input(3))),
-        settings_(call.arguments<args::QuantizedMatmul>()) {}
-
-  // The matrix that starts `offset` words in.
-  Quantized at(int64_t offset) const {
-    const auto [transpose, group_size, bits] = settings_;
-    const int64_t first_group = offset * 32 / bits / group_size;
-    return {reinterpret_cast<const uint8_t*>(words.at(offset)),
-            scales_.at(first_group),
-            biases_.at(first_group),
-            scales_.dtype,
-            words.size(-2),
-            scales_.size(-1) * group_size,
-            group_size,
-            bits};
+  explicit Weights(const Call& call) : blocks(row_major(call.input(1))) {
+    if (call.op == Op::BlockMatmul) {
+      const auto& settings = call.arguments<args::BlockMatmul>();
+      format_ = quant::gguf_format(settings.type);
+      transpose = settings.transpose, activation_bits_ = settings.activation_bits;
+    } else {
+      const auto& settings = call.arguments<args::QuantizedMatmul>();
+      const bool is_affine = call.input(2).dtype != Dtype::UInt8;
+      format_ = quant::packed_format(settings.bits, settings.group_size, is_affine);
+      transpose = settings.transpose, activation_bits_ = settings.activation_bits;
+      scales_ = row_major(call.input(2));
+      if (is_affine) biases_ = row_major(call.input(3));
+    }
   }
 
-  const Tensor words;
+  // The product with the matrix that starts `offset` elements in.
+  QuantizedProduct product(const Matrix& c, int64_t offset) const {
+    const auto blocks_in = [&](int64_t count) {
+      return count * size_of(blocks.dtype) / format_->bytes;
+    };
+    const auto bytes_at = [](const std::optional<Tensor>& part, int64_t offset) {
+      return part ? reinterpret_cast<const uint8_t*>(part->at(offset)) : nullptr;
+    };
+    const Quantized w{format_,
+                      blocks.size(-2),
+                      blocks_in(blocks.size(-1)) * format_->values,
+                      reinterpret_cast<const uint8_t*>(blocks.at(offset)),
+                      bytes_at(scales_, blocks_in(offset)),
+                      bytes_at(biases_, blocks_in(offset)),
+                      scales_ ? scales_->dtype : Dtype::UInt8};
+    return {c, w, activation_bits_};
+  }
+
+  const Tensor blocks;
+  bool transpose;
 
  private:
-  const Tensor scales_, biases_;
-  const args::QuantizedMatmul& settings_;
+  const quant::Format* format_;
+  std::optional<Tensor> scales_, biases_;
+  int64_t activation_bits_;
 };
 
 // Squeezes eight bytes into their low `bits` bits each, by merging neighbours three times.
@@ -87,37 +102,58 @@ void unpack_bits(const Call& call) {
   });
 }
 
+void expand_blocks(const Call& call) {
+  const Tensor blocks = row_major(call.input(0));
+  Tensor& result = call.output();
+  result.allocate();
+  if (result.size() == 0) return;
+  const int64_t columns = result.size(-1), rows = result.size() / columns;
+  const Quantized w{quant::gguf_format(call.arguments<args::Blocks>().type), rows, columns,
+                    blocks.as<uint8_t>()};
+  const Matrix all = Matrix::dense(result.as<float>(), rows, columns);
+  constexpr int64_t kBand = QuantizedLoops::kBand;
+  parallel_ranges(ceil_div(rows, kBand), kBand * columns, [&](int64_t begin, int64_t end) {
+    InterruptPacer pacer;
+    for (int64_t row = begin * kBand; row < end * kBand; row += kBand) {
+      pacer.advance(kBand * columns);
+      loops().quantized.expand(all.row_block(row, kBand), w, row, 0);
+    }
+  });
+}
+
 void quantized_matmul(const Call& call) {
   Tensor& result = call.output();
   result.allocate();
   if (result.size() == 0) return;
+  if (call.input(0).size(-1) == 0)
+    return void(std::memset(result.data, 0, result.size() * size_of(result.dtype)));
   const Weights weights(call);
-  const bool transpose = call.arguments<args::QuantizedMatmul>().transpose;
-  for_each_product(result, call.input(0), weights.words,
+  for_each_product(result, call.input(0), weights.blocks,
                    [&](const Matrix& c, const Matrix& x, int64_t offset) {
-                     const QuantizedProduct product{c, weights.at(offset)};
-                     if (!transpose || x.columns == 0) return multiply(c, x, product.w);
+                     const QuantizedProduct product = weights.product(c, offset);
+                     if (!weights.transpose) return multiply_expanding(c, x, product.w);
                      multiply_transposed({&product, 1}, x);
                    });
 }
 
+void block_matmul(const Call& call) { quantized_matmul(call); }
+
 bool try_products_together(std::span<const Call> calls) {
-  const auto is_plain = [](const Call& call) {
-    const Tensor& words = call.input(1);
-    return call.arguments<args::QuantizedMatmul>().transpose && words.rank() == 2 &&
-           words.size() > 0;
-  };
-  if (calls[0].input(0).size() == 0 || !std::ranges::all_of(calls, is_plain)) return false;
+  std::optional<Weights> weights[Backend::kMostTogether];
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Tensor& blocks = calls[i].input(1);
+    if (blocks.rank() != 2 || blocks.size() == 0 || calls[i].input(0).size() == 0) return false;
+    if (!weights[i].emplace(calls[i]).transpose) return false;
+  }
   const Tensor x = row_major(calls[0].input(0));
   const auto as_rows = [](const Tensor& tensor) {
     const int64_t width = tensor.size(-1);
     return Matrix{tensor.data, tensor.dtype, tensor.size() / width, width, width, 1};
   };
-  std::optional<Weights> weights[Backend::kMostTogether];
   QuantizedProduct products[Backend::kMostTogether];
   for (size_t i = 0; i < calls.size(); ++i) {
     calls[i].output().allocate();
-    products[i] = {as_rows(calls[i].output()), weights[i].emplace(calls[i]).at(0)};
+    products[i] = weights[i]->product(as_rows(calls[i].output()), 0);
   }
   multiply_transposed({products, calls.size()}, as_rows(x));
   return true;

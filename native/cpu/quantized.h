@@ -2,23 +2,23 @@
 
 #include <span>
 
-#include "cpu/instruction_set.h"
+#include "cpu/quantized_loops.h"
 #include "runtime/backend.h"
 
 namespace lazulite::cpu {
-
-// With 8, products with 4-bit weights round their activations to 8 bits instead of 16. Returns the
-// former setting.
-int set_quantized_activation_bits(int bits);
 
 // c = x w^T, for an `x` that is given apart.
 struct QuantizedProduct {
   Matrix c;
   Quantized w;
+  int64_t activation_bits;
 };
 
 // On the pool, with the activations rounded to integers. At most Backend::kMostTogether.
 void multiply_transposed(std::span<const QuantizedProduct> products, const Matrix& x);
+
+// c = x w on the pool, with `w` expanded to float a piece at a time.
+void multiply_expanding(const Matrix& c, const Matrix& x, const Quantized& w);
 
 // Runs the calls of `Backend::run_together` as one, or does nothing and returns false.
 bool try_products_together(std::span<const Call> calls);

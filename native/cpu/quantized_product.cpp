@@ -1,8 +1,6 @@
 #include <cstring>
 #include <optional>
-#include <tuple>
 
-#include "base/errors.h"
 #include "cpu/gemm.h"
 #include "cpu/quantized.h"
 #include "cpu/strided.h"
@@ -13,197 +11,169 @@
 namespace lazulite::cpu {
 namespace {
 
-// Up to this many rows, multiplying the codes as they lie beats packing them into panels.
-constexpr int64_t kFewRows = 3;
-// That kernel reads the weights in four streams, and wastes work on rows that are left over.
-constexpr int64_t kRowsTogether = 4;
-// The most rows that are narrowed at a time.
-constexpr int64_t kMaxRows = 4 * QuantizedTileLoops::kMaxRows;
-
-std::atomic<int> activation_bits{16};
-
-using Prepare = decltype(QuantizedLoops::prepare);
-
-// Rows of activations as integers, in the order of the kernel whose `prepare` made them.
-class NarrowedRows {
+// Rows of activations as one product's kernel takes them, in blocks that each pass all the weights.
+class PreparedRows {
  public:
-  NarrowedRows(const Matrix& x, const Quantized& w, Prepare prepare)
-      : value_bytes_(Activations::padded(w.columns) * sizeof(int16_t)),
-        groups_(round_up(w.columns / w.group_size + 16, 16)),
-        row_bytes_(value_bytes_ + 2 * groups_ * sizeof(float)),
-        memory_(x.rows * (row_bytes_ + sizeof(Activations))) {
-    const bool as_bytes = w.bits == 4 && !w.is_minifloat() && activation_bits == 8;
+  PreparedRows(const Matrix& x, const QuantizedProduct& product, int64_t block_rows)
+      : height_(strip_height(x.rows)),
+        rows_(round_up(x.rows, height_)),
+        block_rows_(block_rows),
+        bits_(product.activation_bits),
+        row_words_(loops().quantized.prepared_words(product.w, bits_)),
+        words_(rows_ * row_words_) {
     const Tensor source = row_major(tensor_of(x));
     const Loop widen = loops().elementwise.cast(x.dtype, Dtype::Float32);
-    rows_ = reinterpret_cast<Activations*>(&memory_[x.rows * row_bytes_]);
-    parallel_ranges(x.rows, 4 * x.columns, [&](int64_t begin, int64_t end) {
+    // The rows of a strip share cache lines, and so a thread.
+    parallel_ranges(rows_ / height_, 4 * height_ * x.columns, [&](int64_t begin, int64_t end) {
       const Scratch<float> wide(x.columns);
-      for (int64_t i = begin; i < end; ++i) {
-        float* scales = reinterpret_cast<float*>(&memory_[i * row_bytes_ + value_bytes_]);
-        rows_[i] = {reinterpret_cast<int16_t*>(&memory_[i * row_bytes_]), scales, scales + groups_,
-                    as_bytes};
-        widen(wide.data(), x.columns, source.at(i * x.columns));
-        prepare(rows_[i], wide.data(), w);
+      for (int64_t row = begin * height_; row < end * height_; ++row) {
+        const float* values = wide.data();
+        if (row >= x.rows) {
+          std::fill_n(wide.data(), x.columns, 0.0f);
+        } else if (x.dtype == Dtype::Float32) {
+          values = source.as<float>() + row * x.columns;
+        } else {
+          widen(wide.data(), x.columns, source.at(row * x.columns));
+        }
+        loops().quantized.prepare(block(row / block_rows_), row % block_rows_, values, product.w);
       }
     });
   }
 
-  const Activations* data() const { return rows_; }
-
- private:
-  int64_t value_bytes_, groups_, row_bytes_;
-  Scratch<std::byte> memory_;
-  Activations* rows_;
-};
-
-// The kernel reads past the end of a row, so a matrix's last rows are given to it in a copy that
-// has room behind it.
-class PaddedTail {
- public:
-  static int64_t first_row_of(const Quantized& w) {
-    const int64_t safe = w.rows - ceil_div(QuantizedLoops::kOverrun, w.columns / w.group_size);
-    return safe / kRowsTogether * kRowsTogether;
+  // A low tile is slower, unless the high ones would have more padding.
+  static int64_t strip_height(int64_t rows) {
+    constexpr int64_t kLow = Activations::kLowTile, kHigh = Activations::kHighTile;
+    if (rows <= QuantizedLoops::kFewRows) return 1;
+    return round_up(rows, kLow) * 9 < round_up(rows, kHigh) * 8 + kLow ? kLow : kHigh;
   }
 
-  PaddedTail(const Quantized& w, int64_t first_row)
-      : rows_(w),
-        storage_((w.rows - first_row) * (w.code_bytes() + 2 * w.scale_bytes()) +
-                 QuantizedLoops::kOverrun * w.group_size) {
-    rows_.rows -= first_row;
-    std::byte* next = storage_.data();
-    const auto keep = [&](const void* all, int64_t row_bytes) {
-      std::memcpy(next, static_cast<const std::byte*>(all) + first_row * row_bytes,
-                  rows_.rows * row_bytes);
-      return std::exchange(next, next + rows_.rows * row_bytes);
-    };
-    rows_.scales = keep(w.scales, w.scale_bytes());
-    rows_.biases = keep(w.biases, w.scale_bytes());
-    rows_.codes = reinterpret_cast<const uint8_t*>(keep(w.codes, w.code_bytes()));
+  Activations block(int64_t index) const {
+    const int64_t first = index * block_rows_;
+    return {&words_[first * row_words_], std::min(block_rows_, rows_ - first), height_, bits_};
   }
 
-  const Quantized& rows() const { return rows_; }
-
  private:
-  Quantized rows_;
-  Scratch<std::byte> storage_;
+  int64_t height_, rows_, block_rows_, bits_, row_words_;
+  Scratch<int32_t> words_;
 };
 
-void note_rows_read(const Quantized& w, int64_t first_row, int64_t rows) {
-  note_read(w.scales + first_row * w.scale_bytes(), rows * w.scale_bytes());
-  note_read(w.biases + first_row * w.scale_bytes(), rows * w.scale_bytes());
-  note_read(w.codes + first_row * w.code_bytes(), rows * w.code_bytes());
-}
-
-auto layout_of(const Quantized& w) { return std::tuple(w.bits, w.group_size, w.is_minifloat()); }
-
-// The activations of each product. Those whose weights have one layout share them.
+// The activations of each product. Those whose weights have one format share them.
 class SharedRows {
  public:
-  SharedRows(std::span<const QuantizedProduct> products, const Matrix& x, Prepare prepare) {
+  SharedRows(std::span<const QuantizedProduct> products, const Matrix& x, int64_t block_rows) {
+    const auto kind = [&](size_t i) {
+      return std::pair(products[i].w.format, products[i].activation_bits);
+    };
     for (size_t i = 0; i < products.size(); ++i) {
-      const Quantized& w = products[i].w;
       size_t first = 0;
-      while (layout_of(products[first].w) != layout_of(w)) ++first;
-      if (first == i) owned_[i].emplace(x, w, prepare);
-      rows_[i] = owned_[first]->data();
+      while (kind(first) != kind(i)) ++first;
+      if (first == i) owned_[i].emplace(x, products[i], block_rows);
+      rows_[i] = &*owned_[first];
     }
   }
 
-  const Activations* operator[](size_t product) const { return rows_[product]; }
+  const PreparedRows& operator[](size_t product) const { return *rows_[product]; }
 
  private:
-  std::optional<NarrowedRows> owned_[Backend::kMostTogether];
-  const Activations* rows_[Backend::kMostTogether];
+  std::optional<PreparedRows> owned_[Backend::kMostTogether];
+  const PreparedRows* rows_[Backend::kMostTogether];
 };
 
-// The columns of `sums`, in float32, from `begin` to `end`.
-void stream_weights(const Matrix& sums, const Activations* x, const Quantized& w, int64_t begin,
-                    int64_t end) {
-  const QuantizedLoops& kernels = loops().quantized;
-  stop_if_interrupted();
-  note_rows_read(w, begin, end - begin);
-  const int64_t safe = std::clamp(PaddedTail::first_row_of(w), begin, end);
-  const int64_t room = QuantizedLoops::scratch_size(w.columns / w.group_size);
-  std::optional<Scratch<int32_t>> large;
-  int32_t* const scratch = room * int64_t{sizeof(int32_t)} <= kPackedBytes
-                               ? reinterpret_cast<int32_t*>(packing_buffer())
-                               : large.emplace(room).data();
-  kernels.dot_rows(sums.column_block(begin, safe - begin), x, w, begin, scratch);
-  if (safe == end) return;
-  const PaddedTail tail(w, safe);
-  kernels.dot_rows(sums.column_block(safe, end - safe), x, tail.rows(), 0, scratch);
+void note_rows_read(const Quantized& w, int64_t first_row, int64_t rows) {
+  if (w.scales) note_read(w.scales + first_row * w.scale_bytes(), rows * w.scale_bytes());
+  if (w.biases) note_read(w.biases + first_row * w.scale_bytes(), rows * w.scale_bytes());
+  note_read(w.blocks + first_row * w.block_bytes(), rows * w.block_bytes());
 }
 
 // The threads share out the bytes of all the matrices as if these were one.
 void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix& x) {
-  const SharedRows rows(products, x, loops().quantized.prepare);
-  const auto row_bytes = [](const Quantized& w) { return w.code_bytes() + 2 * w.scale_bytes(); };
-  std::optional<Scratch<float>> wide[Backend::kMostTogether];
-  Matrix sums[Backend::kMostTogether];
+  const SharedRows rows(products, x, x.rows);
   int64_t bytes = 0;
-  for (size_t i = 0; i < products.size(); ++i) {
-    const auto& [c, w] = products[i];
-    sums[i] = c.dtype == Dtype::Float32
-                  ? c
-                  : Matrix::dense(wide[i].emplace(c.rows * c.columns).data(), c.rows, c.columns);
-    bytes += w.rows * row_bytes(w);
-  }
+  for (const QuantizedProduct& product : products) bytes += product.w.rows * product.w.row_bytes();
 
   const int64_t pieces = stream_count(bytes, x.rows);
   parallel_for(pieces, [&](int64_t piece) {
     int64_t start = 0;
     for (size_t i = 0; i < products.size(); ++i) {
-      const auto& [c, w] = products[i];
-      const auto row_at = [&, &w = w](int64_t piece) {
-        const int64_t row = (bytes * piece / pieces - start) / row_bytes(w);
-        return std::clamp<int64_t>(round_up(row, kRowsTogether), 0, w.rows);
+      const Quantized& w = products[i].w;
+      const int64_t row_bytes = w.row_bytes();
+      const auto row_at = [&](int64_t piece) {
+        const int64_t row = std::max<int64_t>(bytes * piece / pieces - start, 0) / row_bytes;
+        return std::min(round_up(row, QuantizedLoops::kBand), w.rows);
       };
       const int64_t begin = row_at(piece), end = row_at(piece + 1);
-      start += w.rows * row_bytes(w);
+      start += w.rows * row_bytes;
       if (begin == end) continue;
-      stream_weights(sums[i], rows[i], w, begin, end);
-      const Loop narrow = loops().elementwise.cast(Dtype::Float32, c.dtype);
-      for (int64_t row = 0; row < c.rows && wide[i]; ++row)
-        narrow(c.at(row, begin), end - begin, sums[i].at(row, begin));
+      stop_if_interrupted();
+      note_rows_read(w, begin, end - begin);
+      loops().quantized.dot_rows(products[i].c.column_block(begin, end - begin), rows[i].block(0),
+                                 w, begin);
     }
   });
 }
 
-void multiply_many_rows(const Matrix& c, const Activations* x, const Quantized& w) {
-  const QuantizedTileLoops& kernels = loops().quantized_tiles;
-  stop_if_interrupted();
-  // A block of rows passes every panel, and so should fit the second-level cache. Each block packs
-  // the panels again.
-  const int64_t in_cache = 2 * kPackedBytes / (w.columns * (x->as_bytes ? 1 : 2));
+void multiply_many_rows(std::span<const QuantizedProduct> products, const Matrix& x,
+                        int64_t first_row) {
+  const QuantizedLoops& kernels = loops().quantized;
+  // Each block of rows decodes the weights again.
   const int64_t height =
-      even_block(c.rows, std::clamp<int64_t>(in_cache, 96, QuantizedTileLoops::kMaxRows),
-                 QuantizedTileLoops::kTileRows);
-  const int64_t width = kernels.panel_width, panels = ceil_div(w.rows, width);
-  const int64_t across = stream_count(panels, width * w.columns * ceil_div(height, 16));
-
-  parallel_for(ceil_div(c.rows, height) * across, [&](int64_t task) {
-    const int64_t row = task / across * height, part = task % across;
-    const int64_t first = panels * part / across * width,
-                  end = panels * (part + 1) / across * width;
-    kernels.multiply(c.row_block(row, height).column_block(first, end - first), x + row, w, first);
-  });
+      even_block(x.rows, Activations::kMostInTiles, PreparedRows::strip_height(x.rows));
+  const SharedRows rows(products, x, height);
+  for (size_t i = 0; i < products.size(); ++i) {
+    const Quantized& w = products[i].w;
+    const Matrix c = products[i].c.row_block(first_row, x.rows);
+    const int64_t width = kernels.panel_width, panels = ceil_div(w.rows, width);
+    const int64_t across = stream_count(panels, width * w.columns * ceil_div(height, 16));
+    stop_if_interrupted();
+    parallel_for(ceil_div(x.rows, height) * across, [&](int64_t task) {
+      const int64_t block = task / across, part = task % across;
+      const int64_t first = panels * part / across * width;
+      const int64_t end = panels * (part + 1) / across * width;
+      kernels.multiply_tiles(c.row_block(block * height, height).column_block(first, end - first),
+                             rows[i].block(block), w, first);
+    });
+  }
 }
 
 }  // namespace
 
-int set_quantized_activation_bits(int bits) {
-  if (bits != 8 && bits != 16)
-    fail("set_quantized_activation_bits", "Expected 8 or 16, not ", bits, ".");
-  return activation_bits.exchange(bits);
+void multiply_transposed(std::span<const QuantizedProduct> products, const Matrix& x) {
+  if (x.rows <= QuantizedLoops::kFewRows) return multiply_few_rows(products, x);
+  const int64_t height = even_block(x.rows, 2 * Activations::kMostInTiles, 1);
+  for (int64_t row = 0; row < x.rows; row += height)
+    multiply_many_rows(products, x.row_block(row, height), row);
 }
 
-void multiply_transposed(std::span<const QuantizedProduct> products, const Matrix& x) {
-  if (x.rows <= kFewRows) return multiply_few_rows(products, x);
-  const int64_t height = even_block(x.rows, kMaxRows, 1);
+void multiply_expanding(const Matrix& c, const Matrix& x, const Quantized& w) {
+  // The depth of a piece depends on the sizes of `w` alone, and so do the bits of a row's result.
+  const int64_t depth = even_block(w.rows, 256, QuantizedLoops::kBand);
+  const int64_t unit = std::max<int64_t>(w.format->values, 32), units = ceil_div(w.columns, unit);
+  const int64_t least = ceil_div(w.columns, 256);
+  const int64_t across = std::min(units, round_up(least, thread_count()));
+  // Floats of `x` are made for about this many bytes at a time.
+  constexpr int64_t kConvertedBytes = 8 << 20;
+  const int64_t height =
+      even_block(x.rows, std::max<int64_t>(kConvertedBytes / 4 / w.rows, 128), 1);
+
   for (int64_t row = 0; row < x.rows; row += height) {
-    const SharedRows rows(products, x.row_block(row, height), loops().quantized_tiles.prepare);
-    for (size_t i = 0; i < products.size(); ++i)
-      multiply_many_rows(products[i].c.row_block(row, height), rows[i], products[i].w);
+    const Tensor wide = row_major(tensor_of(x.row_block(row, height)), Dtype::Float32);
+    const Matrix left = matrix_at(wide, 0);
+    const int64_t down = std::min(ceil_div(thread_count(), across), ceil_div(left.rows, 64));
+    parallel_for(across * down, [&](int64_t task) {
+      const int64_t part = task % across, first = units * part / across * unit;
+      const int64_t top = left.rows * (task / across) / down;
+      const Matrix a = left.row_block(top, left.rows * (task / across + 1) / down - top);
+      const Matrix target = c.row_block(row + top, a.rows)
+                                .column_block(first, units * (part + 1) / across * unit - first);
+      const Scratch<float> values(depth * target.columns);
+      compute_wide<float>(target, [&](const Matrix& sums) {
+        for (int64_t k = 0; k < w.rows; k += depth) {
+          const Matrix b = Matrix::dense(values.data(), std::min(depth, w.rows - k), sums.columns);
+          loops().quantized.expand(b, w, k, first);
+          multiply_here<float>(sums, a.column_block(k, depth), b, k > 0);
+        }
+      });
+    });
   }
 }
 

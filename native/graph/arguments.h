@@ -116,8 +116,21 @@ struct Bits {
 
 struct QuantizedMatmul {
   bool transpose;
-  int64_t group_size, bits;
-  LAZULITE_FIELDS(transpose, group_size, bits)
+  int64_t group_size, bits, activation_bits;
+  LAZULITE_FIELDS(transpose, group_size, bits, activation_bits)
+};
+
+// `type` is GGUF's number for the format.
+struct Blocks {
+  int64_t type;
+  LAZULITE_FIELDS(type)
+};
+
+struct BlockMatmul {
+  int64_t type;
+  bool transpose;
+  int64_t activation_bits;
+  LAZULITE_FIELDS(type, transpose, activation_bits)
 };
 
 struct Convolution {

@@ -1,4 +1,7 @@
+#include <numeric>
+
 #include "metal/kernels.h"
+#include "quant/formats.h"
 
 namespace lazulite::metal {
 namespace {
@@ -28,8 +31,7 @@ struct Operands {
     batches = walk(batch, {batch_strides(left), batch_strides(b)});
     product = {{left.size(-2), left.stride(-2), left.stride(-1)},
                {b.size(-1), b.stride(-1), b.stride(-2)},
-               left.size(-1),
-               0};
+               left.size(-1)};
   }
 
   bool has_few_rows() const { return product.left.count <= kFewRows; }
@@ -44,6 +46,49 @@ struct Operands {
     dispatch.table(batches).value(product).run_groups(batches[0] * pieces, threads);
   }
 };
+
+static_assert(std::ranges::all_of(quant::kFormats, [](const quant::Format& format) {
+  return format.group % kRunLength == 0 && kRunLength % (4 * format.planes) == 0;
+}));
+
+std::string decoder_of(const quant::Format& format) {
+  return std::string("lazulite::quant::") + format.decoder;
+}
+
+// The kernels read the widest integers that divide a block. Only a view can start between two.
+Tensor aligned_blocks(const Tensor& given, const quant::Format& format) {
+  const Tensor blocks = row_major(given);
+  if (reinterpret_cast<uintptr_t>(blocks.data) % std::gcd(format.bytes, 4) == 0) return blocks;
+  const Tensor copy = Tensor::allocated(blocks.dtype, blocks.shape);
+  copy_into(copy, blocks);
+  return copy;
+}
+
+struct PackedWeights {
+  Tensor blocks, scales, biases;
+};
+
+void multiply_packed(const Call& call, const quant::Format& format, bool transpose,
+                     const PackedWeights& packed) {
+  Tensor& result = call.output();
+  result.allocate();
+  // The weights as they would lie if they were unpacked.
+  Tensor weights(Type{Dtype::UInt8, packed.blocks.shape});
+  weights.shape.back() =
+      weights.size(-1) * size_of(packed.blocks.dtype) / format.bytes * format.values;
+  weights.strides = row_major_strides(weights.shape);
+  if (transpose) weights = with_axis_last(weights, weights.rank() - 2);
+  const Tensor& left = call.input(0);
+  const Operands operands(result, left.stride(-1) == 1 ? left : row_major(left), weights);
+
+  const char* row_kernel = transpose ? "multiply_packed_row_along" : "multiply_packed_row_across";
+  Dispatch dispatch(builtin(operands.has_few_rows() ? row_kernel : "multiply_packed_tiles",
+                            {result.dtype, packed.scales.dtype, decoder_of(format)}));
+  dispatch.read(operands.left).read(packed.blocks).read(packed.scales).read(packed.biases);
+  dispatch.write(result);
+  if (!operands.has_few_rows()) return operands.run_tiles(dispatch);
+  operands.run_rows(dispatch, transpose ? kRowColumns : int64_t{kColumnsAcross});
+}
 
 void repack(const char* kernel, const Call& call, int64_t code_count) {
   call.output().allocate();
@@ -71,26 +116,31 @@ void matmul(const Call& call) {
 }
 
 void quantized_matmul(const Call& call) {
-  const auto [transpose, group_size, bits] = call.arguments<args::QuantizedMatmul>();
+  const auto& settings = call.arguments<args::QuantizedMatmul>();
   const Tensor& scales = call.input(2);
+  const bool is_affine = scales.dtype != Dtype::UInt8;
+  multiply_packed(call, *quant::packed_format(settings.bits, settings.group_size, is_affine),
+                  settings.transpose,
+                  {row_major(call.input(1)), row_major(scales), row_major(call.input(3))});
+}
+
+void block_matmul(const Call& call) {
+  const auto& settings = call.arguments<args::BlockMatmul>();
+  const quant::Format& format = *quant::gguf_format(settings.type);
+  const Tensor blocks = aligned_blocks(call.input(1), format);
+  // They also fill the slots of the scales and the biases, which are not read.
+  multiply_packed(call, format, settings.transpose, {blocks, blocks, blocks});
+}
+
+void expand_blocks(const Call& call) {
+  const quant::Format& format = *quant::gguf_format(call.arguments<args::Blocks>().type);
   Tensor& result = call.output();
   result.allocate();
-  // The weights as they would lie if they were unpacked.
-  Tensor weights(Type{Dtype::UInt8, scales.shape});
-  weights.shape.back() *= group_size;
-  weights.strides = row_major_strides(weights.shape);
-  if (transpose) weights = with_axis_last(weights, weights.rank() - 2);
-  Operands operands(result, call.input(0), weights);
-  operands.product.group_size = group_size;
-
-  const bool by_rows = transpose && operands.has_few_rows();
-  Dispatch dispatch(builtin(by_rows ? "multiply_packed_row" : "multiply_packed_tiles",
-                            {result.dtype, scales.dtype, bits}));
-  dispatch.read(operands.left);
-  for (const Tensor* part : call.inputs.subspan(1)) dispatch.read(row_major(*part));
-  dispatch.write(result);
-  if (by_rows) return operands.run_rows(dispatch, kRowColumns);
-  operands.run_tiles(dispatch);
+  Dispatch(builtin("expand_packed", {decoder_of(format)}))
+      .read(aligned_blocks(call.input(0), format))
+      .write(result)
+      .value(result.size())
+      .run_each(result.size() / kRunLength);
 }
 
 void pack_bits(const Call& call) { repack("pack_codes", call, call.input(0).size()); }

@@ -57,7 +57,12 @@ Array solve_triangular(const Array& a, const Array& b, bool upper, bool unit_dia
 Array pack_bits(const Array& codes, int64_t bits);
 Array unpack_bits(const Array& words, int64_t bits);
 Array quantized_matmul(const Array& x, const Array& words, const Array& scales, const Array& biases,
-                       bool transpose, int64_t group_size, int64_t bits);
+                       bool transpose, int64_t group_size, int64_t bits,
+                       int64_t activation_bits = 16);
+// `blocks` holds the bytes of GGUF's blocks of the type with that number, by rows.
+Array block_matmul(const Array& x, const Array& blocks, int64_t type, bool transpose,
+                   int64_t activation_bits = 16);
+Array expand_blocks(const Array& blocks, int64_t type);
 
 Array softmax(const Array& a);
 Array logsumexp(const Array& a);

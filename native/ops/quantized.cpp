@@ -1,5 +1,6 @@
 #include "ops/checks.h"
 #include "ops/ops.h"
+#include "quant/formats.h"
 
 namespace lazulite {
 namespace {
@@ -34,7 +35,9 @@ Dims weight_shape(const Query& query, int64_t group_size, int64_t bits) {
   if (!Dims{2, 3, 4, 5, 6, 8}.contains(bits)) {
     fail(query.name, "bits must be 2, 3, 4, 5, 6 or 8, not ", bits, ".");
   }
-  if (!Dims{16, 32, 64, 128}.contains(group_size)) {
+  const bool is_minifloat =
+      scales.dtype == Dtype::UInt8 && quant::packed_format(bits, group_size, false);
+  if (!is_minifloat && !quant::packed_format(bits, group_size, true)) {
     fail(query.name, "The group size must be 32, 64 or 128, not ", group_size, ".");
   }
   if (words.dtype != Dtype::UInt32) {
@@ -42,9 +45,7 @@ Dims weight_shape(const Query& query, int64_t group_size, int64_t bits) {
   }
   infer::require_rank(query, words, 2);
   infer::require_rank(query, scales, 2);
-  const bool may_be_minifloat = bits == 4 && group_size <= 32;
-  if (!may_be_minifloat || scales.dtype != Dtype::UInt8)
-    require_narrow_float(query, scales, "scales");
+  if (!is_minifloat) require_narrow_float(query, scales, "scales");
   if (query.input(3) != scales)
     fail(query.name, "The scales and the biases must have one type and shape.");
   Dims shape = scales.shape;
@@ -55,6 +56,33 @@ Dims weight_shape(const Query& query, int64_t group_size, int64_t bits) {
          scales.shape, " for ", bits, " bits in groups of ", group_size, ".");
   }
   return shape;
+}
+
+// The shape of the weights that rows of GGUF's blocks stand for.
+Dims expanded_shape(const Query& query, const Type& blocks, int64_t type) {
+  const quant::Format* format = quant::gguf_format(type);
+  if (!format) fail(query.name, "GGUF's type ", type, " is not one of the quantized formats.");
+  if (blocks.dtype != Dtype::UInt8) {
+    fail(query.name, "The blocks must be bytes, in uint8, but are ", blocks.dtype, ".");
+  }
+  infer::require_rank(query, blocks, 1);
+  if (blocks.size(-1) % format->bytes != 0) {
+    fail(query.name, "Rows of ", blocks.size(-1), " bytes are not whole blocks of ", format->name,
+         ", which have ", format->bytes, ".");
+  }
+  Dims shape = blocks.shape;
+  shape.back() = blocks.size(-1) / format->bytes * format->values;
+  return shape;
+}
+
+Types product_with(const Query& query, Dims shape, bool transpose, int64_t activation_bits) {
+  if (activation_bits != 8 && activation_bits != 16)
+    fail(query.name, "Activations are rounded to 8 or 16 bits, not ", activation_bits, ".");
+  require_narrow_float(query, query.input(0), "activations");
+  if (transpose) std::swap(shape[shape.size() - 2], shape.back());
+  const Type weights{query.input(0).dtype, std::move(shape)};
+  const Type* operands[] = {&query.input(0), &weights};
+  return infer::matmul({query.op, query.name, nullptr, operands});
 }
 
 }  // namespace
@@ -78,18 +106,37 @@ Types infer::unpack_bits(const Query& query) {
 }
 
 Array ops::quantized_matmul(const Array& x, const Array& words, const Array& scales,
-                            const Array& biases, bool transpose, int64_t group_size, int64_t bits) {
+                            const Array& biases, bool transpose, int64_t group_size, int64_t bits,
+                            int64_t activation_bits) {
   return apply(Op::QuantizedMatmul, {x, words, scales, biases},
-               args::QuantizedMatmul{transpose, group_size, bits});
+               args::QuantizedMatmul{transpose, group_size, bits, activation_bits});
 }
 
 Types infer::quantized_matmul(const Query& query) {
-  const auto [transpose, group_size, bits] = query.arguments<args::QuantizedMatmul>();
-  require_narrow_float(query, query.input(0), "activations");
-  Type weights{query.input(0).dtype, weight_shape(query, group_size, bits)};
-  if (transpose) std::swap(weights.shape[weights.rank() - 2], weights.shape.back());
-  const Type* operands[] = {&query.input(0), &weights};
-  return matmul({query.op, query.name, nullptr, operands});
+  const auto [transpose, group_size, bits, activation_bits] =
+      query.arguments<args::QuantizedMatmul>();
+  return product_with(query, weight_shape(query, group_size, bits), transpose, activation_bits);
+}
+
+Array ops::block_matmul(const Array& x, const Array& blocks, int64_t type, bool transpose,
+                        int64_t activation_bits) {
+  return apply(Op::BlockMatmul, {x, blocks}, args::BlockMatmul{type, transpose, activation_bits});
+}
+
+Types infer::block_matmul(const Query& query) {
+  const auto [type, transpose, activation_bits] = query.arguments<args::BlockMatmul>();
+  require_rank(query, query.input(1), 2);
+  return product_with(query, expanded_shape(query, query.input(1), type), transpose,
+                      activation_bits);
+}
+
+Array ops::expand_blocks(const Array& blocks, int64_t type) {
+  return apply(Op::ExpandBlocks, {blocks}, args::Blocks{type});
+}
+
+Types infer::expand_blocks(const Query& query) {
+  const int64_t type = query.arguments<args::Blocks>().type;
+  return {{Dtype::Float32, expanded_shape(query, query.input(0), type)}};
 }
 
 }  // namespace lazulite

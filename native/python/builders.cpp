@@ -1,6 +1,7 @@
 #include <unordered_map>
 
 #include "python/bindings.h"
+#include "quant/formats.h"
 
 namespace lazulite::python {
 namespace {
@@ -69,7 +70,18 @@ void bind_products(nb::module_& m) {
   m.def("pack_bits", &ops::pack_bits, "codes"_a, "bits"_a);
   m.def("unpack_bits", &ops::unpack_bits, "words"_a, "bits"_a);
   m.def("quantized_matmul", &ops::quantized_matmul, "x"_a, "words"_a, "scales"_a, "biases"_a,
-        "transpose"_a, "group_size"_a, "bits"_a);
+        "transpose"_a, "group_size"_a, "bits"_a, "activation_bits"_a = 16);
+  m.def("block_matmul", &ops::block_matmul, "x"_a, "blocks"_a, "type"_a, "transpose"_a,
+        "activation_bits"_a = 16);
+  m.def("expand_blocks", &ops::expand_blocks, "blocks"_a, "type"_a);
+  m.def("block_formats", [] {
+    nb::list rows;
+    for (const quant::Format& format : quant::kFormats) {
+      if (format.is_gguf())
+        rows.append(nb::make_tuple(format.name, format.type, format.values, format.bytes));
+    }
+    return rows;
+  });
   m.def("lu_factor", &ops::lu_factor, "a"_a);
   m.def("solve_triangular", &ops::solve_triangular, "a"_a, "b"_a, "upper"_a, "unit_diagonal"_a);
 }

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "cpu/instruction_set.h"
-#include "cpu/quantized.h"
 #include "graph/lock.h"
 #include "runtime/evaluator.h"
 #include "runtime/launch.h"
@@ -154,9 +153,6 @@ void bind_processor(nb::module_& module) {
         cpu::select_instruction_set(name);
       },
       "name"_a);
-  module.def("set_quantized_activation_bits", &cpu::set_quantized_activation_bits, "bits"_a,
-             "Choose 16 or 8 bits for activations in products with 4-bit weights.\n\n"
-             "It applies to what is evaluated from now on, and returns the former choice.");
   module.def("set_fusion", &set_fusion, "enabled"_a);
 
   const char* forced = std::getenv("LAZULITE_ISA");

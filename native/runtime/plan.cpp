@@ -90,7 +90,7 @@ void Plan::lay_out_steps() {
 void Plan::group_sibling_products() {
   constexpr int64_t kFewRows = 8;
   const auto is_short_product = [&](const Step& step) {
-    if (step.op != Op::QuantizedMatmul) return false;
+    if (step.op != Op::QuantizedMatmul && step.op != Op::BlockMatmul) return false;
     const Tensor& left = initial_slots_[step.inputs[0]];
     return left.size() <= kFewRows * left.size(-1);
   };

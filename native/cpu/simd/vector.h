@@ -5,17 +5,18 @@
 // build defines __ARM_NEON, the NEON branch has a macro of its own.
 //
 // Besides loads, stores and shuffles, each set defines:
-//   add_dot_pairs  multiplies 16-bit lanes, and adds each neighbouring pair to a 32-bit lane.
-//   ByteSums       does so for four codes below 16 and four bytes, at most kMostTerms times.
-//   look_up        replaces each byte, which is below 16, with that entry of a table.
-//   sum_lanes      adds up the lanes of each of several vectors.
+//   add_dot_pairs   multiplies 16-bit lanes, and adds each neighbouring pair to a 32-bit lane.
+//   add_dot_quads   does so for four bytes, with LAZULITE_DOT_QUADS. Other sets have
+//   dot_byte_pairs  for two codes below 128 and two signed bytes, whose sum has 16 bits.
+//   look_up         replaces each byte, which is below 16, with that entry of a table.
+//   look_up_shorts  does so for 16-bit lanes. It may read one entry past the table.
+//   sum_lanes       adds up the lanes of each of several vectors.
 // These work on a vector's 16-byte parts:
-//   add_neighbours          gives each part the sums of neighbouring lanes, two from each operand.
-//   add_short_neighbours    does the same for lanes whose values fit in 16 bits.
-//   add_neighbouring_parts  adds neighbouring parts, those of one operand and then the other's.
 //   add_part_lanes          adds a part's four floats, in order, to each lane of a total's part.
 //   splat_part              loads four floats into every part.
+//   load_parts              loads each part from a place of its own.
 //   transpose_parts         transposes a square whose elements are parts.
+//   transpose_within_parts  transposes the squares that lie side by side in four rows.
 #ifdef __AVX512F__
 #include "cpu/simd/vector_avx512.h"
 #elif defined(__AVX2__)
@@ -39,18 +40,6 @@ template <typename T>
   return vector;
 }
 
-#ifndef __AVX2__  // A vector is one part.
-inline constexpr auto add_short_neighbours = add_neighbours;
-inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
-  return a + b;
-}
-inline Vector<float> add_part_lanes(Vector<float> total, Vector<float> a) {
-  return total + a[0] + a[1] + a[2] + a[3];
-}
-inline Vector<float> splat_part(const float* from) { return load(from); }
-inline void transpose_parts(Vector<float> (&)[1]) {}
-#endif
-
 template <typename V, int Lanes>
 inline void transpose(V (&rows)[Lanes]) {
   std::remove_cvref_t<decltype(rows[0][0])> square[Lanes][Lanes];
@@ -61,6 +50,26 @@ inline void transpose(V (&rows)[Lanes]) {
   }
   std::memcpy(rows, square, sizeof square);
 }
+
+#ifndef __AVX2__  // A vector is one part.
+inline Vector<float> add_part_lanes(Vector<float> total, Vector<float> a) {
+  return total + a[0] + a[1] + a[2] + a[3];
+}
+inline Vector<float> splat_part(const float* from) { return load(from); }
+inline Vector<float> load_parts(const uint8_t* from, int64_t) {
+  return as_lanes<float>(load(from));
+}
+inline void transpose_parts(Vector<float> (&)[1]) {}
+inline void transpose_within_parts(Vector<float>* rows) {
+  transpose(*reinterpret_cast<Vector<float>(*)[4]>(rows));
+}
+
+template <int Count>
+inline Vector<uint16_t> look_up_shorts(const uint16_t* table, Vector<uint16_t> places) {
+  for (int lane = 0; lane < kLanes<uint16_t>; ++lane) places[lane] = table[places[lane]];
+  return places;
+}
+#endif
 
 template <typename T, int Count>
 inline void sum_lanes(const Vector<T> (&vectors)[Count], T (&sums)[Count]) {

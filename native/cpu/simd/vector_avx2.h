@@ -36,25 +36,31 @@ inline Vector<uint8_t> look_up(const uint8_t (&table)[16], Vector<uint8_t> place
   return as_lanes<uint8_t>(_mm256_shuffle_epi8(both, as_lanes<long long>(places)));
 }
 
-inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7}; }
-
-inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
-  return _mm256_permutevar8x32_ps(vector, reinterpret_cast<__m256i>(lanes));
+template <int Count>
+inline Vector<uint16_t> look_up_shorts(const uint16_t* table, Vector<uint16_t> places) {
+  const auto gather = [table](Vector<uint32_t> indices) {
+    return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), as_lanes<long long>(indices),
+                                  sizeof *table);
+  };
+  const auto both = as_lanes<uint32_t>(places);
+  return as_lanes<uint16_t>(
+      _mm256_blend_epi16(gather(both & 0xffff), _mm256_slli_epi32(gather(both >> 16), 16), 0xaa));
 }
 
-inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
-  const __m256 x = as_lanes<float>(a), y = as_lanes<float>(b);
-  return as_lanes<int32_t>(_mm256_shuffle_ps(x, y, 0x88)) +
-         as_lanes<int32_t>(_mm256_shuffle_ps(x, y, 0xdd));
+inline Vector<float> load_parts(const uint8_t* from, int64_t stride) {
+  return _mm256_loadu2_m128(reinterpret_cast<const float*>(from + stride),
+                            reinterpret_cast<const float*>(from));
 }
-inline Vector<int32_t> add_short_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
-  const __m256i both = _mm256_packs_epi32(as_lanes<long long>(a), as_lanes<long long>(b));
-  return as_lanes<int32_t>(_mm256_madd_epi16(both, _mm256_set1_epi16(1)));
-}
-inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
-  const __m256i x = as_lanes<long long>(a), y = as_lanes<long long>(b);
-  return as_lanes<int32_t>(_mm256_permute2x128_si256(x, y, 0x21)) +
-         as_lanes<int32_t>(_mm256_blend_epi32(x, y, 0xf0));
+
+inline void transpose_within_parts(Vector<float>* rows) {
+  const __m256 ab_low = _mm256_shuffle_ps(rows[0], rows[1], 0x44),
+               ab_high = _mm256_shuffle_ps(rows[0], rows[1], 0xee);
+  const __m256 cd_low = _mm256_shuffle_ps(rows[2], rows[3], 0x44),
+               cd_high = _mm256_shuffle_ps(rows[2], rows[3], 0xee);
+  rows[0] = _mm256_shuffle_ps(ab_low, cd_low, 0x88);
+  rows[1] = _mm256_shuffle_ps(ab_low, cd_low, 0xdd);
+  rows[2] = _mm256_shuffle_ps(ab_high, cd_high, 0x88);
+  rows[3] = _mm256_shuffle_ps(ab_high, cd_high, 0xdd);
 }
 
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
@@ -62,19 +68,9 @@ inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Ve
          as_lanes<int32_t>(_mm256_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
 }
 
-// Eight additions of two products each are all that 16 bits hold.
-struct ByteSums {
-  static constexpr int kMostTerms = 8;
-  Vector<int16_t> halves{};
-
-  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    halves +=
-        as_lanes<int16_t>(_mm256_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
-  }
-  Vector<int32_t> total() const {
-    return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1));
-  }
-};
+inline Vector<int16_t> dot_byte_pairs(Vector<uint8_t> a, Vector<int8_t> b) {
+  return as_lanes<int16_t>(_mm256_maddubs_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
+}
 
 inline Vector<float> splat_part(const float* from) {
   return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));

@@ -44,27 +44,31 @@ inline Vector<uint8_t> look_up(const uint8_t (&table)[16], Vector<uint8_t> place
       _mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), as_lanes<long long>(places)));
 }
 
-inline Vector<int32_t> lane_numbers() {
-  return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+// A permutation reads 64 entries, far faster than a gather does. Each further bit of the places
+// chooses between two such results.
+template <int Count>
+[[gnu::always_inline]] inline Vector<uint16_t> look_up_shorts(const uint16_t* table,
+                                                              Vector<uint16_t> places) {
+  const __m512i indices = as_lanes<long long>(places);
+  if constexpr (Count == 64) {
+    return as_lanes<uint16_t>(_mm512_permutex2var_epi16(_mm512_loadu_si512(table), indices,
+                                                        _mm512_loadu_si512(table + 32)));
+  } else {
+    const __m512i low = as_lanes<long long>(look_up_shorts<Count / 2>(table, places));
+    const __m512i high = as_lanes<long long>(look_up_shorts<Count / 2>(table + Count / 2, places));
+    const __mmask32 is_high = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(Count / 2));
+    return as_lanes<uint16_t>(_mm512_mask_blend_epi16(is_high, low, high));
+  }
 }
 
-inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
-  return _mm512_permutexvar_ps(as_lanes<long long>(lanes), vector);
-}
-
-inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
-  const __m512 x = as_lanes<float>(a), y = as_lanes<float>(b);
-  return as_lanes<int32_t>(_mm512_shuffle_ps(x, y, 0x88)) +
-         as_lanes<int32_t>(_mm512_shuffle_ps(x, y, 0xdd));
-}
-inline Vector<int32_t> add_short_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
-  const __m512i both = _mm512_packs_epi32(as_lanes<long long>(a), as_lanes<long long>(b));
-  return as_lanes<int32_t>(_mm512_madd_epi16(both, _mm512_set1_epi16(1)));
-}
-inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
-  const __m512i x = as_lanes<long long>(a), y = as_lanes<long long>(b);
-  return as_lanes<int32_t>(_mm512_shuffle_i32x4(x, y, 0x88)) +
-         as_lanes<int32_t>(_mm512_shuffle_i32x4(x, y, 0xdd));
+inline Vector<float> load_parts(const uint8_t* from, int64_t stride) {
+  const auto part = [&](int i) {
+    return _mm_loadu_ps(reinterpret_cast<const float*>(from + i * stride));
+  };
+  const __m512 first = _mm512_castps128_ps512(part(0));
+  const __m512 two = _mm512_mask_broadcast_f32x4(first, 0x00f0, part(1));
+  const __m512 three = _mm512_mask_broadcast_f32x4(two, 0x0f00, part(2));
+  return _mm512_mask_broadcast_f32x4(three, 0xf000, part(3));
 }
 
 #ifdef __AVX512VNNI__
@@ -74,16 +78,11 @@ inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Ve
                                                as_lanes<long long>(b)));
 }
 
-struct ByteSums {
-  static constexpr int kMostTerms = 1 << 16;
-  Vector<int32_t> sums{};
-
-  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    sums = as_lanes<int32_t>(_mm512_dpbusd_epi32(
-        as_lanes<long long>(sums), as_lanes<long long>(codes), as_lanes<long long>(x)));
-  }
-  Vector<int32_t> total() const { return sums; }
-};
+#define LAZULITE_DOT_QUADS
+inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<uint8_t> a, Vector<int8_t> b) {
+  return as_lanes<int32_t>(_mm512_dpbusd_epi32(as_lanes<long long>(sums), as_lanes<long long>(a),
+                                               as_lanes<long long>(b)));
+}
 
 #else
 
@@ -92,19 +91,9 @@ inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Ve
          as_lanes<int32_t>(_mm512_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
 }
 
-// Eight additions of two products each are all that 16 bits hold.
-struct ByteSums {
-  static constexpr int kMostTerms = 8;
-  Vector<int16_t> halves{};
-
-  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    halves +=
-        as_lanes<int16_t>(_mm512_maddubs_epi16(as_lanes<long long>(codes), as_lanes<long long>(x)));
-  }
-  Vector<int32_t> total() const {
-    return add_dot_pairs(Vector<int32_t>{}, halves, splat<int16_t>(1));
-  }
-};
+inline Vector<int16_t> dot_byte_pairs(Vector<uint8_t> a, Vector<int8_t> b) {
+  return as_lanes<int16_t>(_mm512_maddubs_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));
+}
 
 #endif
 
@@ -141,8 +130,7 @@ inline Vector<float> add_part_lanes(Vector<float> total, Vector<float> a) {
          _mm512_permute_ps(a, 0xaa) + _mm512_permute_ps(a, 0xff);
 }
 
-// Transposes the four squares that lie side by side in four rows.
-inline void transpose_within_quarters(Vector<float>* rows) {
+inline void transpose_within_parts(Vector<float>* rows) {
   const __m512 ab_low = _mm512_unpacklo_ps(rows[0], rows[1]),
                ab_high = _mm512_unpackhi_ps(rows[0], rows[1]);
   const __m512 cd_low = _mm512_unpacklo_ps(rows[2], rows[3]),
@@ -155,14 +143,14 @@ inline void transpose_within_quarters(Vector<float>* rows) {
 
 [[gnu::always_inline]] inline void transpose(Vector<float> (&rows)[16]) {
   LAZULITE_UNROLL
-  for (int i = 0; i < 16; i += 4) transpose_within_quarters(rows + i);
+  for (int i = 0; i < 16; i += 4) transpose_within_parts(rows + i);
   LAZULITE_UNROLL
   for (int i = 0; i < 4; ++i) transpose_quarters(rows[i], rows[i + 4], rows[i + 8], rows[i + 12]);
 }
 
 inline void sum_lanes(const Vector<float> (&vectors)[4], float (&sums)[4]) {
   Vector<float> rows[4] = {vectors[0], vectors[1], vectors[2], vectors[3]};
-  transpose_within_quarters(rows);
+  transpose_within_parts(rows);
   const __m512 quarters = (rows[0] + rows[1]) + (rows[2] + rows[3]);
   const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
   _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));

@@ -37,47 +37,25 @@ inline Vector<uint8_t> look_up(const uint8_t (&table)[16], Vector<uint8_t> place
   return vqtbl1q_u8(vld1q_u8(table), places);
 }
 
-inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3}; }
-
-// The table instruction picks bytes, and those of lane n are 4n to 4n + 3.
-inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
-  const uint8x16_t bytes = vreinterpretq_u8_s32(lanes * 0x04040404 + 0x03020100);
-  return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(vector), bytes));
-}
-
-inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
-  return vpaddq_s32(a, b);
-}
-
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 }
 
 #ifdef LAZULITE_DOT_QUADS
-// Multiplies bytes, and adds the products of each four neighbours to a lane of `sums`.
+// Both sides of a product are signed or neither is.
+#define LAZULITE_SIGNED_QUADS
 inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<int8_t> a, Vector<int8_t> b) {
   return vdotq_s32(sums, a, b);
 }
 inline Vector<int32_t> add_dot_quads(Vector<int32_t> sums, Vector<uint8_t> a, Vector<uint8_t> b) {
   return vreinterpretq_s32_u32(vdotq_u32(vreinterpretq_u32_s32(sums), a, b));
 }
-#endif
-
-struct ByteSums {
-  static constexpr int kMostTerms = 1 << 16;
-  Vector<int32_t> sums{};
-
-  void add(Vector<uint32_t> codes, Vector<int32_t> x) {
-    const Vector<int8_t> a = as_lanes<int8_t>(codes), b = as_lanes<int8_t>(x);
-#ifdef LAZULITE_DOT_QUADS
-    sums = add_dot_quads(sums, a, b);
 #else
-    const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
-    sums = vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(a, b)));
+inline Vector<int16_t> dot_byte_pairs(Vector<uint8_t> a, Vector<int8_t> b) {
+  const auto codes = as_lanes<int8_t>(a);
+  return vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(b)), vmull_high_s8(codes, b));
+}
 #endif
-  }
-  Vector<int32_t> total() const { return sums; }
-};
 
 // Interleaving the upper rows with the lower ones twice is a transposition.
 inline void transpose(Vector<float> (&rows)[4]) {

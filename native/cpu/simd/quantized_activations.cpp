@@ -1,0 +1,120 @@
+#include "cpu/simd/dispatch.h"
+#include "cpu/simd/math.h"
+#include "cpu/simd/quantized_dots.h"
+
+namespace lazulite::cpu::LAZULITE_ISA {
+namespace {
+
+// Compares magnitudes as integers, under which NaN is the largest.
+template <int Count>
+float largest_magnitude(const float* x) {
+  int32_t largest = 0;
+  _Pragma("GCC unroll 2") for (int i = 0; i < Count; ++i) {
+    largest = std::max(largest, std::bit_cast<int32_t>(x[i]) & 0x7fffffff);
+  }
+  return std::bit_cast<float>(largest);
+}
+
+// Writes the words of a row, which lie `step` apart.
+struct Writer {
+  int32_t* next;
+  int64_t step;
+
+  void put(int32_t word) { *std::exchange(next, next + step) = word; }
+  void put(float number) { put(std::bit_cast<int32_t>(number)); }
+  template <int Count>
+  void put(const int32_t (&words)[Count]) {
+    if (step > 1) {
+      for (int32_t word : words) put(word);
+    } else {
+      std::memcpy(std::exchange(next, next + Count), words, sizeof words);
+    }
+  }
+};
+
+// The terms of 16 activations, in the order of the format's codes.
+template <typename Dot, int Planes>
+[[gnu::always_inline]] inline void put_terms(Writer& out, const int16_t* values) {
+  int16_t natural[16];
+  int32_t words[4 * Dot::kParts];
+  std::memcpy(natural, values, sizeof natural);
+  LAZULITE_UNROLL
+  for (int quad = 0; quad < 4; ++quad) {
+    const auto at = [&](int place) { return natural[quant::position(Planes, quad, place)]; };
+    Dot::pack(words + quad * Dot::kParts, {at(0), at(1), at(2), at(3)});
+  }
+  out.put(words);
+}
+
+// Blocks are rounded to integers from minus `largest` to that.
+template <typename Dot, int Values, int Group, int Planes>
+void put_blocks(Writer out, const float* x, int64_t blocks, const quant::Format& format,
+                float largest) {
+  const int32_t offset = format.offset;
+  const bool has_bias = format.has_bias;
+  for (; blocks > 0; --blocks) {
+    const float peak = largest_magnitude<Values>(x);
+    const float factor = peak > 0x1p-100f ? largest / peak : 0;
+    for (int group = 0; group < Values / Group; ++group, x += Group) {
+      int16_t values[Group];
+      int32_t sum = 0, lowered = 0;
+      _Pragma("GCC unroll 2") for (int i = 0; i < Group; ++i) {
+        const int32_t rounded = math::nearest_integer(x[i], factor).integer;
+        values[i] = static_cast<int16_t>(rounded);
+        sum += rounded;
+        lowered += rounded & Dot::kMeetsLowered;
+      }
+      out.put(128 * lowered - offset * sum);
+      for (int i = 0; i < Group; i += 16) put_terms<Dot, Planes>(out, values + i);
+      if (has_bias) out.put(static_cast<float>(sum));
+    }
+    out.put(peak / largest);
+  }
+}
+
+void put_floats(Writer out, const float* x, int64_t blocks, const quant::Format& format, float) {
+  for (; blocks > 0; --blocks) {
+    out.put(0.0f);
+    for (int i = 0; i < format.values; ++i) out.put(*x++);
+    out.put(1.0f);
+  }
+}
+
+struct Preparation {
+  decltype(&put_floats) put;
+  Records records;
+};
+
+Preparation preparation_for(const quant::Format& format, int64_t bits) {
+  decltype(&put_floats) put = put_floats;
+  int parts = 0;
+  dispatch_format(format, [&]<typename F>() {
+    dispatch_dot<F>(bits, [&]<typename Dot>() {
+      if constexpr (!F::kIsMinifloat) put = put_blocks<Dot, F::kValues, F::kGroup, F::kPlanes>;
+      parts = Dot::kParts;
+    });
+  });
+  return {put, Records(format, parts)};
+}
+
+}  // namespace
+
+int64_t prepared_words(const Quantized& w, int64_t bits) {
+  return w.block_count() * preparation_for(*w.format, bits).records.block_words;
+}
+
+// Tiles take a panel's depth of every strip before the next depth, and so read straight through.
+void prepare(const Activations& target, int64_t row, const float* x, const Quantized& w) {
+  const auto [put, records] = preparation_for(*w.format, target.bits);
+  const int64_t blocks = w.block_count(), height = target.height;
+  const int64_t depth = height == 1 ? blocks : records.blocks_in_panel;
+  for (int64_t first = 0; first < blocks; first += depth) {
+    const int64_t count = std::min(depth, blocks - first);
+    const int64_t before = first * target.rows + count * (row - row % height);
+    put({target.words + before * records.block_words + row % height, height},
+        x + first * w.format->values, count, *w.format,
+        takes_bytes(*w.format, target.bits) ? 127 : 32767);
+  }
+}
+
+}  // namespace lazulite::cpu::LAZULITE_ISA
