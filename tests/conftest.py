@@ -62,6 +62,15 @@ def instruction_set(request):
     _native.set_instruction_set(former)
 
 
+@pytest.fixture
+def choose_bits():
+    """`mx.set_quantized_activation_bits`, for the length of the test."""
+    import lazulite.core as mx
+
+    yield mx.set_quantized_activation_bits
+    mx.set_quantized_activation_bits(None)
+
+
 def pytest_generate_tests(metafunc):
     if "instruction_set" in metafunc.fixturenames:
         from lazulite import _native

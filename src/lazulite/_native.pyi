@@ -480,13 +480,31 @@ def quantized_matmul(
     transpose: bool,
     group_size: int,
     bits: int,
+    activation_bits: int = 16,
 ) -> array:
     """ "quantized_matmul" [x, words, scales, biases]: `x @ w.T`, or `x @ w` without `transpose`.
 
     w is `unpack_bits(words) * scales + biases` in float32, by groups of 16, 32, 64 or 128 along
     its last axis. All inputs have two axes or more, and batches broadcast. The result has x's dtype
     (float32 or a half type); the scales and the biases share one of those, which may be another.
-    With uint8 scales, given again as the biases, w is mxfp4 in groups of 32 and nvfp4 in 16.
+    With uint8 scales, given again as the biases, w is nvfp4 in groups of 16, else mxfp4 or mxfp8.
+
+    With `transpose`, the CPU rounds x to integers of `activation_bits` (8 or 16), with a scale for
+    each group. Affine weights of 8 bits take 16 whatever is asked, and mxfp8 takes x as it is.
+    """
+
+def block_formats() -> list[tuple[str, int, int, int]]:
+    """For each of GGUF's quantized types: its name, its id, and the values and bytes of a block."""
+
+def expand_blocks(blocks: array, type_id: int, /) -> array:
+    """ "expand_blocks" [uint8 blocks (..., bytes of whole blocks)]: their float32 values."""
+
+def block_matmul(
+    x: array, blocks: array, type_id: int, transpose: bool, activation_bits: int, /
+) -> array:
+    """ "block_matmul" [x, blocks]: `quantized_matmul` with w as `expand_blocks` gives it.
+
+    The rounded x has a scale for each 256 values if a block holds that many, and else for each 32.
     """
 
 def random_bits(key: array, shape: _Dims, width: int) -> array:
@@ -726,6 +744,5 @@ def instruction_sets() -> list[str]:
     """Those that this CPU runs, best first. `LAZULITE_ISA` forces one at start-up."""
 
 def set_instruction_set(name: str) -> None: ...
-def set_quantized_activation_bits(bits: int) -> int: ...
 def set_fusion(enabled: builtins.bool) -> bool:
     """Switches elementwise fusion, which changes no bit, and returns the former setting."""

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from quantization.random_blocks import MODES, random_blocks
 
 import lazulite.core as mx
 from lazulite import nn
+from lazulite.core.ops.block_types import BLOCK_TYPES
 
 ROWS = 50
 # Each kernel's limit on rows lies between two of these lengths.
@@ -47,9 +49,8 @@ def quantized_product(outputs, depth, dtype=mx.float32, **layout):
     return lambda x: mx.quantized_matmul(x, *parts, **layout)
 
 
-@pytest.mark.parametrize(
-    ("bits", "activation_bits"), [(2, 16), (3, 16), (4, 16), (4, 8), (5, 16), (6, 16), (8, 16)]
-)
+@pytest.mark.parametrize("activation_bits", [8, 16])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 def test_affine_weights(bits, activation_bits, instruction_set):
     mx.set_quantized_activation_bits(activation_bits)
     for group_size, dtype in zip((32, 64, 128), FLOATS, strict=True):
@@ -65,10 +66,43 @@ def test_rows_too_long_for_the_kernels_usual_scratch_memory():
     assert_rows_stand_alone(product, normal(4, 4100 * 32), parts=[(1, 2)])
 
 
-@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
-def test_minifloat_weights(mode, instruction_set):
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("activation_bits", [8, 16])
+def test_minifloat_weights(mode, activation_bits, instruction_set):
+    mx.set_quantized_activation_bits(activation_bits)
     for outputs, depth in ((3, 32), (70, 288), (37, 1376)):
         assert_rows_stand_alone(quantized_product(outputs, depth, mode=mode), normal(ROWS, depth))
+
+
+def block_layer(mode, outputs, depth):
+    return nn.QuantizedLinear.from_blocks(mx.array(random_blocks(mode, outputs, depth)), mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_gguf_blocks(mode, instruction_set):
+    values = BLOCK_TYPES[mode].group_size
+    for outputs, depth in ((3, values), (70, 3 * values), (37, 1376 // values * values)):
+        for activation_bits in (8, 16):
+            mx.set_quantized_activation_bits(activation_bits)
+            assert_rows_stand_alone(block_layer(mode, outputs, depth), normal(ROWS, depth))
+
+
+@pytest.mark.parametrize("mode", ["Q4_0", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_gguf_blocks_in_one_kernel_on_any_number_of_threads(mode):
+    layers = [
+        block_layer(mode, 200, 2304),
+        block_layer(mode, 33, 2304),
+        block_layer("Q8_0", 33, 2304),
+    ]
+    x = normal(600, 2304)
+    mx.set_quantized_activation_bits(8)
+    mx.set_num_threads(1)
+    expected = bits_of(mx.concatenate([layer(x) for layer in layers], -1))
+    together = mx.compile(lambda x: mx.concatenate([layer(x) for layer in layers], -1))
+    for threads in (2, 3):
+        mx.set_num_threads(threads)
+        for start, stop in (*PARTS, (7, 600)):
+            assert np.array_equal(bits_of(together(x[start:stop])), expected[start:stop])
 
 
 def test_bfloat16_weights(instruction_set):

@@ -31,7 +31,8 @@ from training import toy
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
-from lazulite.core.io import blocks, gguf
+from lazulite.core.io import gguf
+from lazulite.core.ops.block_types import BLOCK_TYPES_BY_CODE
 from lazulite.files.errors import FileFormatError
 from lazulite.files.source import open_source
 from lazulite.formats import adapters, read_tokenizer
@@ -203,9 +204,9 @@ class Gguf:
         self.body = np.random.default_rng(0).bytes(1024)
 
     def files(self, draw):
-        code, kind = draw.choice(list(blocks.BLOCK_TYPES.items()))
+        code, kind = draw.choice(list(BLOCK_TYPES_BY_CODE.items()))
         table = [gguf.Stored("a", 0, (2, 3), 24), gguf.Stored("b", 30, (), 2)]
-        table.append(gguf.Stored("c.weight", code, (2, kind.values), 2 * kind.size))
+        table.append(gguf.Stored("c.weight", code, (2, kind.group_size), 2 * kind.size))
         return {"input.gguf": damaged_gguf(draw, self.metadata, table, self.body)}
 
     def read(self, folder):

@@ -51,8 +51,8 @@ def test_activation_bits_last_as_long_as_the_command(generate, monkeypatch):
     )
     generate("-p", "Hi")
     generate("-p", "Hi", "--activation-bits", 16)
-    assert chosen == [8, 16, 16, 16]
-    assert original(16) == 16
+    assert chosen == [16, None]
+    assert original(None) is None
 
 
 def test_kv_bits_reach_the_engine(generate, monkeypatch):

@@ -32,7 +32,8 @@ def expected(request, tmp_path, monkeypatch):
     ("name", "adapter"),
     [("dense", None), ("q4", None), ("q4.gguf", None), ("bfloat16.npz", None), ("q4", "run")],
 )
-def test_a_language_model_gives_the_logits_that_it_gave(name, adapter, expected):
+def test_a_language_model_gives_the_logits_that_it_gave(name, adapter, expected, choose_bits):
+    choose_bits(16)
     model, tokenizer = lazulite.load(name, adapter_path=adapter, dtype="float32")
     assert tokenizer.encode(expected["text"]) == expected["tokens"]
     logits = model(mx.array([expected["tokens"]]))[0, -1, -8:].tolist()
@@ -48,7 +49,8 @@ def test_pickled_arrays_modules_and_compiled_functions_open(expected):
     assert objects["optimizer"].state["bias"]["m"].item() == pytest.approx(0.4)
 
 
-def test_a_fine_tuning_run_goes_on_as_it_would_have(expected):
+def test_a_fine_tuning_run_goes_on_as_it_would_have(expected, choose_bits):
+    choose_bits(16)
     lora = {"model": "q4", "lora_rank": 2, "lora_targets": "q_proj,down_proj"}
     settings = {"schedule": "constant", "learning_rate": 0.02, "batch_size": 2, "log_every": 1}
     summary = train_llama("answers.jsonl", "run", steps=8, resume=True, **lora, **settings)

@@ -29,7 +29,7 @@ NOT_OPS = {
     "get_copied_bytes get_memory_limit get_peak_memory reset_peak_memory set_cache_limit "
     "set_memory_limit set_wired_limit",
     "kernels": "fast.metal_kernel",
-    "files": "load save save_gguf save_safetensors savez savez_compressed",
+    "files": "load load_blocks save save_gguf save_safetensors savez savez_compressed",
     "printing": "get_printoptions printoptions set_printoptions",
     "transforms": "checkpoint compile disable_compile enable_compile grad jvp value_and_grad vjp "
     "vmap",

@@ -1,5 +1,6 @@
 """`lazulite evaluate`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -61,7 +62,7 @@ def evaluate(
 
     table_flags = {name: flags.pop(name) for name in ("target", "decimal", "date_order")}
     if is_table_model(model):
-        _refuse(flags, f"is for language models, and {model} predicts rows")
+        _refuse([*flags, "activation_bits"], f"is for language models, and {model} predicts rows")
         scores = evaluate_table(model, data, **table_flags)
         text = _table_scores(scores)
     else:
@@ -77,7 +78,7 @@ def evaluate(
         click.echo(text)
 
 
-def _refuse(flags: dict[str, Any], reason: str) -> None:
+def _refuse(flags: Iterable[str], reason: str) -> None:
     ctx = click.get_current_context()
     for name in flags:
         if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:

@@ -79,6 +79,23 @@ def _start_profile(ctx: click.Context, _: click.Parameter, given: bool) -> None:
     profile = ctx.find_root().with_resource(mx.profile())
 
 
+def _choose_activation_bits(ctx: click.Context, parameter: click.Parameter, bits: int) -> None:
+    if ctx.get_parameter_source(str(parameter.name)) is click.core.ParameterSource.DEFAULT:
+        return
+    import lazulite.core as mx
+
+    former = mx.set_quantized_activation_bits(bits)
+    ctx.find_root().call_on_close(lambda: mx.set_quantized_activation_bits(former))
+
+
+activation_bits_option = click.option(
+    "--activation-bits",
+    type=click.Choice([8, 16]),
+    default=8,
+    expose_value=False,
+    callback=_choose_activation_bits,
+    help="What activations are rounded to, before they are multiplied by quantized weights.",
+)
 model_option = click.option(
     "--model", required=True, metavar="MODEL", help="A Hugging Face name, a folder or a file."
 )

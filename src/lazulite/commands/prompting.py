@@ -15,6 +15,7 @@ from lazulite.commands.flags import (
     SEED,
     Decorator,
     Number,
+    activation_bits_option,
     compute_options,
     dtype_option,
     model_code_option,
@@ -139,12 +140,7 @@ prompting_options = options(
     tokenizer_option,
     dtype_option("The type of the weights and activations."),
     quantize_option("Quantize the weights as they load. `lazulite convert` does it once for all."),
-    click.option(
-        "--activation-bits",
-        type=click.Choice([8, 16]),
-        default=8,
-        help="What activations are rounded to, before they are multiplied by 4-bit weights.",
-    ),
+    activation_bits_option,
     setting(
         "--kv-bits",
         click.Choice([8, 16, 32]),
@@ -178,7 +174,6 @@ class Request:
     tokenizer: str | None
     dtype: str | None
     quantize: str | None
-    activation_bits: int
     kv_bits: int | None
     adapter_path: str | None
     threads: int | None
@@ -235,12 +230,9 @@ class Request:
 
     def load(self) -> tuple[LanguageModel, Tokenizer]:
         """The model and the tokenizer, on the chosen hardware."""
-        import lazulite.core as mx
         from lazulite import load
 
         use_hardware(self.threads, self.device)
-        former = mx.set_quantized_activation_bits(self.activation_bits)
-        click.get_current_context().call_on_close(lambda: mx.set_quantized_activation_bits(former))
         with progress_bar("Quantizing") as progress:
             model, tokenizer = load(
                 self.model,

@@ -10,6 +10,7 @@ from lazulite.commands.flags import (
     COUNT,
     FRACTION,
     POSITIVE,
+    activation_bits_option,
     dtype_option,
     model_code_option,
     options,
@@ -38,6 +39,7 @@ reading_options = options(
     ),
     quantize_option("Quantize the frozen weights as they are loaded."),
     dtype_option("The type of the frozen weights and the activations."),
+    activation_bits_option,
 )
 _lora_options = options(
     click.option("--lora", is_flag=True, help="Train an adapter, and leave the model as it is."),

@@ -15,6 +15,7 @@ from lazulite.files.text import read_text
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
 from lazulite.formats.adapters import read_adapter
 from lazulite.formats.folder import preferred_weights, weight_files
+from lazulite.formats.gguf import is_gguf
 from lazulite.formats.sources import Source
 from lazulite.models import LanguageModel
 from lazulite.models.gguf_spelling import gguf_spelling
@@ -125,7 +126,7 @@ def convert(
 def save_model(
     folder: Source, model: LanguageModel, source: Checkpoint, *, keep_settings: bool = False
 ) -> None:
-    """Save a model as a folder, with the settings and the tokenizer of `source`.
+    """Save a model as a folder or a .gguf file, with the settings and the tokenizer of `source`.
 
     It replaces the model in `folder`, if there is one, and leaves other files there alone. With
     `keep_settings`, the settings and the tokenizer files that are there already stay too.
@@ -134,6 +135,12 @@ def save_model(
     if not keep_settings:
         _refuse_strays(path)
     empty, checkpoint = checkpoint_of(model, source)
+    if is_gguf(path):
+        recipe = Recipe(layout="gguf", unquantized=gguf_spelling(empty).float32)
+        tokenizer = open_tokenizer(checkpoint)
+        with claimed(_destination(path, force=True)):
+            export_gguf(path, empty, checkpoint, tokenizer, recipe.apply(empty, checkpoint))
+        return
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer else None
     about = _described(empty, checkpoint, opened, prevailing_dtype(checkpoint.tensors))
     names, tensors = stored_names(empty), stored_tensors(empty, Recipe().apply(empty, checkpoint))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import lazulite.core as mx
 from lazulite.core.ops.packing import pack_bits, unpack_bits
-from lazulite.formats import Quantized, Tensor
+from lazulite.formats import Blocks, Quantized, Tensor
 from lazulite.formats.adapters import Adapter
 
 # The share of an update that storing may change.
@@ -101,13 +101,15 @@ def _layer(name: str) -> str:
 
 def _is_requantized(weight: Tensor, stored: Tensor) -> bool:
     """Whether a quantized matrix has moved to another coarse grid."""
-    if not isinstance(weight, Quantized) or not isinstance(stored, Quantized) or stored.bits == 8:
+    if isinstance(weight, mx.array) or not isinstance(stored, Quantized) or stored.bits == 8:
         return False
+    if isinstance(weight, Blocks):
+        return True
     return not mx.array_equal(weight.scales.astype(stored.scales.dtype), stored.scales)
 
 
 def _values(tensor: Tensor) -> mx.array:
-    return tensor.dense() if isinstance(tensor, Quantized) else tensor.astype(mx.float32)
+    return tensor.astype(mx.float32) if isinstance(tensor, mx.array) else tensor.dense()
 
 
 def _squares(x: mx.array) -> float:

@@ -40,7 +40,8 @@ def export_gguf(
     # The tensors are lazy, so their shapes cost nothing.
     planned = spelling.write_tensors(model, checkpoint.tensors.items())
     shapes = {name: tensor.shape for name, tensor in planned}
-    return write_gguf(path, metadata, shapes, spelling.write_tensors(model, tensors))
+    written = spelling.write_tensors(model, tensors)
+    return write_gguf(path, metadata, shapes, written, checkpoint.file_type)
 
 
 def _sampling(sampling: Sampling, config: Settings) -> dict[str, Any]:

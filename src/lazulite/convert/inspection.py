@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from lazulite.formats import Quantized, Tensor, gguf
+from lazulite.formats import Blocks, Quantized, Tensor, gguf
 from lazulite.formats.folder import read_folder
 from lazulite.formats.gguf.keys import SIZE_KEYS
 from lazulite.formats.sources import Source, locate_model
@@ -101,4 +101,4 @@ def _second_copy(tensors: list[TensorSummary], vocab_size: object) -> int:
 def _type_name(tensor: Tensor) -> str:
     if isinstance(tensor, Quantized):
         return f"q{tensor.bits}/{tensor.group_size}"
-    return tensor.dtype.name
+    return tensor.layout.mode if isinstance(tensor, Blocks) else tensor.dtype.name

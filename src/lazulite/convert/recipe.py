@@ -1,6 +1,7 @@
 """What a conversion does to each tensor. It holds one at a time, and lets go of its pages."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeAlias
@@ -10,7 +11,7 @@ from lazulite.convert.fusing import Fuser
 from lazulite.convert.quantization import Scheme, Shapes, choose_schemes, quantize_matrix
 from lazulite.core.io import blocks
 from lazulite.core.ops.packing import GROUP_SIZES
-from lazulite.formats import Checkpoint, Quantized, Tensor
+from lazulite.formats import Blocks, Checkpoint, Quantized, Tensor
 from lazulite.models import LanguageModel
 from lazulite.models.loading import can_pack, load_weights, prevailing_dtype
 
@@ -74,7 +75,7 @@ class Recipe:
         if progress:
             progress(done, total)
         for name, tensor in self._converted(model, checkpoint, schemes):
-            mx.eval(tensor.parts if isinstance(tensor, Quantized) else tensor)
+            mx.eval(tensor if isinstance(tensor, mx.array) else tensor.parts)
             yield name, tensor
             checkpoint.release()
             done += tensor.size
@@ -97,7 +98,7 @@ class Recipe:
         """Other programs quantize more, as mlx-lm does routers."""
         tensors = checkpoint.tensors
         for name, tensor in tensors.items():
-            if isinstance(tensor, Quantized) and name not in matrices:
+            if not isinstance(tensor, mx.array) and name not in matrices:
                 tensors[name] = tensor.dense(self.dtype or prevailing_dtype(tensors))
 
     def _schemes(
@@ -116,7 +117,8 @@ class Recipe:
             symmetric=self.layout == "gguf",
         )
         if any(
-            isinstance(tensor := checkpoint.tensors[name], Quantized) and not _has(tensor, scheme)
+            not isinstance(tensor := checkpoint.tensors[name], mx.array)
+            and not _has(_affine_if_exact(tensor), scheme)
             for name, scheme in schemes.items()
         ):
             _log.warning(
@@ -133,22 +135,21 @@ class Recipe:
         if self.calibration is not None:
             yield from self._calibrated(model, checkpoint, schemes, dtype, self.calibration)
 
-        moved = 0
+        moved: Counter[str] = Counter()
         for name in list(tensors):
             tensor, scheme = tensors.pop(name), schemes.get(name)
             if self.fuser is not None and name in self.fuser:
-                yield name, self._fused(self.fuser, name, tensor, scheme, dtype)
+                yield name, self._fused(self.fuser, name, _affine_if_exact(tensor), scheme, dtype)
                 continue
-            if scheme is None and not self.dequantize and not self._can_store(tensor):
-                scheme, moved = self._eight_bits(), moved + 1
+            if scheme is not None or (self.layout == "mlx" and not self.dequantize):
+                tensor = _affine_if_exact(tensor)
+            if scheme is None and not self.dequantize and (obstacle := self._obstacle(tensor)):
+                scheme = self._eight_bits()
+                moved[obstacle] += 1
             yield name, self._converted_tensor(name, tensor, scheme, dtype)
-        if moved:
+        for obstacle, count in moved.items():
             _log.warning(
-                "%d matrices were quantized again, to 8 bits, because %s.",
-                moved,
-                "no GGUF type holds them exactly"
-                if self.layout == "gguf"
-                else "MLX has no groups of 16",
+                "%d matrices were quantized again, to 8 bits, because %s.", count, obstacle
             )
 
     def _calibrated(
@@ -204,7 +205,7 @@ class Recipe:
         self, fuser: Fuser, name: str, tensor: Tensor, exact: mx.array, dtype: mx.Dtype
     ) -> Tensor | None:
         """The fused matrix in the fewest bits that hold its update, unless `dtype` has too few."""
-        if isinstance(tensor, Quantized) and not self.dequantize:
+        if not isinstance(tensor, mx.array) and not self.dequantize:
             quantized = _quantized(exact, self._eight_bits(), dtype)
             if fuser.is_held(name, exact, quantized):
                 return quantized
@@ -214,38 +215,44 @@ class Recipe:
     def _converted_tensor(
         self, name: str, tensor: Tensor, scheme: Scheme | None, dtype: mx.Dtype
     ) -> Tensor:
-        if scheme is not None and not (isinstance(tensor, Quantized) and _has(tensor, scheme)):
+        if scheme is not None and not _has(tensor, scheme):
             return _quantized(tensor, scheme, dtype)
         if isinstance(tensor, mx.array):
             return _cast(name, tensor, self.dtype or tensor.dtype)
         if self.dequantize:
             return _cast(name, tensor.dense(), dtype)
-        if self.dtype is None or self.layout == "gguf":
+        if self.dtype is None or self.layout == "gguf" or isinstance(tensor, Blocks):
             return tensor
         return replace(
             tensor, scales=tensor.scales.astype(dtype), biases=tensor.biases.astype(dtype)
         )
 
-    def _can_store(self, tensor: Tensor) -> bool:
-        """Whether the layout holds a tensor as it is."""
+    def _obstacle(self, tensor: Tensor) -> str | None:
+        """Why the layout cannot hold a tensor as it is."""
+        if isinstance(tensor, Blocks) and self.layout == "mlx":
+            return f"MLX has no layout for {tensor.layout.mode}"
         if not isinstance(tensor, Quantized):
-            return True
+            return None
         if self.layout == "gguf":
-            return blocks.exact_type(tensor) is not None
-        return tensor.group_size in GROUP_SIZES
+            return None if blocks.exact_type(tensor) else "no GGUF type holds them exactly"
+        return None if tensor.group_size in GROUP_SIZES else "MLX has no groups of 16"
 
     def _eight_bits(self) -> Scheme:
         return Scheme(8, 32, symmetric=self.layout == "gguf")
 
 
-def _has(matrix: Quantized, scheme: Scheme) -> bool:
-    if (matrix.bits, matrix.group_size) != (scheme.bits, scheme.group_size):
+def _affine_if_exact(tensor: Tensor) -> Tensor:
+    return (blocks.to_affine(tensor) or tensor) if isinstance(tensor, Blocks) else tensor
+
+
+def _has(matrix: Tensor, scheme: Scheme) -> bool:
+    if not isinstance(matrix, Quantized) or matrix.layout != (scheme.group_size, scheme.bits):
         return False
     return not scheme.symmetric or blocks.exact_type(matrix) == f"Q{scheme.bits}_0"
 
 
 def _dense(tensor: Tensor, dtype: mx.Dtype) -> mx.array:
-    return tensor.dense(dtype) if isinstance(tensor, Quantized) else tensor.astype(dtype)
+    return tensor.astype(dtype) if isinstance(tensor, mx.array) else tensor.dense(dtype)
 
 
 def _cast(name: str, tensor: mx.array, dtype: mx.Dtype) -> mx.array:

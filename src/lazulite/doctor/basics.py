@@ -2,6 +2,7 @@
 
 import math
 import random
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -19,6 +20,7 @@ def basic_checks() -> dict[str, Callable[[], None]]:
         "matmul float32": partial(_check_matmul, mx.float32, 1e-5),
         "matmul float16": partial(_check_matmul, mx.float16, 2e-3),
         "matmul bfloat16": partial(_check_matmul, mx.bfloat16, 1e-2),
+        "matmul Q4_0": _check_block_matmul,
         "rms_norm": _check_rms_norm,
         "rope": _check_rope,
         "attention": _check_attention,
@@ -52,6 +54,22 @@ def _check_matmul(dtype: mx.Dtype, tolerance: float) -> None:
     # One row and many take different kernels.
     _compare(x[:1] @ weight.T, expected[:1], tolerance)
     _compare(x @ weight.T, expected, tolerance)
+
+
+def _check_block_matmul() -> None:
+    generator, x = random.Random(7), _sample(19, 96, 8)
+    stored, outputs = bytearray(), [[0.0] * 96 for _ in range(37)]
+    for output in outputs:
+        for start in (0, 32, 64):
+            scale, codes = generator.randint(-99, 99) / 1024, generator.randbytes(16)
+            stored += struct.pack("<e", scale) + codes
+            halves = [byte >> shift & 15 for shift in (0, 4) for byte in codes]
+            output[start : start + 32] = [scale * (code - 8) for code in halves]
+    blocks = mx.array(list(stored), mx.uint8).reshape(37, -1)
+    expected = [[_dot(row, output) for output in outputs] for row in x.tolist()]
+    # The tolerance allows for activations of 8 bits, if they were chosen.
+    for count in (1, 19):
+        _compare(mx.quantized_matmul(x[:count], blocks, mode="Q4_0"), expected[:count], 2e-2)
 
 
 def _check_rms_norm() -> None:

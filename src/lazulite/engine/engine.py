@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from numbers import Integral
 
 import lazulite.core as mx
-from lazulite.core.ops.packing import activation_bits
+from lazulite.core.ops.rounding import activation_bits
 from lazulite.core.transforms.functions import value_ids
 from lazulite.engine.memory import Memory
 from lazulite.engine.precision import check_kv_bits

@@ -1,18 +1,26 @@
 """What the reader of any format returns."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import lazulite.core as mx
-from lazulite.core.io.quantized import Quantized
+from lazulite.core.io.quantized import Blocks, Quantized
 from lazulite.files.source import Source
 from lazulite.formats.settings import Settings
 
-__all__ = ["Checkpoint", "Quantized", "Settings", "Tensor", "TokenizerData"]
+__all__ = ["Blocks", "Checkpoint", "FileType", "Quantized", "Settings", "Tensor", "TokenizerData"]
 
-Tensor: TypeAlias = mx.array | Quantized
+Tensor: TypeAlias = mx.array | Quantized | Blocks
+
+
+class FileType(NamedTuple):
+    """GGUF's number for a mixture such as Q4_K_M, and the values that a file has in each type."""
+
+    number: int
+    values: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Checkpoint:
     tokenizer: TokenizerData | None
     sources: tuple[Source, ...] = field(default=(), repr=False)
     layout: Literal["transformers", "gguf", "consolidated", "model"] = "transformers"
+    file_type: FileType | None = None
 
     def release(self) -> None:
         """Give back the memory of the mapped pages read so far. They are read again if needed."""

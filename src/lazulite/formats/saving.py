@@ -16,7 +16,7 @@ import lazulite.core as mx
 from lazulite.core.io import npy, safetensors
 from lazulite.files.staging import staged_file, staged_folder
 from lazulite.formats import folder
-from lazulite.formats.checkpoint import Checkpoint, Quantized, Tensor
+from lazulite.formats.checkpoint import Blocks, Checkpoint, Quantized, Tensor
 from lazulite.formats.folder_tokenizer import (
     TEMPLATE_FOLDER,
     TOKENIZER_FILES,
@@ -97,6 +97,7 @@ def _as_arrays(
 ) -> Iterator[dict[str, mx.array]]:
     """The arrays of each tensor. `layouts` gains the group size and bits of the quantized ones."""
     for name, tensor in tensors:
+        assert not isinstance(tensor, Blocks)
         if isinstance(tensor, Quantized):
             layouts[name] = tensor.group_size, tensor.bits
             yield tensor.named_parts(name)

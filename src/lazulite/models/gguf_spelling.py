@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import lazulite.core as mx
-from lazulite.formats import Checkpoint, Quantized, Settings, Tensor
+from lazulite.formats import Checkpoint, Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS, SIZE_KEYS, model_keys
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
@@ -151,7 +151,7 @@ class GGUFSpelling:
             if name not in names:
                 raise ValueError(f"GGUF has no name for {name}. Convert to a folder instead.")
             # llama.cpp aborts on float64, and on norms and biases of a half type.
-            if isinstance(tensor, Quantized):
+            if not isinstance(tensor, mx.array):
                 tensor = tensor.dense() if self._is_wide(name, tensor) else tensor
             elif self._is_wide(name, tensor) or tensor.dtype == mx.float64:
                 tensor = tensor.astype(mx.float32)
@@ -178,11 +178,8 @@ class GGUFSpelling:
     def _narrowed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """What GGUF widens to float32 takes the type of the matrices again, if that is exact."""
         wide = {n: t for n, t in tensors.items() if isinstance(t, mx.array) and self._is_wide(n, t)}
-        kinds = {
-            None if isinstance(t, Quantized) else t.dtype
-            for n, t in tensors.items()
-            if n not in wide
-        }
+        others = (tensor for name, tensor in tensors.items() if name not in wide)
+        kinds = {t.dtype if isinstance(t, mx.array) else None for t in others}
         if len(kinds) != 1 or (dtype := kinds.pop()) is None:
             return tensors
         narrow = {name: tensor.astype(dtype) for name, tensor in wide.items()}

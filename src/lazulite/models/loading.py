@@ -12,10 +12,12 @@ from typing import TypeAlias
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Checkpoint, Quantized, Settings, Tensor
+from lazulite.core.ops.block_types import BLOCK_TYPES
+from lazulite.formats import Blocks, Checkpoint, Quantized, Settings, Tensor
 from lazulite.formats.mlx_layout import quantization_of
 from lazulite.formats.sources import Source, locate_model, read_weights, with_tokenizer
 from lazulite.models.base import LanguageModel
+from lazulite.models.file_order import in_model_order, keep_file_order
 from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.registry import (
     DEFAULT_TYPE,
@@ -27,12 +29,15 @@ from lazulite.models.registry import (
     run_model_code,
 )
 from lazulite.models.spelling import Tensors, read_by, written_by
-from lazulite.nn.layers.quantized import with_packed_weight
+from lazulite.nn.layers.quantized import with_blocks, with_packed_weight
 from lazulite.utils import tree_flatten, tree_unflatten
 
 ModelCode: TypeAlias = str | os.PathLike[str] | None
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+# What the layers of a loaded model round their activations to, as llama.cpp does.
+_ACTIVATION_BITS = 8
+_PLAIN = (nn.Linear, nn.Embedding)
 
 
 def read_model(
@@ -59,16 +64,21 @@ def load_weights(
 
     Weights that already have that type stay mapped from their files, and quantized ones stay so.
     """
+    # In float32, a product widens a half matrix as it reads it. GGUF files have some among blocks.
+    keeps_halves = dtype is None and any(isinstance(t, Blocks) for t in checkpoint.tensors.values())
     dtype = float_dtype(dtype) or prevailing_dtype(checkpoint.tensors)
     layers = dict(model.named_modules())
     arrays, packed = [], []
-    for name, tensor in checkpoint.tensors.items():
+    for name, tensor in keep_file_order(model, checkpoint.tensors).items():
         path, _, kind = name.rpartition(".")
-        if isinstance(tensor, Quantized) and kind == "weight" and can_pack(layers.get(path)):
+        layer = layers.get(path) if kind == "weight" else None
+        if not isinstance(tensor, mx.array) and can_pack(layer):
             packed.append((path, _packed(layers[path], tensor)))
             mx.eval(tensor.parts)
         else:
-            dense = tensor.dense(dtype) if isinstance(tensor, Quantized) else tensor.astype(dtype)
+            dense = tensor if isinstance(tensor, mx.array) else tensor.dense(dtype)
+            if not (keeps_halves and type(layer) in _PLAIN and dense.itemsize < dtype.size):
+                dense = dense.astype(dtype)
             arrays.append((name, dense))
             mx.eval(dense)
         # What had to be copied out of its file would otherwise be in memory twice.
@@ -125,20 +135,22 @@ def translated(stored: Checkpoint) -> Checkpoint:
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """A model's parameters, with each quantized matrix as one."""
+    """A model's parameters in the order of a folder's rows, with each quantized matrix as one."""
     tensors: dict[str, Tensor] = dict(tree_flatten(model.parameters()))
     for path, layer in model.named_modules():
         if "scales" in layer and "biases" in layer and hasattr(layer, "group_size"):
             parts = layer.weight, layer.scales, layer.biases
             tensors[f"{path}.weight"] = Quantized(*parts, layer.group_size, layer.bits)
             del tensors[f"{path}.scales"], tensors[f"{path}.biases"]
-    return tensors
+        elif "weight" in layer and (kind := BLOCK_TYPES.get(str(getattr(layer, "mode", "")))):
+            tensors[f"{path}.weight"] = Blocks(layer.weight, kind)
+    return in_model_order(model, tensors)
 
 
 def can_pack(layer: nn.Module | None) -> bool:
     """Whether `layer` has a twin that multiplies by a quantized weight as it is."""
     # A subclass may compute something else, which its twin would lose.
-    return type(layer) in (nn.Linear, nn.Embedding) or hasattr(layer, "with_packed_weight")
+    return type(layer) in _PLAIN or hasattr(layer, "with_packed_weight")
 
 
 def stored_tensors(model: LanguageModel, tensors: Tensors) -> Tensors:
@@ -238,11 +250,11 @@ def _with_tying(settings: Settings, tied: bool) -> Settings:
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    if isinstance(first, Quantized) and isinstance(second, Quantized):
-        return all(map(_are_equal, first.parts, second.parts))
-    if isinstance(first, Quantized) or isinstance(second, Quantized):
+    if isinstance(first, mx.array) and isinstance(second, mx.array):
+        return bool(mx.array_equal(first, second))
+    if isinstance(first, mx.array) or isinstance(second, mx.array):
         return False
-    return bool(mx.array_equal(first, second))
+    return first.layout == second.layout and all(map(_are_equal, first.parts, second.parts))
 
 
 def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -278,6 +290,13 @@ def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> di
     return {name: tensors[name] for name in expected}
 
 
-def _packed(layer: nn.Module, matrix: Quantized) -> nn.Module:
-    pack = getattr(layer, "with_packed_weight", partial(with_packed_weight, layer))
-    return pack(*matrix.parts, matrix.group_size, matrix.bits)
+def _packed(layer: nn.Module, matrix: Quantized | Blocks) -> nn.Module:
+    packed: nn.Module
+    if isinstance(matrix, Blocks):
+        hold = getattr(layer, "with_blocks", partial(with_blocks, layer))
+        packed = hold(matrix.data, matrix.layout.mode)
+    else:
+        pack = getattr(layer, "with_packed_weight", partial(with_packed_weight, layer))
+        packed = pack(*matrix.parts, matrix.group_size, matrix.bits)
+    packed._activation_bits = _ACTIVATION_BITS
+    return packed

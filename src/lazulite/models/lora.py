@@ -8,9 +8,10 @@ from pathlib import Path
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Quantized, Tensor
+from lazulite.formats import Blocks, Quantized, Tensor
 from lazulite.formats.adapters import Adapter, LowRank, read_adapter
 from lazulite.models.base import LanguageModel
+from lazulite.models.file_order import layers_in_file_order, restore_model_order
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.experts import (
     ExpertLinear,
@@ -246,6 +247,11 @@ def _is_rounding_of(copy: mx.array, weight: Tensor) -> bool:
     """Whether the two are one matrix, but for the type or the quantization of either."""
     if copy.shape != weight.shape:
         return False
+    if isinstance(weight, Blocks):
+        # The types' errors are about half of this. Another matrix would differ by 1.4.
+        share, values = min(4 * 2**-weight.layout.bits, 0.8), weight.dense()
+        errors, sizes = (mx.square(a).mean(-1) for a in (copy - values, values))
+        return bool((errors <= share**2 * sizes).all())
     if isinstance(weight, Quantized):
         errors, steps = copy - weight.dense(), weight.scales.astype(mx.float32)
         return bool((mx.square(errors).mean(-1) <= mx.square(steps).mean(-1)).all())
@@ -261,6 +267,10 @@ def _require_unadapted(model: LanguageModel) -> None:
 
 
 def _attach(model: LanguageModel, updates: Mapping[str, LowRank], dropout: float) -> None:
+    # Updates, and with them the checkpoints of a run, have the model's order of queries and keys.
+    for path, layer in layers_in_file_order(model).items():
+        if updates.keys() & {f"{path}.q_proj", f"{path}.k_proj"}:
+            restore_model_order(layer)
     modules = dict(model.freeze().named_modules())
     adapted = {
         name: _ADAPTED[type(modules[name])](modules[name], update, dropout)

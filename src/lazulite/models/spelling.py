@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Protocol, TypeAlias
 
 import lazulite.core as mx
-from lazulite.formats import Quantized, Tensor
+from lazulite.formats import Blocks, Tensor
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 _Change: TypeAlias = Callable[[mx.array], mx.array]
@@ -68,7 +68,7 @@ class Changed:
     def _changed(self, tensors: Tensors, change: _Change) -> Tensors:
         for name, tensor in tensors:
             if name.endswith(self.endings):
-                tensor = change(tensor.dense() if isinstance(tensor, Quantized) else tensor)
+                tensor = change(tensor if isinstance(tensor, mx.array) else tensor.dense())
             yield name, tensor
 
 
@@ -133,7 +133,7 @@ class Stacked:
 
     def write(self, tensors: Tensors) -> Tensors:
         for name, tensor in tensors:
-            if isinstance(tensor, Quantized) or not _has(name, self.own):
+            if not isinstance(tensor, mx.array) or not _has(name, self.own):
                 yield name, tensor
                 continue
             for number in range(tensor.shape[0]):
@@ -158,10 +158,15 @@ class Interleaved:
 
     def to_halves(self, name: str, tensor: Tensor) -> Tensor:
         """One tensor in the model's order."""
-        return _transposed_rows(tensor, self._pairs(name), 2)
+        halves = _transposed_rows(tensor, self._pairs(name), 2)
+        if isinstance(halves, Blocks) and isinstance(tensor, Blocks) and halves is not tensor:
+            return replace(halves, in_file=tensor)
+        return halves
 
     def to_neighbours(self, name: str, tensor: Tensor) -> Tensor:
         """One tensor in the file's order."""
+        if isinstance(tensor, Blocks) and tensor.in_file is not None and self._pairs(name):
+            return tensor.in_file
         return _transposed_rows(tensor, 2, self._pairs(name))
 
     def _pairs(self, name: str) -> int:
@@ -187,8 +192,7 @@ def _part(tensor: Tensor, index: int, count: int, axis: int) -> Tensor:
 
     if isinstance(tensor, mx.array):
         return cut(tensor)
-    weight, scales, biases = map(cut, tensor.parts)
-    return replace(tensor, weight=weight, scales=scales, biases=biases)
+    return tensor.with_parts(map(cut, tensor.parts))
 
 
 def _stack(name: str, experts: dict[int, Tensor]) -> Tensor:
@@ -199,15 +203,12 @@ def _stack(name: str, experts: dict[int, Tensor]) -> Tensor:
         raise ValueError(f"The experts of {name} differ in shape or in quantization.")
     if isinstance(ordered[0], mx.array):
         return mx.stack([tensor for tensor in ordered if isinstance(tensor, mx.array)])
-    parts = (tensor.parts for tensor in ordered if isinstance(tensor, Quantized))
-    weight, scales, biases = (mx.stack(part) for part in zip(*parts, strict=True))
-    return replace(ordered[0], weight=weight, scales=scales, biases=biases)
+    parts = (tensor.parts for tensor in ordered if not isinstance(tensor, mx.array))
+    return ordered[0].with_parts(mx.stack(part) for part in zip(*parts, strict=True))
 
 
 def _storage(tensor: Tensor) -> tuple[object, ...]:
-    if isinstance(tensor, Quantized):
-        return tensor.shape, tensor.group_size, tensor.bits
-    return (tensor.shape,)
+    return (tensor.shape,) if isinstance(tensor, mx.array) else (tensor.shape, tensor.layout)
 
 
 def _transposed_rows(tensor: Tensor, outer: int, inner: int) -> Tensor:

@@ -14,7 +14,15 @@ from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.files.atomic import atomic_write
 from lazulite.files.source import Snapshot, open_source, read_up_to
 
-__all__ = ["load", "save", "save_gguf", "save_safetensors", "savez", "savez_compressed"]
+__all__ = [
+    "load",
+    "load_blocks",
+    "save",
+    "save_gguf",
+    "save_safetensors",
+    "savez",
+    "savez_compressed",
+]
 
 File: TypeAlias = str | os.PathLike[str] | BinaryIO
 
@@ -35,7 +43,7 @@ def load(
     `format` defaults to the file's extension. With `return_metadata`, safetensors and GGUF give
     `(arrays, metadata)`. The arrays are lazy, and nothing in a file is ever executed. A quantized
     GGUF tensor gives "NAME.weight", "NAME.scales" and "NAME.biases" in groups of 32, or else, if
-    its type has smaller groups, its values in float32.
+    its type has no such layout, its values in float32. `load_blocks` gives it as it is stored.
 
     Safetensors and GGUF files of 16 MiB or more are mapped, not copied. Such a file may be
     replaced or deleted. If it is overwritten in place, using its arrays raises a `RuntimeError`.
@@ -46,8 +54,7 @@ def load(
         source = open_source(name, mapped=format in ("safetensors", "gguf"))
     else:
         _check_stream("load", file, "read")
-        label = getattr(file, "name", None)
-        name = os.fspath(label) if isinstance(label, str | os.PathLike) else "The file object"
+        name = _stream_name(file)
         format = _choose_format(name, format, file, return_metadata)
         if format == "npy":
             from lazulite.core.io import npy
@@ -60,6 +67,26 @@ def load(
         return contents
     arrays, metadata = contents
     return (arrays, metadata) if return_metadata else arrays
+
+
+def load_blocks(file: File, /) -> tuple[dict[str, array], dict[str, str]]:
+    """Load the tensors of a GGUF file as they are stored, and the type of each quantized one.
+
+    Such a tensor is uint8, with the blocks of each row along its last axis. Its type, such as
+    "Q4_K", is the `mode` for `quantized_matmul`, `gather_qmm` and `dequantize`. A large file is
+    mapped, as in `load`.
+    """
+    from lazulite.core.io import gguf
+
+    if isinstance(file, str | os.PathLike):
+        return gguf.read_blocks(open_source(os.fspath(file), mapped=True))
+    _check_stream("load_blocks", file, "read")
+    return gguf.read_blocks(Snapshot(_stream_name(file), read_up_to(file)))
+
+
+def _stream_name(file: BinaryIO) -> str:
+    label = getattr(file, "name", None)
+    return os.fspath(label) if isinstance(label, str | os.PathLike) else "The file object"
 
 
 def _choose_format(

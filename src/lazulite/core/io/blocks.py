@@ -1,17 +1,17 @@
-"""llama.cpp's quantized block types, to and from the affine layout.
+"""GGUF's blocks to and from the affine layout, for MLX's files and for `mx.load`.
 
-Each of these types is affine over groups of 16 or 32 values, so no value changes on the way.
+Ten types are affine over groups of 16 or 32 values, so no value changes on the way.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from lazulite import _native
 from lazulite._native import array, float16, float32, int8, uint8
-from lazulite.core.io.quantized import Quantized
+from lazulite.core.io.quantized import Blocks, Quantized
+from lazulite.core.ops.block_types import BLOCK_TYPES
 
-__all__ = ["BLOCK_TYPES", "BlockType", "decode", "encode", "exact_type"]
+__all__ = ["exact_type", "from_affine", "to_affine"]
 
 # From the bytes of the blocks, a row each, to their codes, scales and biases.
 _Parts: TypeAlias = tuple[array, array, array]
@@ -103,35 +103,32 @@ def _q6_k(blocks: array) -> _Parts:
     return _centred(codes, _times(blocks[:, 192:208].astype(int8), blocks, 208), 32)
 
 
-class BlockType(NamedTuple):
-    """A block holds `values` values in `size` bytes."""
-
-    name: str
-    values: int
-    size: int
+class _Affine(NamedTuple):
     group_size: int
     bits: int
     split: Callable[[array], _Parts]
 
 
-BLOCK_TYPES = {
-    2: BlockType("Q4_0", 32, 18, 32, 4, _q4_0),
-    3: BlockType("Q4_1", 32, 20, 32, 4, _q4_1),
-    6: BlockType("Q5_0", 32, 22, 32, 5, _q5_0),
-    7: BlockType("Q5_1", 32, 24, 32, 5, _q5_1),
-    8: BlockType("Q8_0", 32, 34, 32, 8, _q8_0),
-    10: BlockType("Q2_K", 256, 84, 16, 2, _q2_k),
-    11: BlockType("Q3_K", 256, 110, 16, 3, _q3_k),
-    12: BlockType("Q4_K", 256, 144, 32, 4, _q4_k),
-    13: BlockType("Q5_K", 256, 176, 32, 5, _q5_k),
-    14: BlockType("Q6_K", 256, 210, 16, 6, _q6_k),
+_AFFINE = {
+    "Q4_0": _Affine(32, 4, _q4_0),
+    "Q4_1": _Affine(32, 4, _q4_1),
+    "Q5_0": _Affine(32, 5, _q5_0),
+    "Q5_1": _Affine(32, 5, _q5_1),
+    "Q8_0": _Affine(32, 8, _q8_0),
+    "Q2_K": _Affine(16, 2, _q2_k),
+    "Q3_K": _Affine(16, 3, _q3_k),
+    "Q4_K": _Affine(32, 4, _q4_k),
+    "Q5_K": _Affine(32, 5, _q5_k),
+    "Q6_K": _Affine(16, 6, _q6_k),
 }
-_CODES = {kind.name: code for code, kind in BLOCK_TYPES.items()}
 
 
-def decode(data: array, kind: BlockType, shape: tuple[int, ...]) -> Quantized:
-    """The tensor whose blocks are the bytes `data`, lazily."""
-    codes, scales, biases = kind.split(data.reshape(math.prod(shape) // kind.values, kind.size))
+def to_affine(matrix: Blocks) -> Quantized | None:
+    """The same values in the affine layout, lazily, if that holds the type."""
+    if (kind := _AFFINE.get(matrix.layout.mode)) is None:
+        return None
+    shape, size = matrix.shape, matrix.layout.size
+    codes, scales, biases = kind.split(matrix.data.reshape(matrix.nbytes // size, size))
     groups = (*shape[:-1], shape[-1] // kind.group_size)
     words = _native.pack_bits(codes.reshape(shape), kind.bits)
     return Quantized(
@@ -151,8 +148,8 @@ def exact_type(matrix: Quantized) -> str | None:
     return "Q4_1" if matrix.bits == 4 else None
 
 
-def encode(matrix: Quantized) -> tuple[int, array]:
-    """The type code and the blocks of a matrix that has an `exact_type`."""
+def from_affine(matrix: Quantized) -> Blocks:
+    """The blocks of a matrix that has an `exact_type`."""
     name = exact_type(matrix)
     assert name is not None
 
@@ -164,4 +161,5 @@ def encode(matrix: Quantized) -> tuple[int, array]:
     codes = _native.unpack_bits(matrix.weight, matrix.bits).reshape(-1, 32)
     packed = codes ^ 128 if matrix.bits == 8 else codes[:, :16] | codes[:, 16:] << 4
     heads = (matrix.scales, matrix.biases) if name == "Q4_1" else (matrix.scales,)
-    return _CODES[name], _native.concatenate([*map(for_each_block, heads), packed], 1)
+    data = _native.concatenate([*map(for_each_block, heads), packed], 1)
+    return Blocks(data.reshape(*matrix.shape[:-1], -1), BLOCK_TYPES[name])

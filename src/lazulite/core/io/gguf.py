@@ -13,7 +13,8 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from lazulite import _native
 from lazulite._native import Dtype, array
 from lazulite.core.io import blocks, tensors
-from lazulite.core.io.quantized import Quantized
+from lazulite.core.io.quantized import Blocks
+from lazulite.core.ops.block_types import BLOCK_TYPES, BLOCK_TYPES_BY_CODE
 from lazulite.files import limits
 from lazulite.files.errors import FileFormatError
 from lazulite.files.source import Source, open_source
@@ -27,6 +28,7 @@ __all__ = [
     "make_header",
     "pack_header",
     "read",
+    "read_blocks",
     "write",
     "write_tensor",
 ]
@@ -88,19 +90,19 @@ class GGUFTensor(NamedTuple):
     def dense(self) -> array:
         """The values, lazily: in float32 if they are quantized, or else as they are stored."""
         if self.is_quantized:
-            return self.quantized().dense()
+            return self.blocks().dense()
         stored = _DENSE_TYPES[self.type_code][1]
         return tensors.decode(self.data, stored, self.shape, self.big_endian)
 
-    def quantized(self) -> Quantized:
-        """The same values in the affine layout, lazily."""
-        if self.type_code not in blocks.BLOCK_TYPES:
-            supported = ", ".join(kind.name for kind in blocks.BLOCK_TYPES.values())
+    def blocks(self) -> Blocks:
+        """A quantized tensor as it is stored."""
+        if (kind := BLOCK_TYPES_BY_CODE.get(self.type_code)) is None:
             raise self.source.error(
                 f"stores {self.name!r} as {self.type_name}, which is not supported. "
-                f"The quantized types that are: {supported}."
+                f"The quantized types that are: {', '.join(BLOCK_TYPES)}."
             )
-        return blocks.decode(self.data, blocks.BLOCK_TYPES[self.type_code], self.shape)
+        width = self.shape[-1] // kind.group_size * kind.size
+        return Blocks(self.data.reshape(*self.shape[:-1], width), kind)
 
 
 class _Parser:
@@ -254,8 +256,8 @@ def _read_entry(source: Source, parser: _Parser, big_endian: bool) -> _Entry:
         type_name, dtype = _DENSE_TYPES[code]
         return _Entry(name, code, type_name, shape, offset, math.prod(shape) * dtype.size)
 
-    if code in blocks.BLOCK_TYPES:
-        type_name, block, block_bytes = blocks.BLOCK_TYPES[code][:3]
+    if code in BLOCK_TYPES_BY_CODE:
+        type_name, _, block, block_bytes = BLOCK_TYPES_BY_CODE[code]
     else:
         import gguf
 
@@ -278,13 +280,21 @@ def read(source: Source) -> tuple[dict[str, array], dict[str, Any]]:
     file = GGUFFile(source)
     arrays: dict[str, array] = {}
     for name, tensor in file.tensors.items():
+        matrix = blocks.to_affine(tensor.blocks()) if tensor.is_quantized else None
         # MLX has no groups of 16.
-        if tensor.is_quantized and (matrix := tensor.quantized()).group_size == 32:
+        if matrix is not None and matrix.group_size == 32:
             arrays |= matrix.named_parts(name)
         else:
             arrays[name] = tensor.dense()
     numbers = {key: array(file.metadata[key], dtype) for key, dtype in file.metadata_dtypes.items()}
     return arrays, file.metadata | numbers
+
+
+def read_blocks(source: Source) -> tuple[dict[str, array], dict[str, str]]:
+    """The lazy arrays as they are stored, and the type of each that is quantized."""
+    stored = GGUFFile(source).tensors
+    arrays = {n: t.blocks().data if t.is_quantized else t.dense() for n, t in stored.items()}
+    return arrays, {name: t.type_name for name, t in stored.items() if t.is_quantized}
 
 
 def _pack_string(text: str) -> bytes:

@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from operator import index
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 from lazulite import _native
-from lazulite._native import Dtype, array, as_array, float32, uint8, uint32
+from lazulite._native import ArgumentError, Dtype, array, as_array, float32, uint8, uint32
 from lazulite._native import pack_bits as pack_bits
 from lazulite._native import unpack_bits as unpack_bits
 from lazulite.core.kit.precision import accumulation_dtype
-from lazulite.core.ops.elementwise import abs, isfinite, maximum, minimum, rint, where
+from lazulite.core.ops.block_types import BLOCK_TYPES, BlockType
+from lazulite.core.ops.elementwise import abs, maximum, minimum, rint, where
 from lazulite.core.ops.minifloats import BLOCK_FORMATS, NVFP4_RANGE
+from lazulite.core.ops.rounding import Rounding
 
 BITS = (2, 3, 4, 5, 6, 8)  # those that the kernels multiply
 GROUP_SIZES = (32, 64, 128)
 _SMALLEST_SCALE = 1e-7
-_CPU = _native.Device(_native.DeviceType.cpu)
-
-_activation_bits = 16
 
 
 def read_layout(
@@ -32,9 +31,17 @@ def read_layout(
                 f"bits={bits} and group_size={group_size}."
             )
         return fixed
+    modes = ", ".join(BLOCK_FORMATS)
+    if mode in BLOCK_TYPES:
+        raise ValueError(
+            f"[{name}] Weights in GGUF's {mode} can be read and multiplied by, but not made. "
+            f"Quantize with one of affine, {modes}, or take blocks from `mx.load_blocks`."
+        )
     if mode != "affine":
-        modes = ", ".join(BLOCK_FORMATS)
-        raise ValueError(f"[{name}] The mode must be one of affine, {modes}, not {mode!r}.")
+        raise ValueError(
+            f"[{name}] The mode must be one of affine, {modes}, not {mode!r}. Weights from a GGUF "
+            f"file may also have one of {', '.join(BLOCK_TYPES)}."
+        )
     group_size = 64 if group_size is None else index(group_size)
     bits = 4 if bits is None else index(bits)
     if group_size not in GROUP_SIZES:
@@ -96,58 +103,6 @@ def expand(words: array, scales: array, biases: array, group_size: int, bits: in
     return _native.flatten(codes * scales[..., None] + biases[..., None], -2, -1)
 
 
-def activation_bits() -> int:
-    """What `set_quantized_activation_bits` last chose."""
-    return _activation_bits
-
-
-def set_quantized_activation_bits(bits: int) -> int:
-    """Choose 16 or 8 bits for activations in products with affine 4-bit weights.
-
-    It applies to what is evaluated from now on, and returns the former choice.
-    """
-    global _activation_bits
-    former, _activation_bits = _native.set_quantized_activation_bits(bits), bits
-    return former
-
-
-def _rounding_error(x: array, group_size: int) -> array:
-    """What the CPU's kernels lose when they round `x` to 16-bit integers by groups."""
-    groups = _in_groups(_native.stop_gradient(x), group_size)
-    step = _native.reduce("max", abs(groups), -1, True) / 32767
-    error = groups - rint(groups / step) * step
-    return _native.flatten(where(isfinite(error), error, 0), -2, -1)
-
-
-def multiply_packed(
-    x: array,
-    words: array,
-    scales: array,
-    biases: array,
-    transpose: bool,
-    group_size: int,
-    bits: int,
-    refine: bool = True,
-) -> array:
-    """The primitive `quantized_matmul`, also for vectors and for single bits.
-
-    With `refine`, a second product makes up for the rounding of float32 activations.
-    """
-    if bits == 1:
-        words, bits = pack_bits(unpack_bits(words, 1), 2), 2
-    if x.ndim == 1:
-        row = multiply_packed(x[None], words, scales, biases, transpose, group_size, bits, refine)
-        return _native.squeeze(row, [-2])
-    rest = words, scales, biases, transpose, group_size, bits
-    product = _native.quantized_matmul(x, *rest)
-    if not (refine and transpose and x.dtype is float32) or _native.default_device() != _CPU:
-        return product
-    if _activation_bits == 8 and bits == 4 and scales.dtype is not uint8:
-        return product
-    error = _rounding_error(x, group_size)
-    return _native.quantized_matmul(x - error, *rest) + _native.quantized_matmul(error, *rest)
-
-
 def _encode_affine(groups: array, bits: int) -> tuple[array, array, array]:
     top = 2**bits - 1
     low, high = (_native.reduce(extreme, groups, -1, False) for extreme in ("min", "max"))
@@ -177,8 +132,19 @@ class Layout(NamedTuple):
     def read(cls, name: str, group_size: int | None, bits: int | None, mode: str) -> Self:
         return cls(*read_layout(name, group_size, bits, mode, (1, *BITS)), mode)
 
-    def parts(self, name: str, words: array, scales: array, biases: array | None) -> list[array]:
+    def columns(self, width: int) -> int:
+        """The values in a row of `width` words."""
+        return width * 32 // self.bits
+
+    def parts(
+        self, name: str, words: array, scales: array | None, biases: array | None
+    ) -> list[array]:
         """The arguments of an op, with biases just if the mode has them."""
+        if scales is None:
+            raise ArgumentError(
+                f"[{name}] The {self.mode} mode needs the scales that `quantize` returned. For "
+                "GGUF's blocks, give their type as the mode."
+            )
         if self.mode == "affine" and biases is None:
             raise ValueError(f"[{name}] The affine mode needs the biases that `quantize` returned.")
         if self.mode != "affine" and biases is not None:
@@ -244,12 +210,33 @@ class Layout(NamedTuple):
         codes = _in_groups(unpack_bits(parts[0], self.bits), self.group_size, uint8)
         return _native.flatten(BLOCK_FORMATS[self.mode].decode(codes, parts[1], boost), -2, -1)
 
-    def multiply(self, x: array, parts: Sequence[array], transpose: bool) -> array:
+    def multiply(
+        self, x: array, parts: Sequence[array], transpose: bool, rounding: Rounding
+    ) -> array:
         """The product of `x` and the matrix or its transpose, in the dtype of `x`."""
-        if self.mode == "affine" or self.bits == 4:
-            # The primitive takes scales that are bytes in place of the biases too.
-            return multiply_packed(x, parts[0], parts[1], parts[-1], transpose, *self[:2])
-        require_activations("quantized_matmul", x)
-        wide = _native.cast(x, float32)
-        dense = self.decode(parts)
-        return _native.cast(wide @ (dense.swapaxes(-1, -2) if transpose else dense), x.dtype)
+        # The primitive takes scales that are bytes in place of the biases too.
+        words, scales, biases, bits = parts[0], parts[1], parts[-1], self.bits
+        if bits == 1:
+            words, bits = pack_bits(unpack_bits(words, 1), 2), 2
+        settings = transpose, self.group_size, bits, rounding.bits
+
+        def multiply(rows: array) -> array:
+            return _native.quantized_matmul(rows, words, scales, biases, *settings)
+
+        is_rounded = transpose and self.mode != "mxfp8"
+        return rounding.product(multiply, x, self.group_size if is_rounded else None, bits)
+
+
+AnyLayout: TypeAlias = Layout | BlockType
+
+
+def read_any_layout(name: str, group_size: int | None, bits: int | None, mode: str) -> AnyLayout:
+    """The layout of weights that are quantized already."""
+    if (kind := BLOCK_TYPES.get(mode)) is None:
+        return Layout.read(name, group_size, bits, mode)
+    if group_size not in (None, kind.group_size) or bits not in (None, kind.bits):
+        raise ValueError(
+            f"[{name}] The mode {mode!r} has {kind.bits:g} bits a value in blocks of "
+            f"{kind.group_size}, but bits={bits} and group_size={group_size}. Leave those out."
+        )
+    return kind

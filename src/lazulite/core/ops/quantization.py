@@ -12,11 +12,8 @@ from lazulite._native import (
     uint32,
 )
 from lazulite.core.kit.op import StreamOrDevice, op
-from lazulite.core.ops.packing import (
-    Layout,
-    require_activations,
-    set_quantized_activation_bits,
-)
+from lazulite.core.ops.packing import Layout, read_any_layout, require_activations
+from lazulite.core.ops.rounding import Rounding, set_quantized_activation_bits
 from lazulite.core.ops.routing import Dense, Quantized, picked, route
 
 __all__ = [
@@ -51,6 +48,8 @@ def quantize(
     "mxfp4" has 32 E2M1 codes to an E8M0 scale, "mxfp8" 32 E4M3 codes to an E8M0 scale, and "nvfp4"
     16 E2M1 codes to an E4M3 scale. For "nvfp4", a `global_scale` of `abs(w).max()` lets the scales
     use their whole range.
+
+    GGUF's types, which the other ops take as modes too, cannot be made here.
     """
     layout = Layout.read("quantize", group_size, bits, mode)
     return list(layout.encode("quantize", as_array(w), layout.boost("quantize", global_scale)))
@@ -60,7 +59,7 @@ def quantize(
 def dequantize(
     w: array,
     /,
-    scales: array,
+    scales: array | None = None,
     biases: array | None = None,
     group_size: int | None = None,
     bits: int | None = None,
@@ -70,15 +69,18 @@ def dequantize(
     *,
     stream: StreamOrDevice = None,
 ) -> array:
-    """The values that the results of `quantize` stand for.
+    """The values that the results of `quantize`, or GGUF's blocks, stand for.
 
-    `dtype` defaults to that of the scales in the affine mode, and otherwise to bfloat16.
+    `dtype` defaults to that of the scales in the affine mode, to float32 for GGUF's types, and
+    otherwise to bfloat16.
     """
-    layout = Layout.read("dequantize", group_size, bits, mode)
+    layout = read_any_layout("dequantize", group_size, bits, mode)
     boost = layout.boost("dequantize", global_scale)
     parts = layout.parts("dequantize", w, scales, biases)
     layout.check("dequantize", parts)
-    if dtype is None:
+    if dtype is None and len(parts) == 1:
+        dtype = float32
+    elif dtype is None:
         dtype = parts[1].dtype if mode == "affine" else bfloat16
     elif dtype.kind != "f":
         raise ValueError(f"[dequantize] The dtype must be a real floating type, not {dtype}.")
@@ -88,7 +90,7 @@ def dequantize(
 def _activations(x: array, parts: Sequence[array]) -> array:
     """`x` in the dtype of the product, which only the scales of the affine mode can widen."""
     x = as_array(x)
-    if len(parts) == 2 or x.dtype is parts[1].dtype:
+    if len(parts) < 3 or x.dtype is parts[1].dtype:
         return x
     return _native.cast(x, _native.promote_types(x.dtype, parts[1].dtype))
 
@@ -98,7 +100,7 @@ def quantized_matmul(
     x: array,
     w: array,
     /,
-    scales: array,
+    scales: array | None = None,
     biases: array | None = None,
     transpose: bool = True,
     group_size: int | None = None,
@@ -111,12 +113,15 @@ def quantized_matmul(
 
     With `transpose=False` the weights are not transposed. `x` has a derivative, and so have the
     `scales` and `biases` of the affine mode, whose dtypes promote with its own to the result's.
+
+    `mode` may also name a GGUF type, such as "Q4_K". Then `w` is uint8, with the blocks of each
+    row as `load_blocks` gives them, and there are no scales or biases.
     """
-    layout = Layout.read("quantized_matmul", group_size, bits, mode)
+    layout = read_any_layout("quantized_matmul", group_size, bits, mode)
     parts = layout.parts("quantized_matmul", w, scales, biases)
     if mode != "affine":  # The affine mode's builder checks them.
         layout.check("quantized_matmul", parts)
-    return layout.multiply(_activations(x, parts), parts, bool(transpose))
+    return layout.multiply(_activations(x, parts), parts, bool(transpose), Rounding.of_op())
 
 
 def _unboosted(product: array, boost: array | None, indices: array | None) -> array:
@@ -134,7 +139,7 @@ def gather_qmm(
     x: array,
     w: array,
     /,
-    scales: array,
+    scales: array | None = None,
     biases: array | None = None,
     lhs_indices: array | None = None,
     rhs_indices: array | None = None,
@@ -151,16 +156,15 @@ def gather_qmm(
 
     `global_scale` has an entry for each of them. The rest is as in `quantized_matmul`.
     """
-    layout = Layout.read("gather_qmm", group_size, bits, mode)
+    layout = read_any_layout("gather_qmm", group_size, bits, mode)
     parts = layout.parts("gather_qmm", w, scales, biases)
     layout.check("gather_qmm", parts)
     boost = layout.boost("gather_qmm", global_scale, parts[0].shape[:-2])
     x = _activations(x, parts)
     require_activations("gather_qmm", x)
     wide = x if boost is None else _native.cast(x, float32)
-    product = route(
-        "gather_qmm", Quantized(layout, bool(transpose)), wide, parts, lhs_indices, rhs_indices
-    )
+    weights = Quantized(layout, bool(transpose), Rounding.of_op())
+    product = route("gather_qmm", weights, wide, parts, lhs_indices, rhs_indices)
     return _native.cast(_unboosted(product, boost, rhs_indices), x.dtype)
 
 
@@ -197,7 +201,7 @@ def _both_quantized(
         return _native.cast(route(name, Dense(), rows, [weights], *indices), x.dtype)
     parts = layout.parts(name, w, scales, None)
     layout.check(name, parts)
-    product = route(name, Quantized(layout, True), rows, parts, *indices)
+    product = route(name, Quantized(layout, True, Rounding.of_op()), rows, parts, *indices)
     return _native.cast(_unboosted(product, boost, indices[1]), x.dtype)
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 from lazulite import _native
 from lazulite._native import Node, array, as_array, float32, int32
 from lazulite.core.kit.host import ArrayType, HostRoutine, Tangents
-from lazulite.core.ops.packing import Layout
+from lazulite.core.ops.packing import AnyLayout, Layout
+from lazulite.core.ops.rounding import Rounding
 from lazulite.core.ops.shapes import broadcast_shapes
 from lazulite.core.transforms.building import (
     adjoint,
@@ -60,22 +61,23 @@ class Dense:
 
 
 class Quantized(NamedTuple):
-    layout: Layout
+    layout: AnyLayout
     transpose: bool
+    rounding: Rounding
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        rows, columns = shape[-2], shape[-1] * 32 // self.layout.bits
+        rows, columns = shape[-2], self.layout.columns(shape[-1])
         return (columns, rows) if self.transpose else (rows, columns)
 
     def multiply(self, x: array, parts: Sequence[array]) -> array:
-        return self.layout.multiply(x, parts, self.transpose)
+        return self.layout.multiply(x, parts, self.transpose, self.rounding)
 
     def adjoint(self, parts: Sequence[array]) -> tuple[Weights, Sequence[array]]:
-        return Quantized(self.layout, not self.transpose), parts
+        return self._replace(transpose=not self.transpose), parts
 
     def cotangents(self, dense: array, parts: Sequence[array]) -> Tangents:
-        if self.layout.mode != "affine":
-            return [None, None]
+        if not isinstance(self.layout, Layout) or self.layout.mode != "affine":
+            return [None] * len(parts)
         words, scales, _ = parts
         dense = dense.swapaxes(-1, -2) if self.transpose else dense
 

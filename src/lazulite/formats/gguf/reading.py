@@ -1,21 +1,22 @@
 """A GGUF model as it is stored."""
 
+from collections import Counter
 from pathlib import Path
 
-from lazulite.formats.checkpoint import Checkpoint, Tensor
+from lazulite.formats.checkpoint import Blocks, Checkpoint, FileType, Tensor
 from lazulite.formats.gguf.parts import companion_kind, open_parts, read_metadata
 from lazulite.formats.gguf.sampling import read_sampling
 from lazulite.formats.settings import Settings
 
 
 def read_gguf(path: Path) -> Checkpoint:
-    """The metadata and the tensors, with no tokenizer. Quantized matrices stay quantized."""
+    """The metadata and the tensors, with no tokenizer. Quantized matrices stay blocks."""
     files = open_parts(path)
     metadata = read_metadata(path, files)
     if companion := companion_kind(files[0].metadata):
         raise ValueError(f"{path} holds {companion}, not a model. Give the model's own file.")
     tensors: dict[str, Tensor] = {
-        name: t.quantized() if t.is_quantized and len(t.shape) > 1 else t.dense()
+        name: t.blocks() if t.is_quantized and len(t.shape) > 1 else t.dense()
         for file in files
         for name, t in file.tensors.items()
     }
@@ -30,4 +31,15 @@ def read_gguf(path: Path) -> Checkpoint:
         tokenizer=None,
         sources=tuple(file.source for file in files),
         layout="gguf",
+        file_type=_file_type(metadata, tensors),
     )
+
+
+def _file_type(metadata: Settings, tensors: dict[str, Tensor]) -> FileType | None:
+    values: Counter[str] = Counter()
+    for tensor in tensors.values():
+        if isinstance(tensor, Blocks):
+            values[tensor.layout.mode] += tensor.size
+    number = metadata.get("general.file_type")
+    is_valid = type(number) is int and 0 <= number < 2**32
+    return FileType(number, values) if values and is_valid else None

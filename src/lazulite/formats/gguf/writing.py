@@ -1,5 +1,6 @@
 """Writing a GGUF file, a tensor at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -7,11 +8,10 @@ from typing import Any
 
 import lazulite.core as mx
 from lazulite.core.io import blocks, gguf
+from lazulite.core.ops.block_types import BLOCK_TYPES_BY_CODE
 from lazulite.files.staging import staged_file
-from lazulite.formats.checkpoint import Quantized, Tensor
+from lazulite.formats.checkpoint import Blocks, FileType, Quantized, Tensor
 
-# llama.cpp's numbers for a file that is mostly of a type, by that type's code.
-_FILE_TYPES = {0: 0, 1: 1, 2: 2, 3: 3, 8: 7, 30: 32}
 _NUMBER_TYPES = {bool: mx.bool_, int: mx.uint32, float: mx.float32}
 _LIST_TYPES = _NUMBER_TYPES | {int: mx.int32}
 
@@ -21,18 +21,17 @@ def write_gguf(
     metadata: Mapping[str, Any],
     shapes: Mapping[str, tuple[int, ...]],
     tensors: Iterable[tuple[str, Tensor]],
+    source_type: FileType | None = None,
 ) -> int:
     """Write `tensors`, which have these `shapes` and llama.cpp's names, and return their bytes.
 
-    A quantized matrix must be one that `blocks.exact_type` finds a type for.
+    A matrix in the affine layout must be one that `blocks.exact_type` finds a type for. The file
+    has the `source_type` if it holds the same mixture of types.
     """
     typed = {key: _typed(value) for key, value in metadata.items()}
 
     def header(table: list[gguf.Stored]) -> bytes:
-        sizes: Counter[int] = Counter()
-        for stored in table:
-            sizes[stored.type_code] += stored.size if stored.name.startswith("blk.") else 0
-        file_type = _FILE_TYPES[sizes.most_common(1)[0][0]]
+        file_type = _file_type(table, source_type)
         return gguf.pack_header(table, typed | {"general.file_type": _typed(file_type)})
 
     with staged_file(path) as draft, draft.open("wb") as file:
@@ -40,7 +39,9 @@ def write_gguf(
         table = []
         for name, tensor in tensors:
             if isinstance(tensor, Quantized):
-                code, data = blocks.encode(tensor)
+                tensor = blocks.from_affine(tensor)
+            if isinstance(tensor, Blocks):
+                code, data = tensor.layout.code, tensor.data
             else:
                 code, data = gguf.DENSE_CODES[tensor.dtype], tensor
             gguf.write_tensor(file, data)
@@ -49,6 +50,26 @@ def write_gguf(
         file.seek(0)
         file.write(header(table))
     return sum(stored.size for stored in table)
+
+
+def _file_type(table: list[gguf.Stored], source_type: FileType | None) -> int:
+    """llama.cpp's number for the mixture, or else for the type of most of the layers' values."""
+    # The package imports NumPy and YAML, which reading a file does without.
+    from gguf import GGMLQuantizationType, LlamaFileType
+
+    quantized: Counter[str] = Counter()
+    in_layers: Counter[int] = Counter()
+    for name, code, shape, _ in table:
+        in_layers[code] += math.prod(shape) if name.startswith("blk.") else 0
+        if code in BLOCK_TYPES_BY_CODE:
+            quantized[BLOCK_TYPES_BY_CODE[code].mode] += math.prod(shape)
+    if source_type is not None and source_type.values == quantized:
+        return source_type.number
+    code = in_layers.most_common(1)[0][0]
+    kind = BLOCK_TYPES_BY_CODE.get(code)
+    usual = kind.mode if kind else GGMLQuantizationType(code).name
+    names = (f"ALL_{usual}", *(f"MOSTLY_{usual}{end}" for end in ("", "_M", "_MOE")), "GUESSED")
+    return next(int(LlamaFileType[name]) for name in names if name in LlamaFileType.__members__)
 
 
 def _typed(value: Any) -> Any:

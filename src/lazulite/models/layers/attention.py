@@ -29,6 +29,9 @@ class Attention(nn.Module):
         head_norm: Makes a norm of the size it is given, for each head's queries and for its keys.
     """
 
+    # Whether loading left the rows of its queries and keys as a GGUF file has them.
+    in_file_order = False
+
     def __init__(
         self,
         dims: int,

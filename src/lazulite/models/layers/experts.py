@@ -6,8 +6,12 @@ from collections.abc import Sequence
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.core.ops import routing
-from lazulite.core.ops.packing import Layout, check_packed, multiply_packed
+from lazulite.core.ops.block_types import BLOCK_TYPES, block_type
+from lazulite.core.ops.packing import AnyLayout, Layout
+from lazulite.core.ops.rounding import Rounding
 from lazulite.models.layers.feed_forward import Activation, gated
+
+_PARTS = ("weight", "scales", "biases")
 
 
 class Router(nn.Module):
@@ -70,51 +74,52 @@ class ExpertLinear(nn.Module):
         self, weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int
     ) -> "QuantizedExpertLinear":
         """The layer with matrices that are quantized already in place of its own."""
-        return QuantizedExpertLinear(self, weight, scales, biases, group_size, bits)
+        layout = Layout(group_size, bits, "affine")
+        return QuantizedExpertLinear(self, layout, (weight, scales, biases))
 
-
-class _PackedExperts(routing.Quantized):
-    """`mx.gather_qmm`'s matrices, multiplied as a `QuantizedLinear` multiplies its own."""
-
-    def multiply(self, x: mx.array, parts: Sequence[mx.array]) -> mx.array:
-        weight, scales, biases = parts
-        group_size, bits, _ = self.layout
-        return multiply_packed(x, weight, scales, biases, True, group_size, bits, refine=False)
+    def with_blocks(self, blocks: mx.array, mode: str) -> "QuantizedExpertLinear":
+        """The layer with the blocks of a GGUF type, a matrix for each expert, as its `weight`."""
+        return QuantizedExpertLinear(self, block_type("ExpertLinear", mode, blocks), (blocks,))
 
 
 class QuantizedExpertLinear(nn.Module):
     """An `ExpertLinear` with packed matrices in place of those of `layer`. It starts frozen."""
 
-    def __init__(
-        self,
-        layer: nn.Module,
-        weight: mx.array,
-        scales: mx.array,
-        biases: mx.array,
-        group_size: int,
-        bits: int,
-    ) -> None:
+    _activation_bits = 16
+
+    def __init__(self, layer: nn.Module, layout: AnyLayout, parts: Sequence[mx.array]) -> None:
         super().__init__()
-        check_packed("QuantizedExpertLinear", weight, scales, biases, group_size, bits)
-        self.weight, self.scales, self.biases = weight, scales, biases
-        self.group_size, self.bits = group_size, bits
+        layout.check("QuantizedExpertLinear", parts)
+        shape = (*parts[0].shape[:-1], layout.columns(parts[0].shape[-1]))
+        if shape != layer.weight.shape:
+            raise ValueError(
+                f"[QuantizedExpertLinear] The packed matrices stand for the shape {shape}, but "
+                f"the layer's have {layer.weight.shape}."
+            )
+        for name, part in zip(_PARTS, parts, strict=False):
+            setattr(self, name, part)
+        self.group_size, self.bits, self.mode = layout.group_size, layout.bits, layout.mode
         if "bias" in layer:
             self.bias = layer.bias
         self.train(layer.training).freeze()
+
+    def _layout(self) -> AnyLayout:
+        return BLOCK_TYPES.get(self.mode) or Layout(self.group_size, int(self.bits), self.mode)
 
     def _statistics(self) -> tuple[str, ...]:
         return ("weight",)
 
     def _extra_repr(self) -> str:
-        experts, output_dims, groups = self.scales.shape
+        experts, output_dims, width = self.weight.shape
         return (
-            f"{experts=}, input_dims={groups * self.group_size}, {output_dims=}, "
-            f"bias={'bias' in self}, group_size={self.group_size}, bits={self.bits}"
+            f"{experts=}, input_dims={self._layout().columns(width)}, {output_dims=}, "
+            f"bias={'bias' in self}, group_size={self.group_size}, bits={self.bits}, "
+            f"mode={self.mode}"
         )
 
     def __call__(self, x: mx.array, chosen: mx.array) -> mx.array:
-        matrices = _PackedExperts(Layout(self.group_size, self.bits, "affine"), transpose=True)
-        parts = self.weight, self.scales, self.biases
+        matrices = routing.Quantized(self._layout(), True, Rounding.of_layer(self._activation_bits))
+        parts = [self[name] for name in _PARTS if name in self]
         y = routing.route("gather_qmm", matrices, x[..., None, :], parts, None, chosen).squeeze(-2)
         return y + self.bias[chosen] if "bias" in self else y
 

@@ -83,9 +83,10 @@ def _named_rule(module: Module, sharding: str, segments: _Segments, group: Group
     _require_sharding(sharding)
     if sharding == "all-to-sharded":
         return lambda path, a: (-1 if path.endswith("bias") else max(a.ndim - 2, 0), segments)
-    if "scales" in module and hasattr(module, "group_size"):
+    if isinstance(module, _Packed) or ("scales" in module and hasattr(module, "group_size")):
         # The parts of a quantized matrix differ in width, so their segments are fractions.
-        width = module.scales.shape[-1] * module.group_size
+        is_blocks = module.scales is None
+        width = module._shape()[1] if is_blocks else module.scales.shape[-1] * module.group_size
         bounds = _bounds(segments, width)
         if any(bound % (module.group_size * group.size()) for bound in bounds):
             raise ValueError(
@@ -209,7 +210,9 @@ class _QuantizedSharded(_Sharded, _Packed):
         layer = quantized_linear_layer
         shard = cls._from(layer, segments, group)
         shard.group_size, shard.bits, shard.mode = layer.group_size, layer.bits, layer.mode
-        shard.biases, shard._scales_promote = shard.get("biases"), layer._scales_promote
+        shard.scales, shard.biases = shard.get("scales"), shard.get("biases")
+        shard._scales_promote = layer._scales_promote
+        shard._activation_bits = layer._activation_bits
         return shard.freeze()
 
     def _statistics(self) -> tuple[str, ...]:

@@ -5,32 +5,52 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import lazulite.core as mx
-from lazulite.core.ops.packing import Layout, check_packed, multiply_packed
+from lazulite.core.ops.block_types import BLOCK_TYPES, block_type
+from lazulite.core.ops.packing import AnyLayout, Layout, check_packed
+from lazulite.core.ops.rounding import Rounding
 from lazulite.nn._checks import require_positive
 from lazulite.nn.layers.base import Module
 from lazulite.utils import tree_map_with_path
 
 
 class _Packed(Module):
-    """A matrix in the layout of `mx.quantize`."""
+    """A matrix in the layout of `mx.quantize`, or in the blocks of a GGUF type."""
 
     weight: mx.array
-    scales: mx.array
+    scales: Any  # An array, or None for blocks.
     biases: Any  # An array in the affine mode, and None in the others.
     group_size: int
-    bits: int
+    bits: Any  # For blocks, a float that counts their scales too.
     mode = "affine"
     # A model file may store its scales in a dtype that says nothing about how the model computes.
     _scales_promote = True
+    _activation_bits = 16
+
+    @classmethod
+    def _bare(cls, bias: mx.array | None) -> Self:
+        """A layer with no matrix yet."""
+        packed = cls.__new__(cls)
+        Module.__init__(packed)
+        if bias is not None:
+            packed.bias = bias
+        return packed
 
     @classmethod
     def _like(cls, layer: Module) -> Self:
-        """A layer with the bias of `layer`, and no matrix yet."""
-        packed = cls.__new__(cls)
-        Module.__init__(packed)
-        if "bias" in layer:
-            packed.bias = layer.bias
-        return packed.train(layer.training)
+        return cls._bare(layer.get("bias")).train(layer.training)
+
+    def _hold_blocks(self, blocks: mx.array, mode: str) -> Self:
+        name = type(self).__name__
+        kind = block_type(name, mode, blocks)
+        if blocks.ndim != 2:
+            raise ValueError(f"[{name}] Expected one matrix of blocks, not shape {blocks.shape}.")
+        if "bias" in self and self.bias.shape != blocks.shape[:1]:
+            raise ValueError(
+                f"[{name}] A bias of shape {self.bias.shape} does not fit {len(blocks)} outputs."
+            )
+        self.weight, self.scales, self.biases = blocks, None, None
+        self.group_size, self.bits, self.mode = kind.group_size, kind.bits, mode
+        return self.freeze()
 
     def _quantize(self, w: mx.array, group_size: int | None, bits: int | None, mode: str) -> Self:
         self.group_size, self.bits, self.mode = Layout.read(
@@ -42,31 +62,26 @@ class _Packed(Module):
             self["bias"] = self.pop("bias")
         return self.freeze()
 
-    def _layout(self) -> Layout:
-        return Layout(self.group_size, self.bits, self.mode)
+    def _layout(self) -> AnyLayout:
+        return BLOCK_TYPES.get(self.mode) or Layout(self.group_size, self.bits, self.mode)
 
     def _parts(self) -> list[mx.array]:
-        return [self.weight, self.scales, *([self.biases] if self.mode == "affine" else [])]
+        return [part for part in (self.weight, self.scales, self.biases) if part is not None]
 
     def _shape(self) -> tuple[int, int]:
-        return self.weight.shape[0], self.weight.shape[1] * 32 // self.bits
+        return self.weight.shape[0], self._layout().columns(self.weight.shape[1])
 
     def _layout_repr(self) -> str:
         return f"group_size={self.group_size}, bits={self.bits}, mode={self.mode}"
 
     def _statistics(self) -> tuple[str, ...]:
-        return ("weight",) if self.mode == "affine" else ("weight", "scales")
+        return ("weight",) if self.mode == "affine" or self.scales is None else ("weight", "scales")
 
     def _multiply(self, x: mx.array) -> mx.array:
-        if self.mode != "affine":
-            return self._layout().multiply(x, self._parts(), True)
-        scales = self.scales
-        if self._scales_promote and x.dtype is not scales.dtype:
-            x = x.astype(mx.result_type(x, scales))
-        # Beside the rounding of a layer's weights, 16 bits of each activation are enough.
-        return multiply_packed(
-            x, self.weight, scales, self.biases, True, self.group_size, self.bits, refine=False
-        )
+        if self.mode == "affine" and self._scales_promote and x.dtype is not self.scales.dtype:
+            x = x.astype(mx.result_type(x, self.scales))
+        rounding = Rounding.of_layer(self._activation_bits)
+        return self._layout().multiply(x, self._parts(), True, rounding)
 
 
 class QuantizedLinear(_Packed):
@@ -105,6 +120,11 @@ class QuantizedLinear(_Packed):
         """The layer with the weight of `linear_layer` quantized, and its bias as it is."""
         return cls._like(linear_layer)._quantize(linear_layer.weight, group_size, bits, mode)
 
+    @classmethod
+    def from_blocks(cls, blocks: mx.array, mode: str, bias: mx.array | None = None) -> Self:
+        """The layer whose `weight` is these blocks of a GGUF type, as `mx.load_blocks` gives."""
+        return cls._bare(bias)._hold_blocks(blocks, mode)
+
     def _extra_repr(self) -> str:
         output_dims, input_dims = self._shape()
         sizes = f"input_dims={input_dims}, output_dims={output_dims}"
@@ -142,6 +162,11 @@ class QuantizedEmbedding(_Packed):
         """The layer with the table of `embedding_layer` quantized."""
         return cls._like(embedding_layer)._quantize(embedding_layer.weight, group_size, bits, mode)
 
+    @classmethod
+    def from_blocks(cls, blocks: mx.array, mode: str) -> Self:
+        """The layer whose `weight` is these blocks of a GGUF type. Its vectors are float32."""
+        return cls._bare(None)._hold_blocks(blocks, mode)
+
     @property
     def num_embeddings(self) -> int:
         """How many vectors the table holds."""
@@ -157,6 +182,8 @@ class QuantizedEmbedding(_Packed):
 
     def __call__(self, x: mx.array) -> mx.array:
         rows = self._layout().decode([part[x] for part in self._parts()])
+        if self.scales is None:
+            return rows
         return rows.astype(self.scales.dtype if self.mode == "affine" else mx.bfloat16)
 
     def as_linear(self, x: mx.array) -> mx.array:
@@ -287,9 +314,18 @@ def with_packed_weight(
 
     Groups of 16 will do, and products have the dtype of their input whatever the scales' is.
     """
-    kind = QuantizedEmbedding if hasattr(layer, "as_linear") else QuantizedLinear
+    kind = _twin(layer)
     check_packed(kind.__name__, weight, scales, biases, group_size, bits)
     packed = kind._like(layer)
     packed.weight, packed.scales, packed.biases = weight, scales, biases
     packed.group_size, packed.bits, packed._scales_promote = group_size, bits, False
     return packed.freeze()
+
+
+def with_blocks(layer: Module, blocks: mx.array, mode: str) -> QuantizedLinear | QuantizedEmbedding:
+    """A linear layer or an embedding, with the blocks of a GGUF type in place of its matrix."""
+    return _twin(layer)._like(layer)._hold_blocks(blocks, mode)
+
+
+def _twin(layer: Module) -> type[QuantizedLinear] | type[QuantizedEmbedding]:
+    return QuantizedEmbedding if hasattr(layer, "as_linear") else QuantizedLinear

@@ -11,8 +11,9 @@ from typing import Any, Unpack
 
 import lazulite.core as mx
 from lazulite.convert import save_model
+from lazulite.core.io.blocks import to_affine
 from lazulite.files.text import read_text
-from lazulite.formats import Checkpoint, Quantized, TokenizerData, read_tokenizer
+from lazulite.formats import Blocks, Checkpoint, Quantized, TokenizerData, read_tokenizer
 from lazulite.formats.adapters import Adapter, read_adapter, write_adapter
 from lazulite.formats.sources import Source, read_stored
 from lazulite.loading import load
@@ -123,7 +124,7 @@ def train_llama(
         cache, identity = run.folder / "cache", _data_identity(*parts)
         identity["method"] = "scratch" if model is None else "lora" if lora else "full"
         identity |= _code_identity(model_code, run.folder)
-        limit = context
+        limit, saved = context, saved_identity(run.folder) or {}
         with run.first_process_first():
             if model is None:
                 vocabulary = (
@@ -145,7 +146,7 @@ def train_llama(
                 limit = limit or network.context_length
                 context = choose_context(network, context, parts[0])
                 identity |= {
-                    "model": _weights_digest(network),
+                    "model": _weights_digest(network, saved.get("model")),
                     "dtype": dtype,
                     "quantize": quantize,
                 }
@@ -171,7 +172,8 @@ def train_llama(
         if adapter is not None:
             adapter = replace(adapter, dropout=adapting.get("dropout", adapter.dropout))
             apply_adapter(network, adapter)
-            identity |= {"adapter": _weights_digest(network), "lora_dropout": adapter.dropout}
+            identity["adapter"] = _weights_digest(network, saved.get("adapter"))
+            identity["lora_dropout"] = adapter.dropout
             write = functools.partial(_save_adapter, network, str(model), adapter.dropout)
         elif lora:
             add_lora(network, **asdict(new_lora))
@@ -330,7 +332,7 @@ def _pretrained(
     network, words = load(
         model, model_code=model_code, tokenizer=tokenizer, dtype=dtype, quantize=quantize
     )
-    if not lora and any(isinstance(t, Quantized) for t in model_tensors(network).values()):
+    if not lora and not all(isinstance(t, mx.array) for t in model_tensors(network).values()):
         raise ValueError(
             f"{model} is quantized, so only an adapter can be trained on it. "
             "Add --lora, or first run `lazulite convert --dequantize`."
@@ -338,10 +340,30 @@ def _pretrained(
     return network, words, read_stored(model, tokenizer)
 
 
-def _weights_digest(model: LanguageModel) -> str:
-    """A few hundred values of every tensor tell models apart, without reading gigabytes."""
-    weights = sorted(tree_flatten(model.parameters()))
-    samples = [w.reshape(-1)[:: w.size // 256 + 1].astype(mx.float32) for _, w in weights]
+def _weights_digest(model: LanguageModel, earlier: object) -> str:
+    """The `earlier` digest stands if it is that of the same blocks in the affine layout.
+
+    Releases before 0.1.2 loaded GGUF files so.
+    """
+    current = _sampled_digest(dict(tree_flatten(model.parameters())))
+    if not isinstance(earlier, str) or earlier == current:
+        return current
+    arrays: dict[str, mx.array] = {}
+    for name, tensor in model_tensors(model).items():
+        held = to_affine(tensor) if isinstance(tensor, Blocks) else tensor
+        if held is None:
+            return current
+        arrays |= held.named_parts(name) if isinstance(held, Quantized) else {name: held}
+    return earlier if _sampled_digest(arrays) == earlier else current
+
+
+def _sampled_digest(weights: dict[str, mx.array]) -> str:
+    """A few hundred values of every tensor tell models apart. It empties `weights` as it goes."""
+    samples = []
+    for name in sorted(weights):
+        w = weights.pop(name)
+        samples.append(mx.contiguous(w.reshape(-1)[:: w.size // 256 + 1].astype(mx.float32)))
+        mx.eval(samples[-1])
     return digest(bytes(mx.concatenate(samples)))
 
 

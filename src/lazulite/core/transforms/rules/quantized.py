@@ -3,8 +3,10 @@
 from typing import Any
 
 from lazulite import _native as native
-from lazulite._native import Node, array
-from lazulite.core.ops.packing import multiply_packed
+from lazulite._native import Node, array, uint8
+from lazulite.core.ops.block_types import BLOCK_TYPES_BY_CODE
+from lazulite.core.ops.packing import AnyLayout, Layout
+from lazulite.core.ops.rounding import Rounding
 from lazulite.core.transforms.building import (
     align,
     broadcast_to,
@@ -15,24 +17,38 @@ from lazulite.core.transforms.building import (
 )
 from lazulite.core.transforms.registry import Tangents, register, register_flat
 from lazulite.core.transforms.rules.matrices import contract
-from lazulite.core.transforms.rules.patterns import stacked
+from lazulite.core.transforms.rules.patterns import broadcasting, stacked
 
 register_flat("pack_bits", vmap=stacked)
 register_flat("unpack_bits", vmap=stacked)
+register_flat("expand_blocks", vmap=stacked)
 
 
-def _settings(node: Node) -> tuple[bool, int, int]:
+def _layout(node: Node) -> AnyLayout:
     given = node.attributes
-    return given["transpose"], given["group_size"], given["bits"]
+    if node.op == "block_matmul":
+        return BLOCK_TYPES_BY_CODE[given["type"]]
+    group_size, bits = given["group_size"], given["bits"]
+    if node.inputs[2].dtype is not uint8:
+        return Layout(group_size, bits, "affine")
+    return Layout(group_size, bits, "nvfp4" if group_size == 16 else f"mxfp{bits}")
+
+
+def _times_weights(node: Node, a: array, transpose: bool) -> array:
+    """The product of `a` with the node's weights, which stay packed."""
+    rounding = Rounding(node.attributes["activation_bits"], refine=True)
+    return _layout(node).multiply(a, node.inputs[1:], transpose, rounding)
+
+
+def _input_cotangent(node: Node, g: array) -> array:
+    return unbroadcast(_times_weights(node, g, not node.attributes["transpose"]), node.inputs[0])
 
 
 def _vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
-    (x, words, scales, biases), (g,) = node.inputs, cotangents
-    transpose, group_size, bits = _settings(node)
-    dx = dscales = dbiases = None
-    if needed[0]:
-        dx = multiply_packed(g, words, scales, biases, not transpose, group_size, bits)
-        dx = unbroadcast(dx, x)
+    (x, words, scales, _), (g,) = node.inputs, cotangents
+    given = node.attributes
+    transpose, group_size, bits = given["transpose"], given["group_size"], given["bits"]
+    dx, dscales, dbiases = _input_cotangent(node, g) if needed[0] else None, None, None
     if (needed[2] or needed[3]) and scales.dtype.kind == "f":
         codes = native.unpack_bits(words, bits)
         x, g = broadcast_to(widen(x), (*g.shape[:-1], x.shape[-1])), widen(g)
@@ -52,7 +68,7 @@ def _jvp(node: Node, tangents: list[Any]) -> Tangents:
     (x, words, scales, biases), (dx, _, dscales, dbiases) = node.inputs, tangents
     terms = []
     if dx is not None:
-        terms.append(multiply_packed(dx, words, scales, biases, *_settings(node)))
+        terms.append(_times_weights(node, dx, node.attributes["transpose"]))
     if (dscales is not None or dbiases is not None) and scales.dtype.kind == "f":
         terms += node.with_inputs([x, words, or_zeros(dscales, scales), or_zeros(dbiases, biases)])
     return [total(terms)]
@@ -69,3 +85,15 @@ def _vmap(node: Node, inputs: list[array], batched: list[bool]) -> list[array]:
 
 
 register("quantized_matmul", vjp=_vjp, jvp=_jvp, vmap=_vmap)
+
+
+def _block_vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
+    return [_input_cotangent(node, cotangents[0]) if needed[0] else None, None]
+
+
+def _block_jvp(node: Node, tangents: list[Any]) -> Tangents:
+    dx = tangents[0]
+    return [None if dx is None else _times_weights(node, dx, node.attributes["transpose"])]
+
+
+register("block_matmul", vjp=_block_vjp, jvp=_block_jvp, vmap=broadcasting)
