@@ -1,6 +1,8 @@
 # The kernels are compiled on the user's Mac, so the library carries their text.
 file(GLOB kernel_files CONFIGURE_DEPENDS
-  ${CMAKE_CURRENT_LIST_DIR}/kernels/*.h ${CMAKE_CURRENT_LIST_DIR}/kernels/*.metal)
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/*.h ${CMAKE_CURRENT_LIST_DIR}/kernels/*.metal
+  ${PROJECT_SOURCE_DIR}/native/quant/*.h)
+list(FILTER kernel_files EXCLUDE REGEX "/quant/formats\\.h$")  # the host's table of the decoders
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_files})
 
 set(kernel_rows "")

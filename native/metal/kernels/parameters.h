@@ -16,6 +16,10 @@ enum : int32_t {
 
   // The results that one SIMD group computes in a product of one row.
   kColumnsTogether = 4,
+  // The quantized weights that a thread decodes at a time. Every format's groups are whole runs.
+  kRunLength = 16,
+  // The results that one threadgroup computes when one row meets quantized weights as they lie.
+  kColumnsAcross = 128,
   kSortBlock = 1024,
 };
 
@@ -88,7 +92,7 @@ struct Lines {
 
 struct Product {
   Lines left, right;
-  int64_t depth, group_size;
+  int64_t depth;
 };
 
 struct ConvolutionAxis {
