@@ -484,7 +484,7 @@ def quantized_matmul(
 ) -> array:
     """ "quantized_matmul" [x, words, scales, biases]: `x @ w.T`, or `x @ w` without `transpose`.
 
-    w is `unpack_bits(words) * scales + biases` in float32, by groups of 16, 32, 64 or 128 along
+    w is `unpack_bits(words) * scales + biases` in float32, by groups of 32, 64 or 128 along
     its last axis. All inputs have two axes or more, and batches broadcast. The result has x's dtype
     (float32 or a half type); the scales and the biases share one of those, which may be another.
     With uint8 scales, given again as the biases, w is nvfp4 in groups of 16, else mxfp4 or mxfp8.
@@ -504,7 +504,7 @@ def block_matmul(
 ) -> array:
     """ "block_matmul" [x, blocks]: `quantized_matmul` with w as `expand_blocks` gives it.
 
-    The rounded x has a scale for each 256 values if a block holds that many, and else for each 32.
+    The rounded x has a scale for each block.
     """
 
 def random_bits(key: array, shape: _Dims, width: int) -> array:

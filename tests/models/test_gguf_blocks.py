@@ -31,6 +31,7 @@ FAMILIES = {
     "granite": VARIANTS["granite"] | WIDE,
     "lfm2": VARIANTS["lfm2, untied and as wide as stated"] | WIDE,
 }
+READABLE = [mode for mode in MODES if mode in gguf.GGMLQuantizationType.__members__]
 AFFINE = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K"]
 TEXT = "\n".join(tiny.CORPUS * 7)
 
@@ -57,7 +58,7 @@ class Subject:
     def __init__(self, root, name):
         # LLaMA has a matrix for every type, and each other family begins at another.
         start = 5 * list(FAMILIES).index(name)
-        modes, dense = MODES[start:] + MODES[:start], write_dense(root, FAMILIES[name])
+        modes, dense = READABLE[start:] + READABLE[:start], write_dense(root, FAMILIES[name])
         self.file = write_quantized(dense, root / "blocks.gguf", modes)
         self.twin = write_quantized(dense, root / "twin.gguf", modes, expanded=True)
         self.logits = logits_of(self.twin)
@@ -175,7 +176,7 @@ def test_a_run_that_began_on_the_affine_layout_resumes(tmp_path, monkeypatch):
 
 
 def test_a_mapped_file_s_matrices_are_never_copied(llama, tmp_path, monkeypatch, choose_bits):
-    modes = ["Q4_K", "F16", "IQ3_S", "Q6_K", "Q4_0", "Q8_0", "Q5_K"]
+    modes = ["Q4_K", "Q6_K", "IQ3_S", "F16", "Q4_0", "Q8_0", "Q5_K"]
     file = write_quantized(llama, tmp_path / "a.gguf", modes)
     twin = write_quantized(llama, tmp_path / "b.gguf", modes, expanded=True)
     expected = logits_of(twin)
@@ -232,12 +233,18 @@ def loss(scores):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_llama_cpp_gives_the_same_logits_and_perplexity(mode, llama, reference, tmp_path):
+def test_llama_cpp_gives_the_same_logits_and_perplexity(
+    mode, llama, reference, tmp_path, choose_bits
+):
     file = write_quantized(llama, tmp_path / "a.gguf", [mode])
     with llama_cpp_model(reference, file) as peer:
         peer.eval(TOKENS)
         expected = np.array(peer.scores[: len(TOKENS)])
-    # Both round activations to 8 bits, and so drift apart at the first near tie.
+    # Rounding activations to 8 bits moves these logits by up to 5%, and the two sides' roundings
+    # part at the first near tie. A mistake in a type would move them by about 100%.
     found = logits_of(file)
-    assert error(found, expected) < 0.03
-    assert np.exp(loss(found)) == pytest.approx(np.exp(loss(expected)), rel=0.01)
+    assert error(found, expected) < 0.05
+    assert np.exp(loss(found)) == pytest.approx(np.exp(loss(expected)), rel=0.02)
+    choose_bits(16)
+    exact = logits_of(file)
+    assert error(found, exact) < 2 * error(expected, exact) < 0.12

@@ -14,7 +14,7 @@ IN_PACKAGE = [kind.name for kind in gguf.quants._type_traits if kind.name in BLO
 
 
 def values_of(blocks, mode):
-    """By the gguf package, if it knows the type. tests/models holds the others to llama.cpp."""
+    """By the gguf package, if it knows the type. The others are tested against llama.cpp."""
     if mode not in IN_PACKAGE:
         return np.array(mx.dequantize(mx.array(blocks), mode=mode))
     with np.errstate(all="ignore"):
@@ -26,6 +26,8 @@ def _pool(mode):
     """Random bytes, but for scales that give values of a trained model's size."""
     kind = BLOCK_TYPES[mode]
     blocks = np.random.default_rng(kind.code).integers(0, 256, (6000, kind.size), np.uint8)
+    if mode == "NVFP4":  # Its four scales would seldom all be small.
+        blocks[:, :4] &= 15
     values = np.array(mx.dequantize(mx.array(blocks), mode=mode))
     with np.errstate(all="ignore"):
         sizes = np.sqrt(np.square(values).mean(-1))

@@ -1,5 +1,8 @@
 """The ops and layers on GGUF's blocks, against the gguf package's values and NumPy's products."""
 
+import ctypes
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -56,6 +59,16 @@ def test_values_have_the_gguf_packages_bits(mode, instruction_set):
     np.testing.assert_array_equal(np.array(found).view(np.uint32), expected[finite].view(np.uint32))
 
 
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in IN_PACKAGE])
+def test_the_other_types_have_llama_cpps_values(mode, reference):
+    library = next(Path(reference("llama_cpp").__file__).parent.glob("lib/libggml-base.*"))
+    expand = getattr(ctypes.CDLL(str(library)), f"dequantize_row_{mode.lower()}")
+    blocks, expected = random_blocks(mode, 9, 512), np.empty((9, 512), np.float32)
+    pointers = (a.ctypes.data_as(ctypes.c_void_p) for a in (blocks, expected))
+    expand(*pointers, ctypes.c_int64(expected.size))
+    np.testing.assert_array_equal(mx.dequantize(mx.array(blocks), mode=mode), expected)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_the_op_has_the_precision_of_float32(mode, instruction_set):
     for outputs, depth in ragged_shapes(mode):
@@ -73,7 +86,7 @@ def test_the_op_has_the_precision_of_float32(mode, instruction_set):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_layer_multiplies_by_the_rounded_activations(mode, bits, instruction_set, choose_bits):
     choose_bits(bits)
-    span = 256 if BLOCK_TYPES[mode].group_size == 256 else 32
+    span = BLOCK_TYPES[mode].group_size
     top = 127 if bits == 8 and mode != "Q8_0" else 32767
     random = np.random.default_rng(0)
     for outputs, depth in ragged_shapes(mode):

@@ -52,10 +52,10 @@ def check_product(rng, x_shape, w_shape, transpose, group, bits, dtype, scale_dt
 def test_products_in_every_layout(instruction_set):
     rng = np.random.default_rng(0)
     dtypes = itertools.cycle(itertools.product(DTYPES, DTYPES))
-    for bits, group, transpose in itertools.product(BITS, (16, *GROUPS), (True, False)):
+    for bits, group, transpose in itertools.product(BITS, GROUPS, (True, False)):
         for rows in (1, 2, 5, 16, 17, 33, 40, 1, 3, 1):
             height = int(rng.choice([1, 3, 7, 33, 70]))
-            width = max(group, 32) * int(rng.choice([1, 2, 3, 5, 9, 19]))
+            width = group * int(rng.choice([1, 2, 3, 5, 9, 19]))
             x_shape = (rows, width if transpose else height)
             check_product(rng, x_shape, (height, width), transpose, group, bits, *next(dtypes))
 
@@ -64,7 +64,7 @@ def test_products_of_every_height_and_of_many_blocks(instruction_set):
     rng = np.random.default_rng(1)
     for rows in range(1, 41):
         check_product(rng, (rows, 96), (37, 96), True, 32, 4, "float32", "float16")
-        check_product(rng, (rows, 37), (37, 48), False, 16, 6, "float32", "float32")
+        check_product(rng, (rows, 37), (37, 96), False, 32, 6, "float32", "float32")
     for rows, transpose, bits in itertools.product((1, 130), (True, False), (3, 4, 8)):
         x_shape = (rows, 1088 if transpose else 601)
         check_product(rng, x_shape, (601, 1088), transpose, 64, bits, "float32", "bfloat16")

@@ -94,14 +94,14 @@ def test_scales_and_biases_train_once_unfrozen():
 
 
 def test_packed_weights_from_a_file_keep_the_dtype_of_the_activations():
-    words = mx.full((3, 4), 0x76543210, mx.uint32)
+    words = mx.full((3, 8), 0x76543210, mx.uint32)
     scales, biases = mx.array([[1, 2]] * 3, mx.float16), mx.full((3, 2), -1, mx.float16)
-    row = np.concatenate([np.tile(np.arange(8), 2) * scale - 1 for scale in (1, 2)])
-    linear = nn.Linear(32, 3)
+    row = np.concatenate([np.tile(np.arange(8), 4) * scale - 1 for scale in (1, 2)])
+    linear = nn.Linear(64, 3)
     linear.bias = mx.full((3,), 4, mx.bfloat16)
-    found = with_packed_weight(linear, words, scales, biases, 16, 4)(mx.ones(32, mx.bfloat16))
+    found = with_packed_weight(linear, words, scales, biases, 32, 4)(mx.ones(64, mx.bfloat16))
     assert found.dtype is mx.bfloat16 and found.tolist() == [row.sum() + 4] * 3
-    table = with_packed_weight(nn.Embedding(3, 32), words, scales, biases, 16, 4)
+    table = with_packed_weight(nn.Embedding(3, 64), words, scales, biases, 32, 4)
     assert table(mx.array([2])).tolist() == [row.tolist()]
     with pytest.raises(ValueError, match="do not match"):
-        with_packed_weight(linear, words, scales, biases, 32, 4)
+        with_packed_weight(linear, words, scales, biases, 64, 4)

@@ -26,7 +26,7 @@ def keep_file_order(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str
 
     for path, layer in model.named_modules():
         if type(layer) is Attention and all(was_reordered(f"{path}.{x}_proj") for x in "qk"):
-            layer.rope, layer.in_file_order = _paired(layer.rope, neighbours=True), True
+            layer.rope, layer._in_file_order = _paired(layer.rope, neighbours=True), True
     return dict(_file_order(model).write(tensors.items()))
 
 
@@ -44,7 +44,7 @@ def restore_model_order(layer: Attention) -> None:
     for _, weight in stored:
         _native.release_pages(weight)
     layer.load_weights(rows)
-    layer.rope, layer.in_file_order = _paired(layer.rope, neighbours=False), False
+    layer.rope, layer._in_file_order = _paired(layer.rope, neighbours=False), False
 
 
 def layers_in_file_order(model: nn.Module) -> dict[str, Attention]:
@@ -52,7 +52,7 @@ def layers_in_file_order(model: nn.Module) -> dict[str, Attention]:
     return {
         path: layer
         for path, layer in model.named_modules()
-        if isinstance(layer, Attention) and layer.in_file_order
+        if isinstance(layer, Attention) and layer._in_file_order
     }
 
 

@@ -65,8 +65,7 @@ class BlockType(NamedTuple):
         def multiply(rows: array) -> array:
             return _native.block_matmul(rows, parts[0], self.code, transpose, rounding.bits)
 
-        span = 256 if self.group_size == 256 else 32
-        return rounding.product(multiply, x, span if transpose else None, self.bits)
+        return rounding.product(multiply, x, self.group_size if transpose else None, self.bits)
 
 
 BLOCK_TYPES = {row[0]: BlockType(*row) for row in _native.block_formats()}

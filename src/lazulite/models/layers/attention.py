@@ -30,7 +30,7 @@ class Attention(nn.Module):
     """
 
     # Whether loading left the rows of its queries and keys as a GGUF file has them.
-    in_file_order = False
+    _in_file_order = False
 
     def __init__(
         self,

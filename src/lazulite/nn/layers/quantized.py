@@ -312,7 +312,7 @@ def with_packed_weight(
 ) -> QuantizedLinear | QuantizedEmbedding:
     """A linear layer or an embedding, with a matrix that is quantized already in place of its own.
 
-    Groups of 16 will do, and products have the dtype of their input whatever the scales' is.
+    Products have the dtype of their input, whatever the scales' is.
     """
     kind = _twin(layer)
     check_packed(kind.__name__, weight, scales, biases, group_size, bits)
