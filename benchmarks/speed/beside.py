@@ -39,9 +39,10 @@ def other_build(
         return near.recv()
 
     def turns(sides: Mapping[str, Callable], rounds: int, pause: float) -> dict[str, list]:
-        near.recv()  # It has set its side up.
-        both = usual_turns({"ours": sides[measuring.OURS], "theirs": their_turn}, rounds, pause)
+        # It sets its side up only now, since two pools of spinning threads slow each other badly.
         near.send(_GO_ON)
+        near.recv()
+        both = usual_turns({"ours": sides[measuring.OURS], "theirs": their_turn}, rounds, pause)
         return {name: both["ours" if name == measuring.OURS else "theirs"] for name in sides}
 
     with subprocess.Popen(command, pass_fds=[far.fileno()]):
@@ -52,6 +53,7 @@ def other_build(
         measuring.separate_process = partial(_on_demand, measuring.separate_process)
         try:
             yield
+            near.send(_GO_ON)
         except (EOFError, ConnectionError):
             sys.exit("The other build, or a process of ours, has stopped. Its error is above.")
         finally:
@@ -92,6 +94,7 @@ def _serve(folder: str, connection: Connection) -> None:
     settings = pickle.loads(pickled)
     mx.set_num_threads(settings.threads)
     mx.set_quantized_activation_bits(activation_bits)
+    connection.recv()
     for module, function in rows:
         mx.clear_cache()
         list(getattr(importlib.import_module(module), function)(settings))

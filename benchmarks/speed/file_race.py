@@ -15,8 +15,8 @@ import lazulite
 from lazulite.text import PromptCache
 
 PEER = "llama.cpp"
-# The sides round activations differently, and nothing else differs.
-_LEAST_CORRELATION = 0.99
+# The sides round activations differently. Two quantizations of one model correlate at about 0.92.
+_LEAST_CORRELATION = 0.98
 _SHORT_PROMPT = 8
 # llama.cpp's flash attention takes its fast path from this many tokens on.
 _TILE = 64

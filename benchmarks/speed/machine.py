@@ -18,7 +18,7 @@ _SQUARE = 2048
 
 def describe(chosen: Mapping[str, Any], packages: Iterable[str]) -> dict[str, Any]:
     """What a table was measured on, with the `chosen` options and the packages' versions."""
-    installed = {package.name: package.version for package in metadata.distributions()}
+    installed = {p.name.replace("_", "-"): p.version for p in metadata.distributions()}
     return {
         "processor": f"{processor_name()} ({mx.instruction_set()})",
         "threads": mx.get_num_threads(),
