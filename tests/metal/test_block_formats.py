@@ -82,7 +82,8 @@ def check_each_kernel(rng, multiply, weights):
 def before_a_guard_page(blocks):
     """As an array whose last byte is followed by memory that cannot be read."""
     page, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
-    whole = mx.array(np.zeros(blocks.size + 3 * page, np.uint8))
+    # Large enough to have pages of its own, which the GPU reads in place.
+    whole = mx.array(np.zeros(1 << 20, np.uint8))
     start = np.asarray(whole).ctypes.data
     guard = (start + blocks.size + page) // page * page
     ctypes.memmove(guard - blocks.size, blocks.ctypes.data, blocks.size)

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from generation import tiny
+from quantization.random_blocks import write_quantized
 
 import lazulite
 import lazulite.core as mx
+from lazulite import _native
 from lazulite.cli import main
 from lazulite.convert import convert
 from lazulite.train import train_llama, train_mlp
@@ -48,6 +50,26 @@ def test_generation_gives_the_same_tokens(models, name, order):
     got, wanted = on_both(job)
     assert got == wanted
     assert len(set(got)) > 5
+
+
+def test_a_gguf_file_generates_from_its_blocks(tmp_path):
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 256}
+    dense = tmp_path / "dense.gguf"
+    convert(tiny.write_model(tmp_path / "dense", **sizes), dense)
+    for device, expanded in (("gpu", False), ("cpu", True)):
+        write_quantized(dense, tmp_path / f"{device}.gguf", ["Q4_K", "IQ2_XXS"], expanded=expanded)
+
+    def job(device):
+        model, tokenizer = lazulite.load(tmp_path / f"{device}.gguf")
+        steps = lazulite.stream_generate(model, tokenizer, PROMPT, max_tokens=6, temp=0, kv_bits=32)
+        return [step.token for step in steps]
+
+    before = _native.gpu_dispatches_by_kernel()
+    got, wanted = on_both(job)
+    assert got == wanted
+    assert len(set(got)) > 2
+    for kernel in ("expand_packed", "multiply_packed_tiles", "multiply_packed_row_along"):
+        assert _native.gpu_dispatches_by_kernel()[kernel] > before[kernel]
 
 
 def test_sampling_gives_the_same_text(models):

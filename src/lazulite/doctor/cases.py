@@ -46,12 +46,43 @@ def _attend_to_pages(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     return mx.fast.paged_attention(q, k, v, pages, rows, positions, scale=0.3, page_size=8)
 
 
-def _quantized_products(x: mx.array, weight: mx.array) -> mx.array:
-    products = []
-    for bits in (2, 3, 4, 5, 6, 8):
-        words, scales, biases = mx.quantize(weight, 32, bits, stream=mx.cpu)
-        products.append(mx.quantized_matmul(x, words, scales, biases, group_size=32, bits=bits))
-    return mx.stack(products)
+def _random_blocks(rows: int, columns: int) -> list[tuple[mx.array, int]]:
+    """Weights and their GGUF type, in a K type and in one with a grid."""
+    found = []
+    for name, kind, values, size in _native.block_formats():
+        if name in ("Q4_K", "IQ2_XXS"):
+            with mx.stream(mx.cpu):
+                shape = (rows, columns // values * size)
+                drawn = mx.random.randint(0, 256, shape, key=mx.random.key(kind))
+                # Without the highest bit of its exponent, a float16 scale is below 2.
+                found.append(((drawn & 0xBF).astype(mx.uint8), kind))
+    return found
+
+
+def _at_unit_peak(results: list[mx.array]) -> mx.array:
+    """So that one tolerance suits them all."""
+    return mx.stack([each / each.abs().max() for each in results])
+
+
+def _expansions(_: mx.array) -> mx.array:
+    return _at_unit_peak([_native.expand_blocks(*each) for each in _random_blocks(37, 512)])
+
+
+def _quantized_products(x: mx.array, weight: mx.array, transpose: bool = True) -> mx.array:
+    """Each format and dtype is compiled apart, so the half types take one format."""
+
+    def product(mode: str, bits: int) -> mx.array:
+        packed = mx.quantize(weight, 32, bits, mode=mode, stream=mx.cpu)
+        return mx.quantized_matmul(
+            x, *packed, transpose=transpose, group_size=32, bits=bits, mode=mode
+        )
+
+    if x.dtype != mx.float32:
+        return product("affine", 4)
+    products = [product("affine", bits) for bits in (2, 3, 4, 5, 6, 8)] + [product("mxfp8", 8)]
+    for blocks, kind in _random_blocks(*weight.shape):
+        products.append(_native.block_matmul(x, blocks, kind, transpose, 16))
+    return _at_unit_peak(products)
 
 
 def _repacked(x: mx.array) -> mx.array:
@@ -109,8 +140,12 @@ KERNEL_CASES = {
     "multiply_row_across": Case(mx.matmul, [(1, 131), (131, 70)]),
     "pack_codes": _REPACKING,
     "unpack_codes": _REPACKING,
-    "multiply_packed_row": Case(_quantized_products, [(1, 320), (37, 320)]),
-    "multiply_packed_tiles": Case(_quantized_products, [(9, 96), (70, 96)]),
+    "expand_packed": Case(_expansions, [()], (mx.float32,)),
+    "multiply_packed_row_along": Case(_quantized_products, [(1, 768), (37, 768)]),
+    "multiply_packed_row_across": Case(
+        partial(_quantized_products, transpose=False), [(1, 37), (37, 256)]
+    ),
+    "multiply_packed_tiles": Case(_quantized_products, [(9, 256), (70, 256)]),
     "convolve_tiles": Case(partial(mx.conv2d, padding=1), [(2, 6, 7, 5), (9, 3, 3, 5)]),
     "convolve_directly": Case(partial(mx.conv1d, stride=2, groups=6), [(2, 30, 6), (6, 4, 1)]),
     "attend_tiles": Case(_attend, _HEADS),
