@@ -26,6 +26,7 @@ class Forward {
   static constexpr int64_t kMaxRows = AttentionLoops<T>::kMaxRows;
   // The parts of a block with no more rows than this take less memory than its keys and values.
   static constexpr int64_t kFewRows = kMaxRows / 2;
+  static constexpr bool kTakesCodes = std::is_same_v<T, float>;
 
   // Some of a block's keys.
   struct Task {
@@ -51,7 +52,7 @@ class Forward {
     Keys own;
     // Widened to whole vectors. The added keys repeat the nearest one, and are hidden.
     Keys padded;
-    // Of the padded keys, and of the own values.
+    // Of the padded keys, and of the own values, or the padded ones if they are codes.
     Starts keys, values;
   };
 
@@ -60,7 +61,8 @@ class Forward {
       : problem_(problem),
         result_(result),
         kernels_(loops().attention.of<T>()),
-        pitch_(round_up(result.size(3), kernels_.lanes)) {}
+        pitch_(round_up(result.size(3), kernels_.lanes)),
+        is_coded_(problem.k.dtype == Dtype::UInt8) {}
 
   void run() const {
     std::vector<Task> tasks = whole_blocks();
@@ -133,9 +135,11 @@ class Forward {
       prefetch_keys(chunks[0]);
     }
     const int64_t size = part_size(block), score_count = block.rows * kChunkKeys;
-    const Scratch<T> room(2 * size + score_count + block.rows * problem_.q.size(3));
-    T *const scores = &room[2 * size], *const queries = scores + score_count;
-    problem_.load_rows(queries, problem_.q, block, problem_.scale);
+    const int64_t width = problem_.q.size(3);
+    const int64_t query_size = width + (is_coded_ ? rounded_query_words(width) : 0);
+    const Scratch<T> room(2 * size + score_count + block.rows * query_size);
+    T* const scores = &room[2 * size];
+    const T* const queries = load_queries(scores + score_count, block);
     Keys seen[kMaxRows];
     for (int64_t row = 0; row < block.rows; ++row) seen[row] = problem_.seen_by(block, row);
 
@@ -148,13 +152,25 @@ class Forward {
       const Part part = task.parts ? stored_part(task, index) : part_at(&room[size], block);
       score(scores, queries, seen, block, chunk);
       kernels_.exponentiate(part, scores, chunk.padded.count());
-      kernels_.weigh(
-          part, scores + (chunk.own.begin - chunk.padded.begin), chunk.padded.count(),
-          {chunk.values, is_last ? chunk.values : next.keys, result_.size(3), problem_.v.dtype});
+      weigh(part, scores, chunk, is_last ? chunk.values : next.keys);
       return part;
     };
     if (!task.parts) return finish(task, room.data(), compute);
     for (int64_t index = 0; index < count; ++index) compute(index);
+  }
+
+  // Returns where they lie in `room`, in the form that `score` takes.
+  const T* load_queries(T* room, const Block& block) const {
+    problem_.load_rows(room, problem_.q, block, problem_.scale);
+    if constexpr (kTakesCodes) {
+      if (is_coded_) {
+        const int64_t width = problem_.q.size(3);
+        T* const rounded = room + block.rows * width;
+        kernels_.coded->round_queries(reinterpret_cast<int32_t*>(rounded), room, block.rows, width);
+        return rounded;
+      }
+    }
+    return room;
   }
 
   void locate(Chunk& chunk, const Block& block, Keys keys) const {
@@ -162,32 +178,49 @@ class Forward {
     chunk.own = keys;
     chunk.padded = {keys.begin - before, round_up(keys.end, kernels_.lanes)};
     chunk.keys.count = chunk.padded.count();
-    chunk.values.count = keys.count();
-    Start *next_key = chunk.keys.of + before, *next_value = chunk.values.of;
+    chunk.values.count = is_coded_ ? chunk.keys.count : keys.count();
+    const int64_t values_before = is_coded_ ? before : 0;
+    Start *next_key = chunk.keys.of + before, *next_value = chunk.values.of + values_before;
     problem_.for_each_span(block, keys, [&](int64_t slot, int64_t count) {
       next_key = list_starts(next_key, problem_.k, block, slot, count);
       next_value = list_starts(next_value, problem_.v, block, slot, count);
     });
     std::fill_n(chunk.keys.of, before, chunk.keys.of[before]);
+    std::fill_n(chunk.values.of, values_before, chunk.values.of[values_before]);
     std::fill(next_key, std::end(chunk.keys.of), next_key[-1]);
     std::fill(next_value, std::end(chunk.values.of), next_value[-1]);
   }
 
   [[gnu::always_inline]] void prefetch_keys(const Chunk& chunk) const {
     const int64_t bytes = problem_.k.size(3) * size_of(problem_.k.dtype);
+    const Prefetcher keys(chunk.keys);
     for (int64_t turn = 0; turn < chunk.keys.count; ++turn) {
-      for (int64_t offset = 0; offset < bytes; offset += kCacheLine)
-        chunk.keys.prefetch(turn, offset);
+      for (int64_t offset = 0; offset < bytes; offset += kCacheLine) keys.prefetch(turn, offset);
     }
   }
 
   void score(T* scores, const T* queries, const Keys* seen, const Block& block,
              const Chunk& chunk) const {
-    kernels_.score(scores, queries, block.rows,
-                   {chunk.keys, chunk.values, problem_.q.size(3), problem_.k.dtype});
+    const Scattered keys{chunk.keys, Prefetcher(chunk.values), problem_.q.size(3),
+                         problem_.k.dtype};
+    if (!is_coded_) {
+      kernels_.score(scores, queries, block.rows, keys);
+    } else if constexpr (kTakesCodes) {
+      kernels_.coded->score(scores, reinterpret_cast<const int32_t*>(queries), block.rows, keys);
+    }
     for (int64_t row = 0; row < block.rows; ++row, scores += chunk.padded.count()) {
       problem_.apply_mask(scores + (chunk.own.begin - chunk.padded.begin), block, row, chunk.own);
       hide_unseen(scores, chunk.padded, seen[row]);
+    }
+  }
+
+  void weigh(const Part& part, const T* weights, const Chunk& chunk, const Starts& upcoming) const {
+    const Scattered values{chunk.values, Prefetcher(upcoming), result_.size(3), problem_.v.dtype};
+    if (!is_coded_) {
+      kernels_.weigh(part, weights + (chunk.own.begin - chunk.padded.begin), chunk.padded.count(),
+                     values);
+    } else if constexpr (kTakesCodes) {
+      kernels_.coded->weigh(part, weights, values);
     }
   }
 
@@ -216,7 +249,7 @@ class Forward {
                             int64_t count) {
     const int64_t step = tensor.stride(2) * size_of(tensor.dtype);
     Start next = tensor.at(head_offset(tensor, block)) + slot * step;
-    for (int64_t i = 0; i < count; ++i, next += step) list[i] = next;
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; ++i, next += step) list[i] = next;
     return list + count;
   }
 
@@ -235,6 +268,7 @@ class Forward {
   const Tensor& result_;
   const AttentionLoops<T>& kernels_;
   const int64_t pitch_;
+  const bool is_coded_;
 };
 
 }  // namespace lazulite::cpu::attending

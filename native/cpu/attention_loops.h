@@ -12,14 +12,30 @@ inline constexpr int kCacheLine = 64;
 struct Starts {
   const std::byte* of[kChunkKeys];
   int64_t count;
+};
 
-  // Decoding waits for memory, which a core reads faster in several sequential streams than in
-  // one. So this is the order in which to prefetch them.
+// Decoding waits for memory, which a core reads faster in several sequential streams than in one.
+inline constexpr int kStreams = 4;
+
+// Prefetches a chunk's keys or values in that order. As a local, it stays in registers.
+class Prefetcher {
+ public:
+  explicit Prefetcher(const Starts& starts)
+      : starts_(starts.of), spacing_(uint64_t(starts.count + kStreams - 1) / kStreams) {}
+
   [[gnu::always_inline]] void prefetch(uint64_t turn, int64_t offset) const {
-    constexpr uint64_t kStreams = 4;
-    const uint64_t spacing = (count + kStreams - 1) / kStreams;
-    __builtin_prefetch(of[turn % kStreams * spacing + turn / kStreams] + offset, 0, 2);
+    __builtin_prefetch(starts_[turn % kStreams * spacing_ + turn / kStreams] + offset);
   }
+  // One from each stream.
+  [[gnu::always_inline]] void prefetch_round(uint64_t round, int64_t offset) const {
+    for (int stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(starts_[stream * spacing_ + round] + offset);
+    }
+  }
+
+ private:
+  const std::byte* const* starts_;
+  uint64_t spacing_;
 };
 
 // Keys or values, wherever they lie. Each is a run of `width` elements. Those of uint8 are
@@ -27,7 +43,7 @@ struct Starts {
 struct Scattered {
   const Starts& starts;
   // What the caller will read next, which is prefetched as these are read.
-  const Starts& upcoming;
+  Prefetcher upcoming;
   int64_t width;
   Dtype dtype;
 };
@@ -38,6 +54,16 @@ template <typename T>
 struct PartialSoftmax {
   T *values, *shifts, *totals;
   int64_t rows, pitch;
+};
+
+// The room for one query of `CodedLoops`, with any instruction set.
+constexpr int64_t rounded_query_words(int64_t width) { return width / 2 + 36; }
+
+// In the place of `score` and `weigh`, for keys and values of uint8. Both are padded as scores are.
+struct CodedLoops {
+  void (*round_queries)(int32_t* rounded, const float* queries, int64_t rows, int64_t width);
+  void (*score)(float* scores, const int32_t* queries, int64_t rows, const Scattered& keys);
+  void (*weigh)(const PartialSoftmax<float>& part, const float* weights, const Scattered& values);
 };
 
 // The loops of attention's forward pass. In each, a row's result has the same bits whatever the
@@ -56,6 +82,8 @@ struct AttentionLoops {
   void (*weigh)(const PartialSoftmax<T>& part, const T* weights, int64_t stride,
                 const Scattered& values);
   void (*merge)(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part);
+  // Null for double.
+  const CodedLoops* coded;
 };
 
 }  // namespace lazulite::cpu

@@ -46,6 +46,9 @@ def test_a_ragged_step_matches_float64(instruction_set, sizes, dtype, window, ha
     expected = np.stack([data.expected(*token) for token in tokens])
     # The result is rounded once, from sums in float32 or better.
     error = 1e-13 if dtype is mx.float64 else 1e-5
+    if data.stored is mx.uint8:
+        # Queries and weights become 16-bit integers, and the values' range is up to 4.
+        error = 4e-4
     np.testing.assert_allclose(data.attend(tokens), expected, mx.finfo(data.dtype).eps, error)
 
 
@@ -79,6 +82,28 @@ def test_threads_that_share_a_long_row_change_no_bit(set_threads, threads):
     alone = wide(data.apply(*operands))
     set_threads(threads)
     assert_same_bits(wide(data.apply(*operands)), alone)
+
+
+@pytest.mark.parametrize("heads", [1, 7])
+def test_the_largest_codes_of_a_wide_head_do_not_overflow(instruction_set, heads):
+    width = 1024
+    codes = mx.broadcast_to(mx.array([255, 0] * 4, mx.uint8)[None, :, None], (1, 8, width))
+    terms = mx.broadcast_to(mx.array([1, 0], mx.bfloat16).view(mx.uint8), (1, 8, 4))
+    pool = mx.concatenate([codes, terms], axis=-1)
+    result = small(q=mx.ones((1, heads, width)), k=pool, v=pool, scale=1 / (255 * width))
+    np.testing.assert_allclose(wide(result), 255 * np.e / (np.e + 1), 1e-4)
+
+
+@pytest.mark.parametrize("faulty", ["q", "k", "v"])
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_codes_hide_no_number_that_is_not_finite(instruction_set, faulty, fault):
+    def pool(scale):
+        return mx.tile(mx.array([1, 1, scale, 0], mx.bfloat16).view(mx.uint8), (1, 8, 1))
+
+    operands = {"q": mx.ones((1, 2, 4)), "k": pool(1), "v": pool(1)}
+    assert np.isfinite(wide(small(**operands))).all()
+    operands[faulty] = mx.full((1, 2, 4), fault) if faulty == "q" else pool(fault)
+    assert not np.isfinite(wide(small(**operands))).any()
 
 
 @pytest.mark.parametrize("stored", [mx.float16, mx.uint8])

@@ -8,30 +8,18 @@
 namespace lazulite::cpu::check {
 namespace {
 
-// Codes end in a scale and a bias.
-Values pool_of(Dtype stored, int64_t slots, int64_t width, int64_t bytes) {
-  if (stored != Dtype::UInt8) return whole_numbers(stored, slots * width, -4, 4);
-  Values pool = whole_numbers(stored, slots * bytes, 0, 255);
-  for (int64_t slot = 0; slot < slots; ++slot) {
-    const Values terms = whole_numbers(Dtype::BFloat16, 2, -4, 4);
-    std::memcpy(pool.as<uint8_t>() + slot * bytes + width, terms.data(), bytes - width);
-  }
-  return pool;
-}
-
 // Small whole numbers make both products exact, fused or not.
 template <typename T>
 void check_products(Dtype stored, int64_t rows, int64_t width) {
   constexpr Dtype dtype = dtype_of<T>;
   constexpr int64_t kKeys = 76, kSlots = 90;
-  const int64_t bytes = width * size_of(stored) + (stored == Dtype::UInt8 ? 4 : 0);
-  const Values pool = pool_of(stored, kSlots, width, bytes);
+  const Values pool = whole_numbers(stored, kSlots * width, -4, 4);
   const Values left = whole_numbers(dtype, rows * std::max(width, kKeys), -4, 4);
   Starts starts{{}, kKeys};
   for (const std::byte*& start : starts.of) {
-    start = pool.data() + random_integer(0, kSlots - 1) * bytes;
+    start = pool.data() + random_integer(0, kSlots - 1) * width * size_of(stored);
   }
-  const Scattered keys{starts, starts, width, stored};
+  const Scattered keys{starts, Prefetcher(starts), width, stored};
   const std::string what = label(" of ", rows, " rows by ", width, " ", stored);
 
   compare("score" + what, [&](const InstructionSet& set) {
@@ -46,6 +34,45 @@ void check_products(Dtype stored, int64_t rows, int64_t width) {
                                 keys);
     return sums;
   });
+}
+
+// The integers are the same on both sides, so only the last multiply-adds differ. Their terms are
+// below 4 * 255 * 4 for each feature or value.
+void check_codes(int64_t rows, int64_t width) {
+  constexpr int64_t kKeys = 76;
+  const int64_t bytes = width + 2 * size_of(Dtype::BFloat16);
+  const Values pool = whole_numbers(Dtype::UInt8, kKeys * bytes, 0, 255);
+  const Values left = whole_numbers(Dtype::Float32, rows * std::max(width, kKeys), -4, 4);
+  Starts starts{{}, kKeys};
+  for (int64_t slot = 0; slot < kChunkKeys; ++slot) {
+    const Values terms = whole_numbers(Dtype::BFloat16, 2, -4, 4);
+    std::byte* const start = pool.data() + std::min(slot, kKeys - 1) * bytes;
+    std::memcpy(start + width, terms.data(), bytes - width);
+    starts.of[slot] = start;
+  }
+  const Scattered heads{starts, Prefetcher(starts), width, Dtype::UInt8};
+  const std::string what = label(" of ", rows, " rows by ", width, " codes");
+  const auto within = [](int64_t terms) {
+    return [=](int64_t, double) { return 4096 * terms * roundoff(Dtype::Float32); };
+  };
+
+  const auto score = [&](const InstructionSet& set) {
+    const Values rounded(Dtype::Int32, rows * rounded_query_words(width));
+    Values scores(Dtype::Float32, rows * kKeys);
+    const CodedLoops& loops = *set.attention.single.coded;
+    loops.round_queries(rounded.as<int32_t>(), left.as<float>(), rows, width);
+    loops.score(scores.as<float>(), rounded.as<int32_t>(), rows, heads);
+    return scores;
+  };
+  const auto weigh = [&](const InstructionSet& set) {
+    const int64_t pitch = round_up(width, set.attention.single.lanes);
+    Values sums(Dtype::Float32, rows * pitch);
+    set.attention.single.coded->weigh({sums.as<float>(), nullptr, nullptr, rows, pitch},
+                                      left.as<float>(), heads);
+    return sums;
+  };
+  compare("score" + what, score, within(width));
+  compare("weigh" + what, weigh, within(kKeys));
 }
 
 // All is positive, so the error is that of two exponentials and of the additions.
@@ -74,10 +101,11 @@ void check_softmax(int64_t rows) {
 void attention() {
   for (const int64_t rows : {1, 3, 6, 7, 17}) {
     for (const int64_t width : {3, 8, 28, 77, 96}) {
-      for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16, Dtype::UInt8}) {
+      for (const Dtype stored : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
         check_products<float>(stored, rows, width);
       }
       check_products<double>(Dtype::Float64, rows, width);
+      check_codes(rows, width);
     }
     check_softmax<float>(rows);
     check_softmax<double>(rows);

@@ -1,10 +1,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "base/shape.h"
-#include "cpu/attention_loops.h"
-#include "cpu/simd/dispatch.h"
-#include "cpu/simd/math.h"
+#include "cpu/simd/attention_tiles.h"
 
 // No shape of tile changes a bit of either product. A weighted sum of values is one chain of
 // multiply-adds. A score has four chains for each panel of features, which take the features in
@@ -13,13 +10,7 @@
 namespace lazulite::cpu::LAZULITE_ISA {
 namespace {
 
-constexpr int kTileRows = 6;
-// A panel of the right operand takes at most half of the first-level cache.
-constexpr int kPanelDepth = 64;
-template <typename T>
-constexpr int kPanelWidth = 4 * kLanes<T>;
-template <typename T>
-using Panel = T[kPanelDepth][kPanelWidth<T>];
+using namespace attending;
 
 // Prefetches `Count` elements of what the caller will read next.
 template <typename Stored, int Count>
@@ -32,75 +23,15 @@ template <typename Stored, int Count>
   }
 }
 
-// The features of one key or value, widened as they are read.
-template <typename Stored>
-struct Features {
-  const Stored* first;
-
-  Features(const std::byte* start, int64_t /*width*/)
-      : first(reinterpret_cast<const Stored*>(start)) {}
-  auto vector(int64_t feature) const { return load(first + feature); }
-  Stored one(int64_t feature) const { return first[feature]; }
-};
-
-template <>
-struct Features<uint8_t> {
-  const uint8_t* first;
-  Vector<float> scale, bias;
-
-  Features(const std::byte* start, int64_t width) : first(reinterpret_cast<const uint8_t*>(start)) {
-    uint32_t both;
-    std::memcpy(&both, first + width, sizeof both);
-    scale = as_lanes<float>(splat(both) << 16);
-    bias = as_lanes<float>(splat(both) & 0xffff0000);
-  }
-  Vector<float> vector(int64_t feature) const {
-    return multiply_add(load_as_floats(first + feature), scale, bias);
-  }
-  float one(int64_t feature) const {
-    return multiply_add(float(first[feature]), scale[0], bias[0]);
-  }
-};
-
-template <typename T, typename Function>
-void dispatch_features(Dtype dtype, Function function) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (dtype == Dtype::UInt8) return function.template operator()<uint8_t>();
-  }
-  dispatch_stored<T>(dtype, function);
-}
-
-// Finds a key or a value, and prefetches `Count` elements of an upcoming one.
+// Finds `Count` elements of a key or a value, and prefetches as many of an upcoming one.
 template <typename Stored, int Count>
-[[gnu::always_inline]] inline Features<Stored> features_of(const Scattered& all, uint64_t index,
-                                                           int64_t feature) {
+[[gnu::always_inline]] inline const Stored* features_of(const Scattered& all, uint64_t index,
+                                                        int64_t feature) {
   prefetch_upcoming<Stored, Count>(all, index, feature);
-  return {all.starts.of[index], all.width};
+  return reinterpret_cast<const Stored*>(all.starts.of[index]) + feature;
 }
 
-// c = a b, or c += a b.
-template <typename T>
-struct Product {
-  T* c;
-  const T* a;
-  int64_t c_stride, a_stride;
-  int64_t rows, columns, depth;
-  bool accumulates;
-};
-
-// The two kinds of right operand. `line` finds a row, to read `Count` elements from a column on.
-// The rows are dealt to `kChains` chains, `kRun` at a time.
-template <typename T, int Chains = 1, int Run = 1>
-struct Packed {
-  static constexpr int kChains = Chains, kRun = Run;
-  const Panel<T>& panel;
-
-  template <int Count>
-  Features<T> line(int64_t row, int64_t /*column*/) const {
-    return {reinterpret_cast<const std::byte*>(panel[row]), kPanelWidth<T>};
-  }
-};
-
+// A right operand of `multiply` that is read where it lies.
 template <typename Stored>
 struct InPlace {
   static constexpr int kChains = 1, kRun = 1;
@@ -108,74 +39,10 @@ struct InPlace {
   int64_t first;
 
   template <int Count>
-  Features<Stored> line(int64_t row, int64_t column) const {
+  const Stored* line(int64_t row, int64_t column) const {
     return features_of<Stored, Count>(values, first + row, column);
   }
 };
-
-template <int Rows, int Width, typename T, typename Right>
-[[gnu::noinline]] void multiply_tile(const Product<T>& product, int64_t row, int64_t column,
-                                     Right b) {
-  const int64_t c_stride = product.c_stride, a_stride = product.a_stride, depth = product.depth;
-  T* const c = product.c + row * c_stride + column;
-  const T* const a = product.a + row * a_stride;
-  const auto place = [&](int n) { return c + n / Width * c_stride + n % Width * kLanes<T>; };
-  constexpr bool kIsOneChain = Right::kChains == 1;
-  const bool accumulates = product.accumulates;
-  _Pragma("GCC unroll 1") for (int chain = 0; chain < Right::kChains; ++chain) {
-    Vector<T> sums[Rows * Width];
-    _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) {
-      sums[n] = kIsOneChain && accumulates ? load(place(n)) : Vector<T>{};
-    }
-    const auto add_line = [&](int64_t k) __attribute__((always_inline)) {
-      const auto from = b.template line<Width * kLanes<T>>(k, column);
-      Vector<T> line[Width];
-      LAZULITE_UNROLL
-      for (int j = 0; j < Width; ++j) line[j] = from.vector(column + j * kLanes<T>);
-      LAZULITE_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        const Vector<T> factor = splat(a[i * a_stride + k]);
-        LAZULITE_UNROLL
-        for (int j = 0; j < Width; ++j) {
-          sums[i * Width + j] = multiply_add(factor, line[j], sums[i * Width + j]);
-        }
-      }
-    };
-    if constexpr (kIsOneChain) {
-      _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) add_line(k);
-    } else {
-      // Hiding the start keeps GCC from giving each address in the loop a register of its own.
-      int64_t k = chain * Right::kRun;
-      asm("" : "+r"(k));
-      do {
-        LAZULITE_UNROLL
-        for (int i = 0; i < Right::kRun; ++i) add_line(k + i);
-      } while ((k += Right::kChains * Right::kRun) < depth);
-    }
-    if (!kIsOneChain && (accumulates || chain > 0)) {
-      _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) sums[n] += load(place(n));
-    }
-    _Pragma("GCC unroll 24") for (int n = 0; n < Rows * Width; ++n) store(place(n), sums[n]);
-  }
-}
-
-// In the widest tiles whose sums fit the registers. The columns fill whole vectors.
-template <int Rows, int Width = (kVectorBytes == 64 || Rows <= 3 ? 4 : 2), typename T,
-          typename Right>
-void multiply_strip(const Product<T>& product, int64_t row, int64_t column, Right b) {
-  for (; column + Width * kLanes<T> <= product.columns; column += Width * kLanes<T>) {
-    multiply_tile<Rows, Width>(product, row, column, b);
-  }
-  if constexpr (Width > 1) multiply_strip<Rows, Width / 2>(product, row, column, b);
-}
-
-template <typename T, typename Right>
-void multiply(const Product<T>& product, Right b) {
-  for (int64_t row = 0; row < product.rows; row += kTileRows) {
-    dispatch_count<kTileRows>(product.rows - row,
-                              [&]<int Rows>() { multiply_strip<Rows>(product, row, 0, b); });
-  }
-}
 
 // Scores.
 
@@ -187,12 +54,8 @@ template <typename T, typename Loaded, typename Stored>
                                                    int64_t feature) {
   LAZULITE_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) {
-    const auto key = features_of<Stored, 1>(keys, group * kLanes<T> + i, feature);
-    if constexpr (std::is_same_v<Loaded, Stored>) {
-      square[i] = key.vector(feature);
-    } else {
-      square[i] = load(reinterpret_cast<const Loaded*>(key.first + feature));
-    }
+    square[i] = load(reinterpret_cast<const Loaded*>(
+        features_of<Stored, 1>(keys, group * kLanes<T> + i, feature)));
   }
   transpose(square);
   // Stops the compiler from keeping the keys' addresses, for which there are too few registers.
@@ -225,7 +88,7 @@ template <typename T, typename Stored, typename Visit>
   for (; k < end; ++k) {
     T lanes[kLanes<T>];
     _Pragma("GCC unroll 1") for (int i = 0; i < kLanes<T>; ++i) lanes[i] =
-        T(features_of<Stored, 0>(keys, group * kLanes<T> + i, k).one(k));
+        T(*features_of<Stored, 0>(keys, group * kLanes<T> + i, k));
     visit(k, load(lanes));
   }
 }
@@ -284,10 +147,9 @@ template <int Half>
 
 // A vector with a run of features in each lane.
 template <typename Stored>
-[[gnu::always_inline]] inline Vector<float> load_runs(const Features<Stored>& key,
-                                                      int64_t feature) {
-  if constexpr (sizeof(Stored) * kRun<Stored> < sizeof(float)) return key.vector(feature);
-  return load_once(reinterpret_cast<const float*>(key.first + feature));
+[[gnu::always_inline]] inline Vector<float> load_runs(const Stored* from) {
+  if constexpr (std::is_same_v<Stored, Float16>) return load(from);
+  return load_once(reinterpret_cast<const float*>(from));
 }
 
 // Turn `n` of the features that transposed `parts` hold.
@@ -302,7 +164,7 @@ template <typename Stored>
 template <typename Stored, int Rows, int Sets>
 [[gnu::always_inline]] inline void sum_chains(Vector<float> (&all)[Rows][4], int first_set,
                                               const float* queries, const std::byte* const* keys,
-                                              int64_t width, int64_t begin, int64_t end) {
+                                              int64_t begin, int64_t end) {
   Vector<float> sums[Rows][Sets] = {};
   for (int64_t k = begin; k < end; k += kRun<Stored> * kLanes<float>) {
     Vector<float> parts[Sets][kParts];
@@ -310,7 +172,8 @@ template <typename Stored, int Rows, int Sets>
     for (int set = 0; set < Sets; ++set) {
       LAZULITE_UNROLL
       for (int part = 0; part < kParts; ++part) {
-        parts[set][part] = load_runs<Stored>({keys[4 * part + first_set + set], width}, k);
+        const std::byte* const key = keys[4 * part + first_set + set];
+        parts[set][part] = load_runs(reinterpret_cast<const Stored*>(key) + k);
       }
       transpose_parts(parts[set]);
     }
@@ -361,8 +224,7 @@ template <typename Stored, int Rows>
         for (int i = 0; i < kSets * kParts; ++i) {
           prefetch_upcoming<Stored, kPanelDepth>(keys, first + set * kParts + i, begin);
         }
-        sum_chains<Stored, Rows, kSets>(sums, set, arranged[0], keys.starts.of + first, width,
-                                        begin, end);
+        sum_chains<Stored, Rows, kSets>(sums, set, arranged[0], keys.starts.of + first, begin, end);
       }
       LAZULITE_UNROLL
       for (int i = 0; i < Rows; ++i) store_scores(scores + i * count + first, sums[i], begin > 0);
@@ -373,7 +235,7 @@ template <typename Stored, int Rows>
 template <typename T>
 void score(T* scores, const T* queries, int64_t rows, const Scattered& keys) {
   if (keys.width == 0) return std::fill(scores, scores + rows * keys.starts.count, T(0));
-  dispatch_features<T>(keys.dtype, [&]<typename Stored>() {
+  dispatch_stored<T>(keys.dtype, [&]<typename Stored>() {
     if constexpr (std::is_same_v<T, float>) {
       if (keys.width % (kRun<Stored> * kLanes<T>) == 0 && keys.width <= kMostFeatures) {
         using Chained = Packed<T, kChains, kRun<Stored>>;
@@ -390,35 +252,69 @@ void score(T* scores, const T* queries, int64_t rows, const Scattered& keys) {
 
 // Weights.
 
-// Passes over NaN.
-constexpr auto kLarger = [](auto a, auto b) { return b > a ? b : a; };
-
-template <typename T, typename Combine>
-[[gnu::always_inline]] inline T fold_lanes(Vector<T> vector, Combine combine) {
-  return fold_terms<T, kLanes<T>>(kLanes<T>, [&](int64_t lane) { return vector[lane]; }, combine);
+// exp(score - shift) for `Count` vectors, where no score is above the shift. Each stage takes all
+// of them, so that their chains overlap. Less than the least normal number gives 0.
+template <int Count>
+[[gnu::always_inline]] inline void exponentiate_vectors(float* scores, float shift) {
+  using V = Vector<float>;
+  // Beside 1.5 * 2^23 a float has no bits for a fraction, and its last ones are a biased exponent.
+  constexpr float kShift = 0x1.8p23f + 127, kLowest = -88;
+  // 2^r for |r| <= 1/2, within 1e-7.
+  constexpr int kDegree = 5;
+  constexpr float kTerms[kDegree + 1] = {0.00132647274f, 0.00967151297f, 0.0555073375f,
+                                         0.240222421f,   0.693146978f,   1};
+  V powers[Count], rests[Count], results[Count];
+  LAZULITE_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const V x = kLarger(load(scores + i * kLanes<float>) - shift, splat(kLowest));
+    const V shifted = multiply_add(x, splat(math::kLog2E), splat(kShift));
+    powers[i] = as_lanes<float>(as_lanes<int32_t>(shifted) << 23);
+    rests[i] = multiply_add(x, splat(math::kLog2E), kShift - shifted);
+    results[i] = splat(kTerms[0]);
+  }
+  LAZULITE_UNROLL
+  for (int term = 1; term <= kDegree; ++term) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      results[i] = multiply_add(results[i], rests[i], splat(kTerms[term]));
+    }
+  }
+  LAZULITE_UNROLL
+  for (int i = 0; i < Count; ++i) store(scores + i * kLanes<float>, results[i] * powers[i]);
 }
 
+template <int Count>
+void exponentiate_vectors(double* scores, double shift) {
+  for (int i = 0; i < Count * kLanes<double>; ++i) scores[i] = std::exp(scores[i] - shift);
+}
+
+// Each stage takes all the rows, whose chains of dependent instructions then overlap.
 template <typename T>
 void exponentiate(const PartialSoftmax<T>& part, T* scores, int64_t count) {
+  constexpr int kTogether = kVectorBytes == 64 ? 8 : 4;
   for (int64_t row = 0; row < part.rows; ++row) {
     Vector<T> highest = splat<T>(-math::kInfinity);
-    for (int64_t j = 0; j < count; j += kLanes<T>) {
+    _Pragma("GCC unroll 4") for (int64_t j = 0; j < count; j += kLanes<T>) {
       highest = kLarger(highest, load(scores + row * count + j));
     }
     part.shifts[row] = fold_lanes<T>(highest, kLarger);
   }
-  for (int64_t row = 0; row < part.rows; ++row, scores += count) {
+  for (int64_t row = 0; row < part.rows; ++row) {
     // A row of -inf alone must give zeros, not the NaN of -inf - -inf.
     const T shift = part.shifts[row] == -math::kInfinity ? 0 : part.shifts[row];
+    int64_t j = 0;
+    for (; j + kTogether * kLanes<T> <= count; j += kTogether * kLanes<T>) {
+      exponentiate_vectors<kTogether>(scores + row * count + j, shift);
+    }
+    for (; j < count; j += kLanes<T>) exponentiate_vectors<1>(scores + row * count + j, shift);
+  }
+  for (int64_t row = 0; row < part.rows; ++row) {
     // A key's position decides its lane, so the order of this sum is fixed.
     Vector<T> total = {};
-    for (T* own = scores; own < scores + count; own += kLanes<T>) {
-      _Pragma("GCC unroll 1") for (int i = 0; i < kLanes<T>; ++i) {
-        own[i] = math::exp_nonpositive(own[i] - shift);
-      }
-      total += load(own);
+    _Pragma("GCC unroll 4") for (int64_t j = 0; j < count; j += kLanes<T>) {
+      total += load(scores + row * count + j);
     }
-    part.totals[row] = fold_lanes<T>(total, [](T a, T b) { return a + b; });
+    part.totals[row] = fold_lanes<T>(total, kSum);
   }
 }
 
@@ -429,10 +325,10 @@ template <typename T, typename Stored>
 void pack_value(T* line, const Scattered values, int64_t index, int64_t feature, int64_t count) {
   int64_t j = 0;
   for (; j + kLanes<T> <= count; j += kLanes<T>) {
-    store(line + j, features_of<Stored, 1>(values, index, feature + j).vector(feature + j));
+    store(line + j, load(features_of<Stored, 1>(values, index, feature + j)));
   }
   if (j < count) store(line + j, Vector<T>{});
-  for (; j < count; ++j) line[j] = T(features_of<Stored, 0>(values, index, 0).one(feature + j));
+  for (; j < count; ++j) line[j] = T(*features_of<Stored, 0>(values, index, feature + j));
 }
 
 template <typename T, typename Stored>
@@ -455,7 +351,7 @@ void weigh(const PartialSoftmax<T>& part, const T* weights, int64_t stride,
            const Scattered& values) {
   // One strip of rows reads each value once, and gains nothing from packing.
   const bool reads_in_place = part.rows <= kTileRows && values.width % kLanes<T> == 0;
-  dispatch_features<T>(values.dtype, [&]<typename Stored>() {
+  dispatch_stored<T>(values.dtype, [&]<typename Stored>() {
     for (int64_t first = 0; first < values.starts.count; first += kPanelDepth) {
       const int64_t depth = std::min<int64_t>(kPanelDepth, values.starts.count - first);
       const Product<T> product{part.values, weights + first, part.pitch, stride,
@@ -498,10 +394,13 @@ void merge(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part) {
 }
 
 template <typename T>
-constexpr AttentionLoops<T> kLoops{kLanes<T>, score<T>, exponentiate<T>, weigh<T>, merge<T>};
+constexpr AttentionLoops<T> loops_with(const CodedLoops* coded) {
+  return {kLanes<T>, score<T>, exponentiate<T>, weigh<T>, merge<T>, coded};
+}
 
 }  // namespace
 
-constinit const ByPrecision<AttentionLoops> kAttentionLoops{kLoops<float>, kLoops<double>};
+constinit const ByPrecision<AttentionLoops> kAttentionLoops{loops_with<float>(&kCodedLoops),
+                                                            loops_with<double>(nullptr)};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA
