@@ -10,8 +10,8 @@ from generation import tiny
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
-from lazulite.formats import Quantized
 from lazulite.formats.adapters import Adapter, LowRank, write_adapter
+from lazulite.models.loading import model_tensors
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 LAYER = "model.layers.0.mlp.up_proj"
@@ -37,11 +37,9 @@ def write_update(folder, size, layer=LAYER, shape=(256, 512)):
 
 def matrix(path):
     """As the model computes with it, whatever else the file holds."""
-    layer = lazulite.load(path)[0].model.layers[0].mlp.up_proj
-    if "scales" in layer:
-        parts = layer.weight, layer.scales, layer.biases
-        return np.array(Quantized(*parts, layer.group_size, layer.bits).dense(), np.float64)
-    return np.array(layer.weight.astype(mx.float32), np.float64)
+    weight = model_tensors(lazulite.load(path)[0])[f"{LAYER}.weight"]
+    values = weight.astype(mx.float32) if isinstance(weight, mx.array) else weight.dense()
+    return np.array(values, np.float64)
 
 
 @pytest.mark.parametrize("base", ["bfloat16", "float16", "q4"])

@@ -213,7 +213,8 @@ def test_the_tutorials_npz_needs_no_settings(tmp_path, run):
     assert run(*command, "--tokenizer", tmp_path / "vocabulary.model").exit_code == 0
 
 
-def test_mlx_folders_with_mixed_quantization(folder, tmp_path, reference):
+def test_mlx_folders_with_mixed_quantization(folder, tmp_path, reference, choose_bits):
+    choose_bits(16)
     mlx, mlx_lm = reference("mlx.core"), reference("mlx_lm")
 
     def choice(path, *_):
@@ -265,7 +266,10 @@ def test_gguf_split_into_files(tmp_path, expected):
 
 
 @pytest.mark.parametrize("mixture", ["Q2_K", "Q4_K_M", "Q5_0"])
-def test_what_llama_cpp_quantized_stays_quantized(mixture, tmp_path, reference, caplog):
+def test_what_llama_cpp_quantized_stays_quantized(
+    mixture, tmp_path, reference, caplog, choose_bits
+):
+    choose_bits(16)
     llama_cpp = reference("llama_cpp")
     config = CONFIG | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
     source, path = samples.write_gguf(tmp_path / "dense.gguf", config), tmp_path / "small.gguf"
@@ -284,8 +288,7 @@ def test_what_llama_cpp_quantized_stays_quantized(mixture, tmp_path, reference, 
 
     model, _ = lazulite.load(path)
     assert not any(type(layer) in (nn.Linear, nn.Embedding) for layer in model.modules())
-    # An embedding with float16 scales gives its rows in float16.
-    assert relative_error(np.array(model(mx.array([samples.TOKENS]))[0]), expected) < 3e-3
+    assert relative_error(np.array(model(mx.array([samples.TOKENS]))[0]), expected) < 1e-3
     convert(path, tmp_path / "dense", dequantize=True)
     assert relative_error(logits(tmp_path / "dense"), expected) < 1e-4
     assert not caplog.text

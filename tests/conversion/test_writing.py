@@ -71,15 +71,25 @@ def test_unquantized_round_trips_keep_every_bit(dtype, tmp_path, caplog):
     assert not caplog.text
 
 
+def matrices(path):
+    tensors = read_checkpoint(path).tensors.items()
+    return {name: np.array(t.dense()) for name, t in tensors if len(t.shape) == 2}
+
+
 @pytest.mark.parametrize("preset", ["q4", "q8"])
-def test_quantized_round_trips_keep_the_logits(preset, folder, tmp_path, expected):
+def test_quantized_round_trips_keep_the_logits(preset, folder, tmp_path, expected, choose_bits):
+    choose_bits(16)
     for first in ("q", "q.gguf"):
         path = convert(folder, tmp_path / first, quantize=preset).path
-        quantized = logits(path)
+        quantized, values = logits(path), matrices(path)
         assert 1e-4 < relative_error(quantized, expected) < {"q4": 0.35, "q8": 0.03}[preset]
         for name in ("a.npz", "b", "c.gguf")[: 3 if first == "q.gguf" else 2]:
             path = convert(path, tmp_path / name, force=True).path
-            assert np.array_equal(logits(path), quantized)
+            np.testing.assert_equal(matrices(path), values)
+            # An affine embedding rounds its rows to float16, which blocks do not.
+            if name.endswith(".gguf") == first.endswith(".gguf"):
+                assert np.array_equal(logits(path), quantized)
+            assert relative_error(logits(path), quantized) < 2e-3
         convert(path, tmp_path / "dense", dequantize=True, force=True)
         assert "quantization" not in samples.read_json(tmp_path / "dense/config.json")
         assert relative_error(logits(tmp_path / "dense"), quantized) < 2e-3
@@ -207,8 +217,9 @@ def test_what_gguf_cannot_describe_is_refused(folder, tmp_path):
 
 
 def test_transformers_and_mlx_lm_load_our_shards(
-    folder, tmp_path, expected, reference, monkeypatch
+    folder, tmp_path, expected, reference, monkeypatch, choose_bits
 ):
+    choose_bits(16)
     mlx, mlx_lm = reference("mlx.core"), reference("mlx_lm")
     monkeypatch.setattr(saving, "SHARD_BYTES", 50_000)
     dense = convert(folder, tmp_path / "dense").path
@@ -276,7 +287,8 @@ def test_a_width_that_no_group_divides_stays_dense_and_is_reported(tmp_path, cap
         assert relative_error(logits(path), logits(source)) < 0.03
 
 
-def test_a_model_in_memory_is_saved_and_moves_to_gguf(folder, tmp_path, caplog):
+def test_a_model_in_memory_is_saved_and_moves_to_gguf(folder, tmp_path, caplog, choose_bits):
+    choose_bits(16)
     model, _ = lazulite.load(folder, dtype="float16")
     nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith("_proj"))
     nn.quantize(model, 32, 6)

@@ -99,20 +99,24 @@ def test_gguf(variant, reference, torch, transformers, tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["gemma", "granite", "lfm2"])
-def test_mlx_lm(variant, reference, tmp_path):
+def test_mlx_lm(variant, reference, tmp_path, choose_bits):
+    choose_bits(16)
     mlx, utils = reference("mlx.core"), reference("mlx_lm.utils")
 
+    # At a later token two of Granite's experts tie, to within the activations' rounding.
+    tokens = TOKENS[:32]
+
     def their_logits(model):
-        return np.array(model(mlx.array([TOKENS]))[0])
+        return np.array(model(mlx.array([tokens]))[0])
 
     folder = families.write_model(tmp_path / "model", VARIANTS[variant])
     convert(folder, tmp_path / "dense")
     convert(folder, tmp_path / "ours", quantize="q4")
     for written in (tmp_path / "ours", tmp_path / "dense"):
         theirs, config = utils.load_model(written)
-        assert_close(logits(load(written)[0]), their_logits(theirs))
+        assert_close(logits(load(written)[0], tokens), their_logits(theirs))
 
     theirs, config = utils.quantize_model(theirs, config, 32, 4)
     quantized = families.write_settings(tmp_path / "theirs", config)
     utils.save_model(quantized, theirs)
-    assert_close(logits(load(quantized)[0]), their_logits(theirs))
+    assert_close(logits(load(quantized)[0], tokens), their_logits(theirs))

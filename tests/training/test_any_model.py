@@ -91,7 +91,8 @@ def test_lora_leaves_out_experts_routers_and_gates_by_default(tower, answers, tm
 
 
 @pytest.mark.parametrize("quantize", [None, "q4"])
-def test_an_adapter_of_experts_learns_and_fuses(quantize, tower, answers, tmp_path):
+def test_an_adapter_of_experts_learns_and_fuses(quantize, tower, answers, tmp_path, choose_bits):
+    choose_bits(16)
     base = convert(tower, tmp_path / "base", quantize=quantize, model_code=CODE).path
     out, options = tmp_path / "out", {"steps": 10, "learning_rate": 0.02, "lora_rank": 2}
     targets = "up_proj,down_proj,words"
