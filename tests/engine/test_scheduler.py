@@ -196,6 +196,16 @@ def test_a_pool_does_not_grow_to_keep_a_prefix():
     assert capacities == {63}
 
 
+def test_room_for_a_reply_follows_the_length_of_its_prompt():
+    capacities = []
+    for length, max_tokens in [(8, 2000), (640, 2000), (3200, 2000), (640, 320)]:
+        bench = Bench(max_rows=1)
+        bench.add(text(length), max_tokens=max_tokens)
+        bench.scheduler.schedule()
+        capacities.append(bench.memory.pools[0].capacity * PAGE)
+    assert capacities == [512, 800, 3712, 960]
+
+
 def test_a_ring_stops_growing():
     capacities = []
     for length in (300, 1500):

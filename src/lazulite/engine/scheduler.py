@@ -122,9 +122,12 @@ class Scheduler:
         request.finish_reason = reason
 
     def _planned(self, row: Row) -> int:
-        """The length to take pages for. Most replies end long before their limit."""
+        """The length to take pages for. Most replies end long before a high limit."""
         length = len(row.tokens)
-        return min(length + self._reply_room, max(length + length // 4, _SHORT_ROW), row.limit)
+        if row.limit - length < self._reply_room:
+            return row.limit
+        room = max(length // 4, 2 * len(row.request.tokens), _SHORT_ROW - length)
+        return length + min(room, self._reply_room)
 
     def _can_admit(self, budget: int) -> bool:
         if not self.waiting or len(self.rows) == self._max_rows:
