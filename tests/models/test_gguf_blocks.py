@@ -12,13 +12,15 @@ from engine.test_engine import assert_same_bits_alone_and_in_a_crowd
 from generation import tiny
 from models import families
 from models.families import TOKENS, VARIANTS, assert_close, error, logits
-from quantization.random_blocks import MODES, write_quantized
+from quantization.random_blocks import MODES, random_blocks, write_quantized
 
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect, save_model
+from lazulite.core.ops.block_types import BLOCK_TYPES
 from lazulite.files import source
-from lazulite.formats import read_checkpoint
+from lazulite.formats import Blocks, read_checkpoint
+from lazulite.formats.gguf.writing import write_gguf
 from lazulite.train import evaluate_llama, train_llama
 from lazulite.train.checkpoints import CHECKPOINT, TrainingCheckpoint
 from lazulite.utils import tree_flatten
@@ -225,6 +227,14 @@ def test_the_file_type_follows_the_tensors(mode, options, file_type, llama, tmp_
     convert(file, tmp_path / "b.gguf", **options)
     assert stored(tmp_path / "b.gguf")[1] == gguf.LlamaFileType[file_type]
     assert error(logits_of(tmp_path / "b.gguf"), logits_of(file)) < 0.5
+
+
+def test_a_file_that_states_no_type_gets_that_of_most_values(tmp_path):
+    for mode in READABLE:
+        matrix = Blocks(mx.array(random_blocks(mode, 1, 256)), BLOCK_TYPES[mode])
+        write_gguf(tmp_path / "a.gguf", {}, {"blk.0.a": (1, 256)}, [("blk.0.a", matrix)])
+        name = gguf.LlamaFileType(stored(tmp_path / "a.gguf")[1]).name
+        assert name.removesuffix("_MOE") in (f"MOSTLY_{mode}", f"MOSTLY_{mode}_M")
 
 
 def loss(scores):

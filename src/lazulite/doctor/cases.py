@@ -72,10 +72,9 @@ def _quantized_products(x: mx.array, weight: mx.array, transpose: bool = True) -
     """Each format and dtype is compiled apart, so the half types take one format."""
 
     def product(mode: str, bits: int) -> mx.array:
-        packed = mx.quantize(weight, 32, bits, mode=mode, stream=mx.cpu)
-        return mx.quantized_matmul(
-            x, *packed, transpose=transpose, group_size=32, bits=bits, mode=mode
-        )
+        words, scales, *others = mx.quantize(weight, 32, bits, mode=mode, stream=mx.cpu)
+        biases = others[0] if others else None
+        return mx.quantized_matmul(x, words, scales, biases, transpose, 32, bits, mode)
 
     if x.dtype != mx.float32:
         return product("affine", 4)

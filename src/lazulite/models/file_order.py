@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 import lazulite.core as mx
-from lazulite import _native, nn
+from lazulite import nn
+from lazulite.core.io.tensors import release_file_of
 from lazulite.formats import Blocks, Tensor
 from lazulite.models.layers.attention import Attention, interleaved
 from lazulite.models.layers.rope import Rope
@@ -42,7 +43,7 @@ def restore_model_order(layer: Attention) -> None:
     rows = [(name, t) for name, t in rule.read(stored) if isinstance(t, mx.array)]
     mx.eval(rows)
     for _, weight in stored:
-        _native.release_pages(weight)
+        release_file_of(weight)
     layer.load_weights(rows)
     layer.rope, layer._in_file_order = _paired(layer.rope, neighbours=False), False
 

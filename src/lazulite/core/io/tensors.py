@@ -9,7 +9,7 @@ from lazulite.files.errors import FileFormatError
 from lazulite.files.limits import MAX_TENSORS
 from lazulite.files.source import Source
 
-__all__ = ["check_named_arrays", "decode", "encode", "load_tensor"]
+__all__ = ["check_named_arrays", "decode", "encode", "load_tensor", "release_file_of"]
 
 
 def decode(data: array, dtype: Dtype, shape: Sequence[int], big_endian: bool = False) -> array:
@@ -30,6 +30,11 @@ def load_tensor(
     count = math.prod(shape) * dtype.size
     source.require(offset + count)
     return decode(source.lazy_bytes(offset, count), dtype, shape, big_endian)
+
+
+def release_file_of(a: array) -> None:
+    """If `a` is mapped, gives back its whole file's pages. They are read again when needed."""
+    _native.release_pages(a)
 
 
 def encode(a: array) -> memoryview:

@@ -12,6 +12,13 @@ from lazulite.core.ops.block_types import BLOCK_TYPES_BY_CODE
 from lazulite.files.staging import staged_file
 from lazulite.formats.checkpoint import Blocks, FileType, Quantized, Tensor
 
+# llama.cpp's numbers for a file that is mostly of a type, by that type's code.
+_FILE_TYPES = {
+    **{0: 0, 1: 1, 2: 2, 3: 3, 6: 8, 7: 9, 8: 7, 10: 10, 11: 12, 12: 15, 13: 17, 14: 18, 16: 19},
+    **{17: 20, 18: 23, 19: 24, 20: 25, 21: 26, 22: 28, 23: 30, 29: 31, 30: 32, 34: 36, 35: 37},
+    **{39: 38, 40: 39, 41: 40, 42: 41},
+}
+_UNKNOWN_FILE_TYPE = 1024
 _NUMBER_TYPES = {bool: mx.bool_, int: mx.uint32, float: mx.float32}
 _LIST_TYPES = _NUMBER_TYPES | {int: mx.int32}
 
@@ -54,9 +61,6 @@ def write_gguf(
 
 def _file_type(table: list[gguf.Stored], source_type: FileType | None) -> int:
     """llama.cpp's number for the mixture, or else for the type of most of the layers' values."""
-    # The package imports NumPy and YAML, which reading a file does without.
-    from gguf import GGMLQuantizationType, LlamaFileType
-
     quantized: Counter[str] = Counter()
     in_layers: Counter[int] = Counter()
     for name, code, shape, _ in table:
@@ -65,11 +69,7 @@ def _file_type(table: list[gguf.Stored], source_type: FileType | None) -> int:
             quantized[BLOCK_TYPES_BY_CODE[code].mode] += math.prod(shape)
     if source_type is not None and source_type.values == quantized:
         return source_type.number
-    code = in_layers.most_common(1)[0][0]
-    kind = BLOCK_TYPES_BY_CODE.get(code)
-    usual = kind.mode if kind else GGMLQuantizationType(code).name
-    names = (f"ALL_{usual}", *(f"MOSTLY_{usual}{end}" for end in ("", "_M", "_MOE")), "GUESSED")
-    return next(int(LlamaFileType[name]) for name in names if name in LlamaFileType.__members__)
+    return _FILE_TYPES.get(in_layers.most_common(1)[0][0], _UNKNOWN_FILE_TYPE)
 
 
 def _typed(value: Any) -> Any:
