@@ -70,9 +70,6 @@ std::string label(const Parts&... parts) {
 // Around the widths of a vector and of the unrolled loops, and past the loops' blocks.
 inline constexpr int64_t kLengths[] = {1, 2, 3, 4, 5, 8, 15, 16, 17, 33, 64, 67, 259, 2083};
 
-// Activations are rounded to whole multiples of their group's peak over this.
-constexpr int64_t activation_levels(bool as_bytes) { return as_bytes ? 127 : 32767; }
-
 void elementwise();
 void reductions();
 void matrices();

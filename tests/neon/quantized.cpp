@@ -1,48 +1,101 @@
+#include "quantized.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "check.h"
+#include "base/shape.h"
 
 namespace lazulite::cpu::check {
+
+Run product(const Values& x, const Quantized& w, int64_t bits, int64_t height) {
+  return [&x, w, bits, height](const InstructionSet& set) {
+    const QuantizedLoops& loops = set.quantized;
+    const auto multiply = height == 1 ? loops.dot_rows : loops.multiply_tiles;
+    const int64_t rows = x.count() / w.columns;
+    const int64_t most = height == 1 ? QuantizedLoops::kFewRows : Activations::kMostInTiles;
+    const std::vector<float> padding(w.columns);
+    Values out(Dtype::Float32, rows * w.rows);
+    for (int64_t top = 0; top < rows; top += most) {
+      const Matrix c = Matrix::dense(out.as<float>(), rows, w.rows).row_block(top, most);
+      const int64_t padded = round_up(c.rows, height);
+      const Values words(Dtype::Int32, padded * loops.prepared_words(w, bits));
+      const Activations prepared{words.as<int32_t>(), padded, height, bits};
+      for (int64_t i = 0; i < padded; ++i) {
+        const float* row = i < c.rows ? x.as<float>() + (top + i) * w.columns : padding.data();
+        loops.prepare(prepared, i, row, w);
+      }
+      // The comparison then reports a write past the end.
+      if (!words.margin_is_intact()) out.data()[out.count() * sizeof(float)] = {};
+      for (int64_t first = 0; first < w.rows; first += QuantizedLoops::kBand)
+        multiply(c.column_block(first, QuantizedLoops::kBand), prepared, w, first);
+    }
+    return out;
+  };
+}
+
 namespace {
 
-constexpr int64_t kRows = 11;
+// Whole bands, and a part of one.
+constexpr int64_t kRows = QuantizedLoops::kBand + 3;
 
+Values expanded(const InstructionSet& set, const Quantized& w) {
+  Values out(Dtype::Float32, w.rows * w.columns);
+  set.quantized.expand(Matrix::dense(out.as<float>(), w.rows, w.columns), w, 0, 0);
+  return out;
+}
+
+// Of any bytes, and so with scales of any size.
 struct Weights {
-  Weights(int64_t columns, int64_t group_size, int64_t bits, Dtype scale_dtype)
-      : columns(columns),
-        group_size(group_size),
-        bits(bits),
-        codes(whole_numbers(Dtype::UInt8, kRows * columns / 8 * bits, 0, 255)),
-        scales(factors(scale_dtype)),
-        biases(factors(scale_dtype)) {}
+  Weights(const quant::Format& format, int64_t block_count, Dtype scale_dtype)
+      : format(format),
+        columns(block_count * format.values),
+        blocks(whole_numbers(Dtype::UInt8, kRows * block_count * format.bytes, 0, 255)),
+        scales(awkward(scale_dtype, format.is_gguf() ? 0 : kRows * block_count)),
+        biases(awkward(scale_dtype, format.has_bias ? scales.count() : 0)) {}
 
-  // Bytes are the scales of minifloats, which these keep at 1 or below.
-  Values factors(Dtype dtype) const {
-    const int64_t count = kRows * columns / group_size;
-    if (dtype != Dtype::UInt8) return uniform(dtype, count, -1, 1);
-    return group_size == 16 ? whole_numbers(dtype, count, 0, 56)
-                            : whole_numbers(dtype, count, 120, 127);
+  // From block `first` on.
+  Quantized part(int64_t first, int64_t rows, int64_t width) const {
+    const auto from = [first](const Values& factors) {
+      return factors.count() ? factors.as<uint8_t>() + first * size_of(factors.dtype()) : nullptr;
+    };
+    return {&format,      rows,         width,         blocks.as<uint8_t>() + first * format.bytes,
+            from(scales), from(biases), scales.dtype()};
   }
-
-  Quantized view() const {
-    const Values& offsets = scales.dtype() == Dtype::UInt8 ? scales : biases;
-    return {codes.as<uint8_t>(), scales.data(), offsets.data(), scales.dtype(), kRows, columns,
-            group_size,          bits};
-  }
+  Quantized view() const { return part(0, kRows, columns); }
   std::string text() const {
-    return label(columns, " columns of ", bits, " bits in groups of ", group_size, " with ",
-                 scales.dtype());
-  }
-  // No less than the size of any weight in that place's group.
-  double bound(int64_t row, int64_t column) const {
-    if (scales.dtype() == Dtype::UInt8) return 18;
-    const int64_t group = (row * columns + column) / group_size;
-    return std::fabs(scales[group]) * ((1 << bits) - 1) + std::fabs(biases[group]);
+    return label(columns, " columns of ", format.decoder, " with ", scales.dtype());
   }
 
-  int64_t columns, group_size, bits;
-  Values codes, scales, biases;
+  // Draws each block again until its weights are of an ordinary size.
+  void tame() {
+    for (int64_t block = 0; block < kRows * columns / format.values; ++block) {
+      if (scales.dtype() != Dtype::UInt8) {
+        scales.set(block, random_integer(1, 1000) / 999.0);
+        biases.set(block, random_integer(-1000, 1000) / 99.0);
+      } else if (!format.is_gguf()) {
+        scales.set(block, format.values == 16 ? random_integer(32, 64) : random_integer(120, 127));
+      }
+      double peak = peak_of(block);
+      for (; !(peak > 0x1p-12 && peak < 0x1p12); peak = peak_of(block)) {
+        for (int64_t i = 0; i < format.bytes; ++i)
+          blocks.as<uint8_t>()[block * format.bytes + i] = random_integer(0, 255);
+      }
+      peaks.push_back(peak);
+    }
+  }
+  double peak_of(int64_t block) const {
+    const Values values = expanded(reference(), part(block, 1, format.values));
+    float peak = 0;
+    for (const float value : std::span(values.as<float>(), values.count()))
+      peak = std::isnan(value) ? INFINITY : std::max(peak, std::fabs(value));
+    return peak;
+  }
+
+  const quant::Format& format;
+  int64_t columns;
+  Values blocks, scales, biases;
+  // Of each block, once they are tame.
+  std::vector<double> peaks;
 };
 
 void check_unpack(int64_t bits, int64_t count) {
@@ -54,109 +107,69 @@ void check_unpack(int64_t bits, int64_t count) {
   });
 }
 
-void check_dequantize(const Weights& w, int64_t first) {
-  const int64_t count = std::min(w.columns - first, QuantizedLoops::kMaxRun);
-  compare("dequantize of " + w.text(), [&](const InstructionSet& set) {
-    Values out(Dtype::Float32, count);
-    set.quantized.dequantize(out.as<float>(), w.view(), kRows - 1, first, count);
-    return out;
-  });
-}
-
-enum class Kernel { FewRows, Tiles };
-
-// x times the transpose of `w`. Each set prepares the activations in a layout of its own.
-Run product(Kernel kernel, const Values& x, const Weights& w, bool as_bytes) {
-  return [kernel, &x, &w, as_bytes](const InstructionSet& set) {
-    const bool in_tiles = kernel == Kernel::Tiles;
-    const auto prepare = in_tiles ? set.quantized_tiles.prepare : set.quantized.prepare;
-    const int64_t rows = x.count() / w.columns, padded = Activations::padded(w.columns);
-    const int64_t groups = w.columns / w.group_size + 16;
-    const Values values(Dtype::Int16, rows * padded), statistics(Dtype::Float32, 2 * rows * groups);
-    std::vector<Activations> prepared;
-    for (int64_t i = 0; i < rows; ++i) {
-      float* scales = statistics.as<float>() + 2 * i * groups;
-      prepared.push_back({values.as<int16_t>() + i * padded, scales, scales + groups, as_bytes});
-      prepare(prepared.back(), x.as<float>() + i * w.columns, w.view());
-    }
-    Values out(Dtype::Float32, rows * kRows);
-    const Matrix c = Matrix::dense(out.as<float>(), rows, kRows);
-    const Values scratch(Dtype::Int32, QuantizedLoops::scratch_size(w.columns / w.group_size));
-    const auto multiply = [&](int64_t first, int64_t count) {
-      const Matrix part = c.column_block(first, count);
-      if (in_tiles) return set.quantized_tiles.multiply(part, prepared.data(), w.view(), first);
-      set.quantized.dot_rows(part, prepared.data(), w.view(), first, scratch.as<int32_t>());
-    };
-    multiply(0, 1);
-    multiply(1, kRows);
-    return out;
-  };
-}
-
-// Whole numbers with a peak of `levels` in each group, which rounding leaves as they are.
+// Whole numbers with a peak of `levels` in each block, which rounding leaves as they are.
 Values exact_activations(int64_t rows, const Weights& w, int64_t levels) {
   Values x = whole_numbers(Dtype::Float32, rows * w.columns, -levels, levels);
-  for (int64_t at = 0; at < x.count(); at += w.group_size)
-    x.set(at + random_integer(0, w.group_size - 1), random_integer(0, 1) ? levels : -levels);
+  for (int64_t at = 0; at < x.count(); at += w.format.values)
+    x.set(at + random_integer(0, w.format.values - 1), random_integer(0, 1) ? levels : -levels);
   return x;
 }
 
-// On either side a term is rounded once for each group that follows it, of which there is at most
-// one in 16 columns, and a few times in scaling. If they are not exact, the activations may also
-// round to neighbouring levels, here of at most `level`.
-Tolerance product_tolerance(const Values& x, const Weights& w, double level) {
-  return [&x, &w, level](int64_t index, double) {
-    const double rounding = 2 * (w.columns / 16 + 5) * roundoff(Dtype::Float32);
-    double tolerance = 0;
-    for (int64_t k = 0; k < w.columns; ++k) {
-      tolerance += w.bound(index % kRows, k) *
-                   (rounding * std::fabs(x[index / kRows * w.columns + k]) + level);
-    }
-    return tolerance;
+// On either side a term is rounded for each group that follows it in its block, and for each later
+// block. Where a bias cancels part of a scaled code, each may be a few times the block's peak.
+Tolerance product_tolerance(const Values& x, const Weights& w) {
+  return [&x, &w](int64_t index, double) {
+    const int64_t values = w.format.values, blocks = w.columns / values;
+    const int64_t roundings = 2 * (values / w.format.group + blocks);
+    const float* row = x.as<float>() + index / kRows * w.columns;
+    double terms = 0;
+    for (int64_t k = 0; k < w.columns; ++k)
+      terms += w.peaks[index % kRows * blocks + k / values] * std::fabs(row[k]);
+    return (w.format.has_bias ? 4 : 1) * roundings * roundoff(Dtype::Float32) * terms;
   };
 }
 
-// With no biases, and four neighbouring activations in a row, one lane of one step is not zero. Its
-// integer sum is then scaled by one multiplication, and the lowest bit of each activation shows.
-void check_single_lanes(Weights w, bool as_bytes) {
-  const int64_t levels = activation_levels(as_bytes);
-  for (int64_t i = 0; i < w.biases.count(); ++i) w.biases.set(i, 0);
-  const int64_t rows = std::min<int64_t>(w.columns, 256) / 4;
+// In each row one group is not zero, and adds up to zero if there is a bias. Its integer sum is
+// then scaled by one multiplication, and the lowest bit of each activation shows.
+void check_single_groups(const Weights& w, int64_t bits) {
+  const int64_t levels = activation_levels(w.format, bits), size = w.format.group;
+  const int64_t rows = w.format.values / size;
   Values x = whole_numbers(Dtype::Float32, rows * w.columns, 0, 0);
   for (int64_t row = 0; row < rows; ++row) {
-    const int64_t first = (row + 1) * w.columns - 4 * (row + 1), peak = random_integer(0, 3);
-    for (int64_t k = 0; k < 4; ++k)
-      x.set(first + k, k != peak ? random_integer(-levels, levels) : row % 2 ? levels : -levels);
+    float* group = x.as<float>() + (row + 1) * w.columns - (row + 1) * size;
+    for (int64_t k = 0; k < size; ++k) group[k] = random_integer(-levels, levels);
+    group[random_integer(0, size / 2 - 1)] = row % 2 ? levels : -levels;
+    for (int64_t k = 0; k < size / 2 && w.format.has_bias; ++k) group[size - 1 - k] = -group[k];
   }
-  compare("dot_rows in single lanes of " + w.text(), product(Kernel::FewRows, x, w, as_bytes));
+  compare(label("single groups of ", w.text(), ", ", bits, " bits"), product(x, w.view(), bits, 1));
 }
 
-void check_products(Kernel kernel, int64_t rows, const Weights& w, bool as_bytes) {
-  const int64_t levels = activation_levels(as_bytes);
-  const std::string what = label(kernel == Kernel::Tiles ? "tiles of " : "dot_rows of ", w.text(),
-                                 ", to ", levels, " levels");
-  const Values exact = exact_activations(rows, w, levels),
-               any = uniform(Dtype::Float32, rows * w.columns, -1, 1);
-  compare(what, product(kernel, exact, w, as_bytes), product_tolerance(exact, w, 0));
-  compare(what + ", rounding", product(kernel, any, w, as_bytes),
-          product_tolerance(any, w, 1.0 / levels));
-  // Splitting the activations into bytes loses nothing, so the NEON sets agree in every bit.
-  if (candidates().size() == 2) {
-    const Run run = product(kernel, any, w, as_bytes);
-    expect("both NEON sets, " + what, run(*candidates()[0]), run(*candidates()[1]));
-  }
-}
+void check_products(const Weights& w, int64_t bits, int64_t rows) {
+  const std::string what = label(rows, " rows by ", w.text(), ", ", bits, " bits");
+  const Values exact = exact_activations(rows, w, activation_levels(w.format, bits));
+  compare(what, product(exact, w.view(), bits, 1), product_tolerance(exact, w));
 
-void check_kernels(const Weights& w, bool as_bytes) {
-  check_products(Kernel::FewRows, random_integer(1, 3), w, as_bytes);
-  check_products(Kernel::Tiles, random_integer(1, 13), w, as_bytes);
-  const Values x = uniform(Dtype::Float32, 3 * w.columns, -1, 1);
+  // The integer sums are exact, so both kernels of both NEON sets agree in every bit.
+  const Values any = uniform(Dtype::Float32, rows * w.columns, -1, 1);
+  const Values first = product(any, w.view(), bits, 1)(*candidates()[0]);
   for (const InstructionSet* set : candidates()) {
-    expect(label(set->name, ", both kernels of ", w.text()),
-           product(Kernel::FewRows, x, w, as_bytes)(*set),
-           product(Kernel::Tiles, x, w, as_bytes)(*set));
+    for (const int64_t height : kHeights) {
+      if (set == candidates()[0] && height == 1) continue;
+      expect(label(set->name, ", strips of ", height, ", ", what),
+             product(any, w.view(), bits, height)(*set), first);
+    }
   }
-  if (w.scales.dtype() == Dtype::Float32) check_single_lanes(w, as_bytes);
+}
+
+void check_format(const quant::Format& format, int64_t blocks, Dtype scale_dtype, int64_t rows) {
+  Weights w(format, blocks, scale_dtype);
+  compare("expand of " + w.text(),
+          [&](const InstructionSet& set) { return expanded(set, w.view()); });
+  w.tame();
+  for (const int64_t bits : {8, 16}) {
+    check_products(w, bits, rows);
+    if (blocks == 1) check_single_groups(w, bits);
+  }
 }
 
 }  // namespace
@@ -165,25 +178,16 @@ void quantized() {
   for (int64_t bits = 1; bits <= 8; ++bits) {
     for (const int64_t sets_of_eight : kLengths) check_unpack(bits, 8 * sets_of_eight);
   }
-  for (const int64_t group_size : {16, 32}) {
-    for (const int64_t groups : {1, 2, 4, 7, 11}) {
-      const Weights w(groups * group_size, group_size, 4, Dtype::UInt8);
-      check_dequantize(w, 8);
-      check_kernels(w, false);
+  for (const quant::Format& format : quant::kFormats) {
+    const bool is_affine = !format.is_gguf() && format.has_bias;
+    if (is_affine) {
+      check_format(format, 2, Dtype::Float16, 1);
+      check_format(format, 3, Dtype::BFloat16, 1);
     }
-  }
-  for (const int64_t bits : {2, 3, 4, 5, 6, 8}) {
-    for (const int64_t group_size : {16, 32, 64, 128}) {
-      for (const Dtype scale_dtype : {Dtype::Float32, Dtype::Float16, Dtype::BFloat16}) {
-        for (const int64_t groups : {1, 2, 4, 7, 11}) {
-          const Weights w(groups * group_size, group_size, bits, scale_dtype);
-          check_dequantize(w, 0);
-          check_dequantize(w, 8);
-          check_kernels(w, false);
-          if (bits == 4) check_kernels(w, true);
-        }
-      }
-    }
+    const Dtype scale_dtype = is_affine ? Dtype::Float32 : Dtype::UInt8;
+    // More than one strip, and then more columns than either kernel takes at a time.
+    check_format(format, 1, scale_dtype, Activations::kHighTile + 1);
+    check_format(format, 1024 / format.values + (format.values < 256 ? 3 : 1), scale_dtype, 2);
   }
 }
 

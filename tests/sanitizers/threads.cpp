@@ -10,6 +10,7 @@
 #include "graph/tape.h"
 #include "graph/tracking.h"
 #include "ops/ops.h"
+#include "quant/formats.h"
 #include "runtime/evaluator.h"
 #include "runtime/plan.h"
 #include "runtime/thread_pool.h"
@@ -57,11 +58,18 @@ Arrays kernels_on(const Array& x) {
   const Array picks = ops::arg_reduce(Op::ArgMax, x, 1, false);
   const Array words = ops::view(ops::slice(x, {0, 0}, {256, 64}, {1, 1}), Dtype::UInt32);
   const Array scales = wave({256, 8});
+  const quant::Format& q6_k = *quant::gguf_format(14);
+  const Array blocks =
+      ops::slice(ops::view(x, Dtype::UInt8), {0, 0}, {256, q6_k.bytes_of(512)}, {1, 1});
   return {
       ops::matmul(rows, ops::reverse_axes(x)),
       ops::matmul(row, ops::reverse_axes(x)),
       ops::quantized_matmul(row, words, scales, scales, true, 64, 4),
       ops::quantized_matmul(rows, words, scales, scales, true, 64, 4),
+      ops::block_matmul(row, blocks, q6_k.type, true, 8),
+      ops::block_matmul(rows, blocks, q6_k.type, true, 8),
+      ops::block_matmul(ops::slice(x, {0, 0}, {16, 256}, {1, 1}), blocks, q6_k.type, false, 16),
+      ops::expand_blocks(blocks, q6_k.type),
       ops::convolution(ops::reshape(x, {1, -1, 4}), wave({2, 3, 4}),
                        {{1}, {1}, {1}, {1}, {1}, 1, false}),
       ops::attention(ops::slice(heads, {0, 0, 0, 0}, {1, 4, 4, 256}, {1, 1, 1, 1}), heads, heads,
