@@ -36,31 +36,35 @@ void check_products(Dtype stored, int64_t rows, int64_t width) {
   });
 }
 
-// The integers are the same on both sides, so only the last multiply-adds differ. Their terms are
-// below 4 * 255 * 4 for each feature or value.
+// Each row starts with the largest 16-bit integer, so that rounding to those changes nothing.
+Values integer_rows(int64_t rows, int64_t width) {
+  Values all = whole_numbers(Dtype::Float32, rows * width, -99, 99);
+  for (int64_t row = 0; row < rows; ++row) all.set(row * width, INT16_MAX);
+  return all;
+}
+
+// With scales of at most 2, every multiplication is exact, fused or not.
 void check_codes(int64_t rows, int64_t width) {
   constexpr int64_t kKeys = 76;
   const int64_t bytes = width + 2 * size_of(Dtype::BFloat16);
   const Values pool = whole_numbers(Dtype::UInt8, kKeys * bytes, 0, 255);
-  const Values left = whole_numbers(Dtype::Float32, rows * std::max(width, kKeys), -4, 4);
+  const Values queries = integer_rows(rows, width), weights = integer_rows(rows, kKeys);
   Starts starts{{}, kKeys};
   for (int64_t slot = 0; slot < kChunkKeys; ++slot) {
-    const Values terms = whole_numbers(Dtype::BFloat16, 2, -4, 4);
+    Values terms = whole_numbers(Dtype::BFloat16, 2, -2, 2);
+    if (slot == 0) terms.set(0, 1);
     std::byte* const start = pool.data() + std::min(slot, kKeys - 1) * bytes;
     std::memcpy(start + width, terms.data(), bytes - width);
     starts.of[slot] = start;
   }
   const Scattered heads{starts, Prefetcher(starts), width, Dtype::UInt8};
   const std::string what = label(" of ", rows, " rows by ", width, " codes");
-  const auto within = [](int64_t terms) {
-    return [=](int64_t, double) { return 4096 * terms * roundoff(Dtype::Float32); };
-  };
 
   const auto score = [&](const InstructionSet& set) {
     const Values rounded(Dtype::Int32, rows * rounded_query_words(width));
     Values scores(Dtype::Float32, rows * kKeys);
     const CodedLoops& loops = *set.attention.single.coded;
-    loops.round_queries(rounded.as<int32_t>(), left.as<float>(), rows, width);
+    loops.round_queries(rounded.as<int32_t>(), queries.as<float>(), rows, width);
     loops.score(scores.as<float>(), rounded.as<int32_t>(), rows, heads);
     return scores;
   };
@@ -68,11 +72,11 @@ void check_codes(int64_t rows, int64_t width) {
     const int64_t pitch = round_up(width, set.attention.single.lanes);
     Values sums(Dtype::Float32, rows * pitch);
     set.attention.single.coded->weigh({sums.as<float>(), nullptr, nullptr, rows, pitch},
-                                      left.as<float>(), heads);
+                                      weights.as<float>(), heads);
     return sums;
   };
-  compare("score" + what, score, within(width));
-  compare("weigh" + what, weigh, within(kKeys));
+  compare("score" + what, score);
+  compare("weigh" + what, weigh);
 }
 
 // All is positive, so the error is that of two exponentials and of the additions.
