@@ -30,6 +30,21 @@ struct Activations {
   int64_t rows, height, bits;
 };
 
+// A faster `dot_rows` for some formats. It takes rows in strips of one, and `c` holds float.
+struct StreamLoops {
+  // How many groups it may read past the codes, the scales and the biases of a row.
+  static constexpr int64_t kOverrun = 16;
+  static constexpr int64_t scratch_size(int64_t groups) { return 16 * (groups + 4); }
+  static constexpr bool takes(const quant::Format& format) {
+    return !format.is_gguf() && format.has_bias && (format.largest == 15 || format.largest == 255);
+  }
+
+  int64_t (*prepared_words)(const Quantized& w, int64_t bits);
+  void (*prepare)(const Activations& target, int64_t row, const float* x, const Quantized& w);
+  void (*dot_rows)(const Matrix& c, const Activations& x, const Quantized& w, int64_t first_row,
+                   int32_t* scratch);
+};
+
 struct QuantizedLoops {
   // The kernels take the weights in bands of rows, which are at most this high.
   static constexpr int64_t kBand = 16;
@@ -50,6 +65,8 @@ struct QuantizedLoops {
   using Multiply = void (*)(const Matrix& c, const Activations& x, const Quantized& w,
                             int64_t first_row);
   Multiply dot_rows, multiply_tiles;
+  // Null for the sets on which nobody has measured it to be faster.
+  const StreamLoops* streams;
 };
 
 }  // namespace lazulite::cpu

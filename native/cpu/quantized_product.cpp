@@ -11,18 +11,27 @@
 namespace lazulite::cpu {
 namespace {
 
+// Null unless the product of so many rows goes through them.
+const StreamLoops* streams_for(const Quantized& w, int64_t rows) {
+  const bool suits = rows <= QuantizedLoops::kFewRows && StreamLoops::takes(*w.format);
+  return suits ? loops().quantized.streams : nullptr;
+}
+
 // Rows of activations as one product's kernel takes them, in blocks that each pass all the weights.
 class PreparedRows {
  public:
   PreparedRows(const Matrix& x, const QuantizedProduct& product, int64_t block_rows)
-      : height_(strip_height(x.rows)),
+      : streams_(streams_for(product.w, x.rows)),
+        height_(strip_height(x.rows)),
         rows_(round_up(x.rows, height_)),
         block_rows_(block_rows),
         bits_(product.activation_bits),
-        row_words_(loops().quantized.prepared_words(product.w, bits_)),
+        row_words_((streams_ ? streams_->prepared_words : loops().quantized.prepared_words)(
+            product.w, bits_)),
         words_(rows_ * row_words_) {
     const Tensor source = row_major(tensor_of(x));
     const Loop widen = loops().elementwise.cast(x.dtype, Dtype::Float32);
+    const auto prepare = streams_ ? streams_->prepare : loops().quantized.prepare;
     // The rows of a strip share cache lines, and so a thread.
     parallel_ranges(rows_ / height_, 4 * height_ * x.columns, [&](int64_t begin, int64_t end) {
       const Scratch<float> wide(x.columns);
@@ -35,7 +44,7 @@ class PreparedRows {
         } else {
           widen(wide.data(), x.columns, source.at(row * x.columns));
         }
-        loops().quantized.prepare(block(row / block_rows_), row % block_rows_, values, product.w);
+        prepare(block(row / block_rows_), row % block_rows_, values, product.w);
       }
     });
   }
@@ -53,6 +62,7 @@ class PreparedRows {
   }
 
  private:
+  const StreamLoops* streams_;
   int64_t height_, rows_, block_rows_, bits_, row_words_;
   Scratch<int32_t> words_;
 };
@@ -85,6 +95,56 @@ void note_rows_read(const Quantized& w, int64_t first_row, int64_t rows) {
   note_read(w.blocks + first_row * w.block_bytes(), rows * w.block_bytes());
 }
 
+// The streams read past the end of a row, so a matrix's last rows are given to them in a copy that
+// has room behind it.
+class PaddedTail {
+ public:
+  static int64_t first_row_of(const Quantized& w) {
+    // There are four streams, which waste work on rows that are left over.
+    return (w.rows - ceil_div(StreamLoops::kOverrun, w.block_count())) / 4 * 4;
+  }
+
+  PaddedTail(const Quantized& w, int64_t first_row)
+      : rows_(w),
+        storage_((w.rows - first_row) * w.row_bytes() + StreamLoops::kOverrun * w.format->values) {
+    rows_.rows -= first_row;
+    uint8_t* next = storage_.data();
+    const auto keep = [&](const uint8_t* all, int64_t row_bytes) {
+      std::memcpy(next, all + first_row * row_bytes, rows_.rows * row_bytes);
+      return std::exchange(next, next + rows_.rows * row_bytes);
+    };
+    rows_.scales = keep(w.scales, w.scale_bytes());
+    rows_.biases = keep(w.biases, w.scale_bytes());
+    rows_.blocks = keep(w.blocks, w.block_bytes());
+  }
+
+  const Quantized& rows() const { return rows_; }
+
+ private:
+  Quantized rows_;
+  Scratch<uint8_t> storage_;
+};
+
+void dot_in_streams(const StreamLoops& streams, const Matrix& c, const Activations& x,
+                    const Quantized& w, int64_t first_row) {
+  const int64_t safe = std::clamp<int64_t>(PaddedTail::first_row_of(w) - first_row, 0, c.columns);
+  // The thread's own buffer is in its cache, and costs no allocation.
+  const int64_t room = StreamLoops::scratch_size(w.block_count()),
+                needed = room + c.rows * c.columns;
+  std::optional<Scratch<int32_t>> large;
+  int32_t* const scratch = needed * int64_t{sizeof(int32_t)} <= kPackedBytes
+                               ? reinterpret_cast<int32_t*>(packing_buffer())
+                               : large.emplace(needed).data();
+  const Matrix sums = Matrix::dense(reinterpret_cast<float*>(scratch + room), c.rows, c.columns);
+  streams.dot_rows(sums.column_block(0, safe), x, w, first_row, scratch);
+  if (safe < c.columns) {
+    const PaddedTail tail(w, first_row + safe);
+    streams.dot_rows(sums.column_block(safe, c.columns), x, tail.rows(), 0, scratch);
+  }
+  const Loop deliver = loops().elementwise.cast(Dtype::Float32, c.dtype);
+  for (int64_t i = 0; i < c.rows; ++i) deliver(c.at(i, 0), c.columns, sums.at(i, 0));
+}
+
 // The threads share out the bytes of all the matrices as if these were one.
 void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix& x) {
   const SharedRows rows(products, x, x.rows);
@@ -106,8 +166,12 @@ void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix&
       if (begin == end) continue;
       stop_if_interrupted();
       note_rows_read(w, begin, end - begin);
-      loops().quantized.dot_rows(products[i].c.column_block(begin, end - begin), rows[i].block(0),
-                                 w, begin);
+      const Matrix c = products[i].c.column_block(begin, end - begin);
+      if (const StreamLoops* streams = streams_for(w, x.rows)) {
+        dot_in_streams(*streams, c, rows[i].block(0), w, begin);
+      } else {
+        loops().quantized.dot_rows(c, rows[i].block(0), w, begin);
+      }
     }
   });
 }

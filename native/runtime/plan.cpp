@@ -45,6 +45,7 @@ Plan::Plan(const Arrays& inputs, const Arrays& outputs)
     constant.tensor().storage->is_constant = true;
   }
   lay_out_steps();
+  merge_reshapes();
   group_sibling_products();
   plan_memory();
 }
@@ -83,6 +84,48 @@ void Plan::lay_out_steps() {
   }
   for (const Array& output : outputs)
     output_slots_.push_back(slot_of(output.id(), output.tensor()));
+}
+
+bool Plan::is_reshape(const Step& step) const {
+  if (step.op != Op::Transpose) {
+    return step.op == Op::Reshape || step.op == Op::Flatten || step.op == Op::Unflatten ||
+           step.op == Op::ExpandDims || step.op == Op::Squeeze;
+  }
+  Dims long_axes;
+  for (int64_t axis : step.attributes->as<args::Axes>().axes) {
+    if (initial_slots_[step.inputs[0]].shape[axis] != 1) long_axes.push_back(axis);
+  }
+  return std::ranges::is_sorted(long_axes);
+}
+
+// With one token, a model's heads are split and joined by chains of views that only move axes of
+// size one. Each chain becomes one step, since a step costs more than such a view does.
+void Plan::merge_reshapes() {
+  std::vector<int> readers(initial_slots_.size());
+  for (size_t slot : output_slots_) ++readers[slot];
+  for (const Step& step : steps_) {
+    for (size_t slot : step.inputs) ++readers[slot];
+  }
+  std::vector<Step> kept;
+  std::unordered_map<size_t, size_t> reshape_by_output;
+  for (Step& step : steps_) {
+    if (is_reshape(step)) {
+      const auto earlier = reshape_by_output.find(step.inputs[0]);
+      if (earlier != reshape_by_output.end() && readers[step.inputs[0]] == 1 &&
+          kept[earlier->second].device == step.device) {
+        const size_t index = earlier->second;
+        kept[index].op = Op::Reshape;
+        kept[index].attributes =
+            make_attributes(args::ToShape{initial_slots_[step.outputs[0]].shape});
+        kept[index].outputs = step.outputs;
+        reshape_by_output[step.outputs[0]] = index;
+        continue;
+      }
+      reshape_by_output[step.outputs[0]] = kept.size();
+    }
+    kept.push_back(std::move(step));
+  }
+  steps_ = std::move(kept);
 }
 
 // A product of a few rows is over so soon that starting it counts. Those with the same left

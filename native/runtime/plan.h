@@ -44,6 +44,8 @@ class Plan : public Attributes {
   };
 
   void lay_out_steps();
+  bool is_reshape(const Step& step) const;
+  void merge_reshapes();
   void group_sibling_products();
   void plan_memory();
   void prefetch_steps_after(size_t now, const Replay& replay) const;

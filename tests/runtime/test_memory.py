@@ -178,8 +178,9 @@ def test_attention_takes_memory_linear_in_the_length():
 @pytest.mark.parametrize("rows", [1, 64])
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32])
 def test_a_weight_is_neither_transposed_nor_widened_in_memory(rows, dtype):
-    weight = evaluated(mx.random.normal((2048, 2048), mx.bfloat16))
-    x = evaluated(mx.random.normal((rows, 2048), dtype))
+    # Sums of whole numbers are exact in any order, and bfloat16 weights have an order of their own.
+    weight = evaluated(mx.random.randint(-50, 50, (2048, 2048)).astype(mx.bfloat16))
+    x = evaluated(mx.random.randint(-50, 50, (rows, 2048)).astype(dtype))
     product = x @ weight.T
     assert extra_peak(product) <= 2
     widened = evaluated(weight.astype(dtype))

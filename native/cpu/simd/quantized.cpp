@@ -63,7 +63,8 @@ void unpack(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits) 
 
 }  // namespace
 
-constinit const QuantizedLoops kQuantizedLoops{
-    Panel::kWidth, unpack, expand, prepared_words, prepare, dot_rows, multiply_tiles};
+constinit const QuantizedLoops kQuantizedLoops{Panel::kWidth,  unpack,       expand,
+                                               prepared_words, prepare,      dot_rows,
+                                               multiply_tiles, kStreamsIfAny};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

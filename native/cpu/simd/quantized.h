@@ -21,15 +21,17 @@ struct Panel {
   Real scales[kTerms / 4][kBands], biases[kTerms / 4][kBands];
 };
 
-// Fills one band of a panel, with at most 512 weights of each row.
-void decode(Panel& panel, int band, const Quantized& w, int64_t first_row, int64_t first_block,
-            int64_t blocks);
-
 // The members of QuantizedLoops.
 void expand(const Matrix& out, const Quantized& w, int64_t first_row, int64_t first_column);
 int64_t prepared_words(const Quantized& w, int64_t bits);
 void prepare(const Activations& target, int64_t row, const float* x, const Quantized& w);
 void dot_rows(const Matrix& c, const Activations& x, const Quantized& w, int64_t first_row);
 void multiply_tiles(const Matrix& c, const Activations& x, const Quantized& w, int64_t first_row);
+#ifdef LAZULITE_FOLDS_LANES
+extern const StreamLoops kStreamLoops;
+inline constexpr const StreamLoops* kStreamsIfAny = &kStreamLoops;
+#else
+inline constexpr const StreamLoops* kStreamsIfAny = nullptr;
+#endif
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -1,19 +1,8 @@
-#include "cpu/simd/dispatch.h"
-#include "cpu/simd/math.h"
 #include "cpu/simd/quantized_dots.h"
+#include "cpu/simd/rounding.h"
 
 namespace lazulite::cpu::LAZULITE_ISA {
 namespace {
-
-// Compares magnitudes as integers, under which NaN is the largest.
-template <int Count>
-float largest_magnitude(const float* x) {
-  int32_t largest = 0;
-  _Pragma("GCC unroll 2") for (int i = 0; i < Count; ++i) {
-    largest = std::max(largest, std::bit_cast<int32_t>(x[i]) & 0x7fffffff);
-  }
-  return std::bit_cast<float>(largest);
-}
 
 // Writes the words of a row, which lie `step` apart.
 struct Writer {
@@ -53,22 +42,17 @@ void put_blocks(Writer out, const float* x, int64_t blocks, const quant::Format&
   const int32_t offset = format.offset;
   const bool has_bias = format.has_bias;
   for (; blocks > 0; --blocks) {
-    const float peak = largest_magnitude<Values>(x);
-    const float factor = peak > 0x1p-100f ? largest / peak : 0;
+    const Rounding rounding = Rounding::of<Values>(x, largest);
     for (int group = 0; group < Values / Group; ++group, x += Group) {
       int16_t values[Group];
-      int32_t sum = 0, lowered = 0;
-      _Pragma("GCC unroll 2") for (int i = 0; i < Group; ++i) {
-        const int32_t rounded = math::nearest_integer(x[i], factor).integer;
-        values[i] = static_cast<int16_t>(rounded);
-        sum += rounded;
-        lowered += rounded & Dot::kMeetsLowered;
-      }
+      const int32_t sum = rounding.apply<Group>(values, x);
+      int32_t lowered = 0;
+      for (int16_t value : values) lowered += value & Dot::kMeetsLowered;
       out.put(128 * lowered - offset * sum);
       for (int i = 0; i < Group; i += 16) put_terms<Dot, Planes>(out, values + i);
       if (has_bias) out.put(static_cast<float>(sum));
     }
-    out.put(peak / largest);
+    out.put(rounding.scale);
   }
 }
 

@@ -44,6 +44,31 @@ struct Block {
   Real stored_bias() const { return *bias; }
 };
 
+// Prefetches rows of weights as four streams, which memory serves faster than one. Memory idles
+// whenever no step is taken for long, so transposing takes half of the steps and multiplying half.
+struct Lookahead {
+  static constexpr int kStreams = 4, kStepBytes = kStreams * kLine;
+
+  const uint8_t* next;
+  int64_t gap;
+
+  [[gnu::always_inline]] void step(int bytes = kStepBytes) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < kStreams; ++i) __builtin_prefetch(next + i * gap);
+    next += bytes / kStreams;
+  }
+};
+
+// One of the arrays of a matrix.
+struct Rows {
+  const uint8_t* data;
+  int64_t count, stride;
+
+  // Word i of `bytes` bytes in each row of a band goes to `out[i]`. More of `out` may be written.
+  void transpose(Word* out, int64_t first_row, int64_t start, int64_t bytes,
+                 Lookahead* ahead) const;
+};
+
 // Some blocks of a band, transposed. Rows past the end of the matrix are zeros.
 class Stretch {
  public:
@@ -58,7 +83,19 @@ class Stretch {
   // worth that: they are taken several at a time, which together fill whole words.
   static constexpr bool aligns_blocks(int values, int bytes) { return values == 256 && bytes % 4; }
 
-  void fill(const Quantized& w, int64_t first_row, int64_t first_block, int64_t blocks);
+  explicit Stretch(const Quantized& w)
+      : format(*w.format),
+        stored_blocks_{w.blocks, w.rows, w.block_bytes()},
+        stored_scales_{w.scales, w.rows, w.scale_bytes()},
+        stored_biases_{w.biases, w.rows, stored_scales_.stride},
+        scale_dtype_(w.scale_dtype) {}
+
+  void fill(int64_t first_row, int64_t first_block, int64_t blocks, Lookahead& lookahead);
+  // What to prefetch of `rows` rows, while these blocks of as many earlier rows are multiplied.
+  // Their scales and biases are few, and are fetched at once.
+  Lookahead look_ahead(int64_t first_row, int64_t rows, int64_t first_block, int64_t blocks) const;
+
+  const quant::Format& format;
 
   // Calls `use(block)` for each of them.
   template <typename F, typename Use>
@@ -78,11 +115,18 @@ class Stretch {
   }
 
  private:
+  void read_factors(Real* out, const Rows& stored, int64_t first_row, int64_t first_block) const;
+
+  const Rows stored_blocks_, stored_scales_, stored_biases_;
+  const Dtype scale_dtype_;
   // A transposition may write a square more than it was asked for.
   Word words_[kMostBytes / 4 + kWords];
   Real scales_[kMostStoredScales + 4], biases_[kMostStoredScales + 4];
   int64_t blocks_;
 };
+
+// Writes the stretch, which has at most 512 weights of each row, to one band of a panel.
+void decode(Panel& panel, int band, const Stretch& stretch);
 
 // Calls `function.operator()<F>()` with the format's decoder.
 template <typename Function>

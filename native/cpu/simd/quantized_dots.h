@@ -19,25 +19,14 @@ using Integers = Vector<int32_t>;
 // The first group of a block has nothing to be added to.
 template <bool HasBias>
 [[gnu::always_inline]] inline Real add_group(Real block, bool is_first, Real dot, Real scale,
-                                             Real bias, const int32_t* x_sum) {
-  if (HasBias) {
-    const Real sum = splat_float(*x_sum);
-    return multiply_add(dot, scale, is_first ? bias * sum : multiply_add(bias, sum, block));
-  }
+                                             Real bias, Real x_sum) {
+  if (HasBias)
+    return multiply_add(dot, scale, is_first ? bias * x_sum : multiply_add(bias, x_sum, block));
   return is_first ? dot * scale : multiply_add(dot, scale, block);
 }
 
-[[gnu::always_inline]] inline Real add_block(Real total, Real block, int32_t x_scale) {
-  return multiply_add(block, splat_float(x_scale), total);
-}
-
-// Keeps GCC from regrouping a chain of additions, whose terms would then not fit the registers.
-template <typename V>
-[[gnu::always_inline]] inline V in_order(V sums) {
-#ifdef __AVX2__
-  asm("" : "+v"(sums));
-#endif
-  return sums;
+[[gnu::always_inline]] inline Real add_block(Real total, Real block, Real x_scale) {
+  return multiply_add(block, x_scale, total);
 }
 
 // A Dot adds up one group. Each quad of codes makes kParts terms: `part` gives a term's weights,

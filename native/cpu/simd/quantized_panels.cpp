@@ -60,22 +60,22 @@ struct Columns {
 
 }  // namespace
 
-void decode(Panel& panel, int band, const Quantized& w, int64_t first_row, int64_t first_block,
-            int64_t blocks) {
-  Stretch stretch;
-  stretch.fill(w, first_row, first_block, blocks);
-  dispatch_format(*w.format, [&]<typename F>() { decode_stretch<F>(panel, band, stretch); });
+void decode(Panel& panel, int band, const Stretch& stretch) {
+  dispatch_format(stretch.format, [&]<typename F>() { decode_stretch<F>(panel, band, stretch); });
 }
 
 void expand(const Matrix& out, const Quantized& w, int64_t first_row, int64_t first_column) {
   constexpr int64_t kDepth = 4 * Panel::kTerms;
   const quant::Format format = *w.format;
+  Stretch stretch(w);
   Panel panel;
   for (int64_t row = 0; row < out.rows; row += kWords) {
     for (int64_t column = 0; column < out.columns; column += kDepth) {
       const int64_t count = std::min(kDepth, out.columns - column);
-      decode(panel, 0, w, first_row + row, (first_column + column) / format.values,
-             count / format.values);
+      const int64_t first = (first_column + column) / format.values, blocks = count / format.values;
+      Lookahead lookahead = stretch.look_ahead(first_row + row + kWords, kWords, first, blocks);
+      stretch.fill(first_row + row, first, blocks, lookahead);
+      decode(panel, 0, stretch);
       float* const target = out.as<float>() + row * out.row_stride + column;
       for (int64_t at = 0; at < count; at += Columns::kCount)
         Columns(panel, at, format).store_as_rows(target + at, out.row_stride, out.rows - row);

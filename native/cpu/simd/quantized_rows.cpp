@@ -5,33 +5,15 @@
 namespace lazulite::cpu::LAZULITE_ISA {
 namespace {
 
-#ifndef STREAMS
-#define STREAMS 1
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-#ifndef AHEAD
-#define AHEAD 1
-#endif
-constexpr int kStreams = STREAMS;
-
-// The next band's blocks, as several streams, which memory serves faster than one.
-struct Lookahead {
-  const uint8_t* next;
-  int64_t gap;
-
-  // Step `step` of `Steps`, which together fetch a band's worth of one block.
-  template <int Bytes, int Steps>
-  [[gnu::always_inline]] void fetch(int step) {
-    constexpr int kBytes = Bytes * kWords / kStreams, kLines = (kBytes + kLine - 1) / kLine;
-    constexpr int kCount = kLines * kStreams;
-    LAZULITE_UNROLL
-    for (int i = step * kCount / Steps; i < (step + 1) * kCount / Steps; ++i)
-      __builtin_prefetch(next + i % kStreams * gap + i / kStreams * kLine, 0, HINT);
-    if (step == Steps - 1) next += kBytes;
-  }
-};
+// Over a block's quads, prefetches half as many bytes as the block has in a band.
+template <typename F>
+[[gnu::always_inline]] inline void prefetch_at(int quad, Word& codes, Lookahead& lookahead) {
+  constexpr int kQuads = F::kValues / 4, kBytes = F::kBytes * kWords / 2;
+  constexpr int kSteps = (kBytes + Lookahead::kStepBytes - 1) / Lookahead::kStepBytes;
+  if (quad * kSteps % kQuads >= kSteps) return;
+  codes = in_order(codes);
+  lookahead.step(round_up(ceil_div(kBytes, kSteps), Lookahead::kStreams));
+}
 
 template <typename F, typename Dot>
 [[gnu::always_inline]] inline Real dot_group(Block block, int group, const int32_t* x,
@@ -40,8 +22,8 @@ template <typename F, typename Dot>
   constexpr int kRun = std::min(kTerms, Dot::kLongestRun);
   Dot dot{{splat(x[0])}};
   _Pragma("GCC unroll 64") for (int quad = 0; quad < kQuads; ++quad) {
-    const Word codes = F::codes(block, group * kQuads + quad);
-    lookahead.fetch<F::kBytes, F::kValues / 4>(group * kQuads + quad);
+    Word codes = F::codes(block, group * kQuads + quad);
+    prefetch_at<F>(group * kQuads + quad, codes, lookahead);
     LAZULITE_UNROLL
     for (int part = 0; part < Dot::kParts; ++part) {
       const int term = quad * Dot::kParts + part;
@@ -63,20 +45,12 @@ template <typename F, typename Dot>
       const Real dot = dot_group<F, Dot>(block, group, x, lookahead);
       x += 1 + kRecords.terms;
       sum = add_group<F::kHasBias != 0>(sum, group == 0, dot, F::scale(block, group),
-                                        F::bias(block, group), x);
+                                        F::bias(block, group), splat_float(*x));
       x += F::kHasBias;
     }
-    total = add_block(total, sum, *x++);
+    total = add_block(total, sum, splat_float(*x++));
   });
   return total;
-}
-
-void prefetch_factors(const Quantized& w, int64_t first_row) {
-  const int64_t bytes = w.scale_bytes();
-  for (int64_t at = first_row * bytes; at < (first_row + kWords) * bytes; at += kLine) {
-    __builtin_prefetch(w.scales + at, 0, 2);
-    if (w.biases) __builtin_prefetch(w.biases + at, 0, 2);
-  }
 }
 
 }  // namespace
@@ -90,18 +64,16 @@ void dot_rows(const Matrix& c, const Activations& x, const Quantized& w, int64_t
   });
   const Loop deliver = loops().elementwise.cast(Dtype::Float32, c.dtype);
   const int64_t block_words = Records(*w.format, parts).block_words, blocks = w.block_count();
-  const int64_t depth = Stretch::capacity(*w.format), row_bytes = w.block_bytes();
-  Stretch stretch;
+  const int64_t depth = Stretch::capacity(*w.format);
+  Stretch stretch(w);
 
   for (int64_t j = 0; j < c.columns; j += kWords) {
     const int64_t row = first_row + j;
-    const uint8_t* const next_band = w.blocks + (row + AHEAD * kWords) * row_bytes;
-    prefetch_factors(w, row + AHEAD * kWords);
     Real totals[QuantizedLoops::kFewRows] = {};
     for (int64_t first = 0; first < blocks; first += depth) {
-      stretch.fill(w, row, first, std::min(depth, blocks - first));
-      const Lookahead lookahead{next_band + first * w.format->bytes * kWords / kStreams,
-                                row_bytes * kWords / kStreams};
+      const int64_t count = std::min(depth, blocks - first);
+      Lookahead lookahead = stretch.look_ahead(row + kWords, kWords, first, count);
+      stretch.fill(row, first, count, lookahead);
       for (int64_t i = 0; i < c.rows; ++i)
         totals[i] =
             add(totals[i], stretch, x.words + (i * blocks + first) * block_words, lookahead);

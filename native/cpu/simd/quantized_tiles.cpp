@@ -23,30 +23,6 @@ void split_into_parts(Panel& panel, int64_t quads) {
   }
 }
 
-// Fetches the next panel's weights in small steps, so that memory works while the tiles do.
-class Lookahead {
- public:
-  Lookahead(const Quantized& w, int64_t first_row, int64_t rows, int64_t steps) {
-    const int64_t block_bytes = w.block_bytes(), scale_bytes = w.scale_bytes();
-    next_ = w.blocks + first_row * block_bytes;
-    end_ = next_ + rows * block_bytes;
-    lines_ = (rows * block_bytes / kLine + steps) / steps;
-    for (int64_t at = 0; at < rows * scale_bytes; at += kLine) {
-      __builtin_prefetch(w.scales + first_row * scale_bytes + at, 0, 2);
-      if (w.biases) __builtin_prefetch(w.biases + first_row * scale_bytes + at, 0, 2);
-    }
-  }
-
-  [[gnu::always_inline]] void step() {
-    for (int64_t line = 0; line < lines_ && next_ < end_; ++line, next_ += kLine)
-      __builtin_prefetch(next_, 0, 2);
-  }
-
- private:
-  const uint8_t *next_, *end_;
-  int64_t lines_;
-};
-
 // A strip of activations on its way down a panel. A group is one or more runs of `Run` terms.
 template <typename Dot, int Rows, int Run, bool HasBias>
 struct Tile {
@@ -92,7 +68,7 @@ struct Tile {
       for (int band = 0; band < kBands; ++band) {
         use(i, band,
             add_group<HasBias>(sums[i][band], is_first, dots[i][band].total(), scales[0][band],
-                               biases[0][band], x + i));
+                               biases[0][band], splat_float(x[i])));
       }
     }
     x += HasBias * Rows;
@@ -102,24 +78,22 @@ struct Tile {
 
 template <typename Dot, int Rows, int Run, bool HasBias, bool IsOneGroup>
 [[gnu::noinline]] void add_tile(Totals* totals, const int32_t* x, const Panel& panel,
-                                int64_t blocks, const Records& records, Lookahead& lookahead) {
+                                int64_t blocks, const Records& records) {
   Tile<Dot, Rows, Run, HasBias> tile{panel.terms, panel.scales, panel.biases, x,
                                      records.terms / Run};
   const int64_t groups = records.groups;
   for (; blocks > 0; --blocks, tile.x += Rows) {
     Real sums[Rows][kBands] = {};
     const auto add_to_total = [&](int i, int band, Real sum, const int32_t* x_scales) {
-      totals[i][band] = add_block(totals[i][band], sum, x_scales[i]);
+      totals[i][band] = add_block(totals[i][band], sum, splat_float(x_scales[i]));
     };
     if constexpr (IsOneGroup) {
-      lookahead.step();
       tile.template add_next_group<false>(sums, true, [&](int i, int band, Real sum) {
         add_to_total(i, band, sum, tile.x + HasBias * Rows);
       });
     } else {
       // Adding to zero changes at most the sign of a zero, which the total then loses.
       _Pragma("GCC unroll 1") for (int64_t group = 0; group < groups; ++group) {
-        lookahead.step();
         tile.template add_next_group<Dot::kParts == 1>(
             sums, false, [&](int i, int band, Real sum) { sums[i][band] = sum; });
       }
@@ -132,7 +106,7 @@ template <typename Dot, int Rows, int Run, bool HasBias, bool IsOneGroup>
 
 struct Kernels {
   void (*split)(Panel&, int64_t);
-  void (*add_tile)(Totals*, const int32_t*, const Panel&, int64_t, const Records&, Lookahead&);
+  void (*add_tile)(Totals*, const int32_t*, const Panel&, int64_t, const Records&);
   int parts;
 };
 
@@ -142,7 +116,7 @@ Kernels kernels_for(const quant::Format& format, const Activations& x) {
     dispatch_dot<F>(x.bits, [&]<typename Dot>() {
       constexpr int kRun = std::min(F::kGroup / 4 * Dot::kParts, 8);
       constexpr bool kHasBias = F::kHasBias, kIsOneGroup = +F::kGroup == +F::kValues;
-      kernels = {split_into_parts<Dot>,
+      kernels = {Dot::kParts > 1 || Dot::kMeetsLowered ? split_into_parts<Dot> : nullptr,
                  x.height == Activations::kLowTile
                      ? add_tile<Dot, Activations::kLowTile, kRun, kHasBias, kIsOneGroup>
                      : add_tile<Dot, Activations::kHighTile, kRun, kHasBias, kIsOneGroup>,
@@ -158,23 +132,30 @@ void multiply_tiles(const Matrix& c, const Activations& x, const Quantized& w, i
   const Kernels kernels = kernels_for(*w.format, x);
   const Records records(*w.format, kernels.parts);
   const Loop deliver = loops().elementwise.cast(Dtype::Float32, c.dtype);
-  const int64_t blocks = w.block_count(), steps = x.rows / x.height * blocks * records.groups;
+  const int64_t blocks = w.block_count(), strips = x.rows / x.height;
+  Stretch stretch(w);
   Panel panel;
   Totals totals[Activations::kMostInTiles];
 
   for (int64_t j = 0; j < c.columns; j += Panel::kWidth) {
     const int64_t width = std::min<int64_t>(Panel::kWidth, c.columns - j);
-    Lookahead lookahead(w, first_row + j + width,
-                        std::min<int64_t>(Panel::kWidth, c.columns - j - width), steps);
     const int32_t* strip = x.words;
     for (int64_t first = 0; first < blocks; first += records.blocks_in_panel) {
       const int64_t depth = std::min(records.blocks_in_panel, blocks - first);
-      for (int band = 0; band < kBands; ++band)
-        decode(panel, band, w, first_row + j + band * kWords, first, depth);
-      kernels.split(panel, depth * w.format->values / 4);
+      Lookahead lookahead = stretch.look_ahead(first_row + j + width, Panel::kWidth, first, depth);
+      const uint8_t* const start = lookahead.next;
+      for (int band = 0; band < kBands; ++band) {
+        stretch.fill(first_row + j + band * kWords, first, depth, lookahead);
+        decode(panel, band, stretch);
+      }
+      const uint8_t* const end =
+          start + depth * w.format->bytes * Panel::kWidth / Lookahead::kStreams;
+      const int64_t steps = ceil_div(end - lookahead.next, strips * kLine);
+      if (kernels.split) kernels.split(panel, depth * w.format->values / 4);
       for (int64_t row = 0; row < x.rows; row += x.height) {
         if (first == 0) std::memset(totals + row, 0, x.height * sizeof *totals);
-        kernels.add_tile(totals + row, strip, panel, depth, records, lookahead);
+        for (int64_t i = 0; i < steps && lookahead.next < end; ++i) lookahead.step();
+        kernels.add_tile(totals + row, strip, panel, depth, records);
         strip += depth * records.block_words * x.height;
         if (first + depth < blocks) continue;
         for (int64_t i = row; i < std::min(row + x.height, c.rows); ++i)

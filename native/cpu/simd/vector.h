@@ -17,6 +17,10 @@
 //   load_parts              loads each part from a place of its own.
 //   transpose_parts         transposes a square whose elements are parts.
 //   transpose_within_parts  transposes the squares that lie side by side in four rows.
+// With LAZULITE_FOLDS_LANES there are also:
+//   add_neighbours          gives each part the sums of neighbouring lanes, two from each operand.
+//   add_short_neighbours    does the same for lanes whose values fit in 16 bits.
+//   add_neighbouring_parts  adds neighbouring parts, those of one operand and then the other's.
 #ifdef __AVX512F__
 #include "cpu/simd/vector_avx512.h"
 #elif defined(__AVX2__)
@@ -36,6 +40,18 @@ template <typename T>
   Vector<T> vector = load(from);
 #ifdef __AVX2__
   asm volatile("" : "+v"(vector));
+#endif
+  return vector;
+}
+
+// Keeps GCC from regrouping a chain of additions, whose terms would then not fit the registers,
+// and from gathering the prefetches around it into bursts.
+template <typename V>
+[[gnu::always_inline]] inline V in_order(V vector) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(vector));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(vector));
 #endif
   return vector;
 }
@@ -64,8 +80,10 @@ inline void transpose_within_parts(Vector<float>* rows) {
   transpose(*reinterpret_cast<Vector<float>(*)[4]>(rows));
 }
 
+// Lane by lane, and inlined into an unrolled decoder, it would take minutes to compile.
 template <int Count>
-inline Vector<uint16_t> look_up_shorts(const uint16_t* table, Vector<uint16_t> places) {
+[[gnu::noinline]] inline Vector<uint16_t> look_up_shorts(const uint16_t* table,
+                                                         Vector<uint16_t> places) {
   for (int lane = 0; lane < kLanes<uint16_t>; ++lane) places[lane] = table[places[lane]];
   return places;
 }

@@ -63,6 +63,28 @@ inline void transpose_within_parts(Vector<float>* rows) {
   rows[3] = _mm256_shuffle_ps(ab_high, cd_high, 0xdd);
 }
 
+#define LAZULITE_FOLDS_LANES
+inline Vector<int32_t> lane_numbers() { return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7}; }
+
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  return _mm256_permutevar8x32_ps(vector, reinterpret_cast<__m256i>(lanes));
+}
+
+inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m256 x = as_lanes<float>(a), y = as_lanes<float>(b);
+  return as_lanes<int32_t>(_mm256_shuffle_ps(x, y, 0x88)) +
+         as_lanes<int32_t>(_mm256_shuffle_ps(x, y, 0xdd));
+}
+inline Vector<int32_t> add_short_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m256i both = _mm256_packs_epi32(as_lanes<long long>(a), as_lanes<long long>(b));
+  return as_lanes<int32_t>(_mm256_madd_epi16(both, _mm256_set1_epi16(1)));
+}
+inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m256i x = as_lanes<long long>(a), y = as_lanes<long long>(b);
+  return as_lanes<int32_t>(_mm256_permute2x128_si256(x, y, 0x21)) +
+         as_lanes<int32_t>(_mm256_blend_epi32(x, y, 0xf0));
+}
+
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {
   return sums +
          as_lanes<int32_t>(_mm256_madd_epi16(as_lanes<long long>(a), as_lanes<long long>(b)));

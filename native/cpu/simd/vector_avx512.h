@@ -71,6 +71,30 @@ inline Vector<float> load_parts(const uint8_t* from, int64_t stride) {
   return _mm512_mask_broadcast_f32x4(three, 0xf000, part(3));
 }
 
+#define LAZULITE_FOLDS_LANES
+inline Vector<int32_t> lane_numbers() {
+  return Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
+inline Vector<float> pick_lanes(Vector<float> vector, Vector<int32_t> lanes) {
+  return _mm512_permutexvar_ps(as_lanes<long long>(lanes), vector);
+}
+
+inline Vector<int32_t> add_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m512 x = as_lanes<float>(a), y = as_lanes<float>(b);
+  return as_lanes<int32_t>(_mm512_shuffle_ps(x, y, 0x88)) +
+         as_lanes<int32_t>(_mm512_shuffle_ps(x, y, 0xdd));
+}
+inline Vector<int32_t> add_short_neighbours(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m512i both = _mm512_packs_epi32(as_lanes<long long>(a), as_lanes<long long>(b));
+  return as_lanes<int32_t>(_mm512_madd_epi16(both, _mm512_set1_epi16(1)));
+}
+inline Vector<int32_t> add_neighbouring_parts(Vector<int32_t> a, Vector<int32_t> b) {
+  const __m512i x = as_lanes<long long>(a), y = as_lanes<long long>(b);
+  return as_lanes<int32_t>(_mm512_shuffle_i32x4(x, y, 0x88)) +
+         as_lanes<int32_t>(_mm512_shuffle_i32x4(x, y, 0xdd));
+}
+
 #ifdef __AVX512VNNI__
 
 inline Vector<int32_t> add_dot_pairs(Vector<int32_t> sums, Vector<int16_t> a, Vector<int16_t> b) {

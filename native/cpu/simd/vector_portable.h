@@ -22,7 +22,9 @@ inline Vector<float> load_as_floats(const uint8_t* from) {
                                  Vector<float>);
 }
 
-inline Vector<uint8_t> look_up(const uint8_t (&table)[16], Vector<uint8_t> places) {
+// Inlined into an unrolled decoder, it would take minutes to compile.
+[[gnu::noinline]] inline Vector<uint8_t> look_up(const uint8_t (&table)[16],
+                                                 Vector<uint8_t> places) {
   for (int lane = 0; lane < kVectorBytes; ++lane) places[lane] = table[places[lane]];
   return places;
 }
