@@ -48,7 +48,8 @@ struct StreamLoops {
 struct QuantizedLoops {
   // The kernels take the weights in bands of rows, which are at most this high.
   static constexpr int64_t kBand = 16;
-  int64_t panel_width;
+  // `tile_rows` is the faster of the two heights.
+  int64_t panel_width, tile_rows;
 
   // From codes of `bits` bits to bytes. The count is a multiple of eight.
   void (*unpack)(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits);

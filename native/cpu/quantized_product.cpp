@@ -49,11 +49,11 @@ class PreparedRows {
     });
   }
 
-  // A low tile is slower, unless the high ones would have more padding.
+  // A low tile may be an eighth slower, but may save more than that in padding.
   static int64_t strip_height(int64_t rows) {
-    constexpr int64_t kLow = Activations::kLowTile, kHigh = Activations::kHighTile;
+    const int64_t low = Activations::kLowTile, best = loops().quantized.tile_rows;
     if (rows <= QuantizedLoops::kFewRows) return 1;
-    return round_up(rows, kLow) * 9 < round_up(rows, kHigh) * 8 + kLow ? kLow : kHigh;
+    return round_up(rows, low) * 9 < round_up(rows, best) * 8 + low ? low : best;
   }
 
   Activations block(int64_t index) const {

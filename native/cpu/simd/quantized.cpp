@@ -61,10 +61,13 @@ void unpack(uint8_t* codes, const uint8_t* packed, int64_t count, int64_t bits) 
   });
 }
 
+// With AVX2's 16 registers, a high tile spills its sums.
+constexpr int64_t kTileRows = kVectorBytes == 32 ? Activations::kLowTile : Activations::kHighTile;
+
 }  // namespace
 
-constinit const QuantizedLoops kQuantizedLoops{Panel::kWidth,  unpack,       expand,
-                                               prepared_words, prepare,      dot_rows,
-                                               multiply_tiles, kStreamsIfAny};
+constinit const QuantizedLoops kQuantizedLoops{Panel::kWidth, kTileRows,      unpack,
+                                               expand,        prepared_words, prepare,
+                                               dot_rows,      multiply_tiles, kStreamsIfAny};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

@@ -66,7 +66,8 @@ struct ShortStep {
     LAZULITE_UNROLL
     for (int plane = 0; plane < kPlanes; ++plane) {
       const Vector<uint16_t> shifted = lanes >> plane * Bits;
-      const Vector<uint16_t> codes = plane + 1 == kPlanes ? shifted : shifted & uint16_t{(1 << Bits) - 1};
+      const Vector<uint16_t> codes =
+          plane + 1 == kPlanes ? shifted : shifted & uint16_t{(1 << Bits) - 1};
       sums = add_dot_pairs(sums, as_lanes<int16_t>(codes), load(x.plane<int16_t>(plane)));
     }
     return sums;

@@ -76,7 +76,7 @@ struct Tile {
   }
 };
 
-template <typename Dot, int Rows, int Run, bool HasBias, bool IsOneGroup>
+template <typename Dot, int Rows, int Run, bool IsOneRun, bool HasBias, bool IsOneGroup>
 [[gnu::noinline]] void add_tile(Totals* totals, const int32_t* x, const Panel& panel,
                                 int64_t blocks, const Records& records) {
   Tile<Dot, Rows, Run, HasBias> tile{panel.terms, panel.scales, panel.biases, x,
@@ -88,13 +88,13 @@ template <typename Dot, int Rows, int Run, bool HasBias, bool IsOneGroup>
       totals[i][band] = add_block(totals[i][band], sum, splat_float(x_scales[i]));
     };
     if constexpr (IsOneGroup) {
-      tile.template add_next_group<false>(sums, true, [&](int i, int band, Real sum) {
+      tile.template add_next_group<IsOneRun>(sums, true, [&](int i, int band, Real sum) {
         add_to_total(i, band, sum, tile.x + HasBias * Rows);
       });
     } else {
       // Adding to zero changes at most the sign of a zero, which the total then loses.
       _Pragma("GCC unroll 1") for (int64_t group = 0; group < groups; ++group) {
-        tile.template add_next_group<Dot::kParts == 1>(
+        tile.template add_next_group<IsOneRun>(
             sums, false, [&](int i, int band, Real sum) { sums[i][band] = sum; });
       }
       LAZULITE_UNROLL
@@ -114,13 +114,14 @@ Kernels kernels_for(const quant::Format& format, const Activations& x) {
   Kernels kernels{};
   dispatch_format(format, [&]<typename F>() {
     dispatch_dot<F>(x.bits, [&]<typename Dot>() {
-      constexpr int kRun = std::min(F::kGroup / 4 * Dot::kParts, 8);
+      constexpr int kTerms = F::kGroup / 4 * Dot::kParts, kRun = std::min(kTerms, 8);
       constexpr bool kHasBias = F::kHasBias, kIsOneGroup = +F::kGroup == +F::kValues;
-      kernels = {Dot::kParts > 1 || Dot::kMeetsLowered ? split_into_parts<Dot> : nullptr,
-                 x.height == Activations::kLowTile
-                     ? add_tile<Dot, Activations::kLowTile, kRun, kHasBias, kIsOneGroup>
-                     : add_tile<Dot, Activations::kHighTile, kRun, kHasBias, kIsOneGroup>,
-                 Dot::kParts};
+      kernels = {
+          Dot::kParts > 1 || Dot::kMeetsLowered ? split_into_parts<Dot> : nullptr,
+          x.height == Activations::kLowTile
+              ? add_tile<Dot, Activations::kLowTile, kRun, kRun == kTerms, kHasBias, kIsOneGroup>
+              : add_tile<Dot, Activations::kHighTile, kRun, kRun == kTerms, kHasBias, kIsOneGroup>,
+          Dot::kParts};
     });
   });
   return kernels;

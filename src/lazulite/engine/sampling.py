@@ -156,7 +156,7 @@ def choose(samplers: Sequence[Sampler], logits: mx.array) -> list[int | ValueErr
     """
     drawing = {row: sampler.choose(logits[row]) for row, sampler in enumerate(samplers)}
     chosen: dict[int, int | ValueError] = {}
-    while drawing:
+    while True:
         needed = []
         for row, choice in drawing.items():
             try:
@@ -165,9 +165,10 @@ def choose(samplers: Sequence[Sampler], logits: mx.array) -> list[int | ValueErr
                 chosen[row] = end.value
             except ValueError as error:
                 chosen[row] = error
+        if not needed:
+            return [chosen[row] for row in range(len(samplers))]
         drawing = {row: choice for row, choice in drawing.items() if row not in chosen}
         mx.eval(needed)
-    return [chosen[row] for row in range(len(samplers))]
 
 
 def checked_seed(seed: int | None) -> int:
