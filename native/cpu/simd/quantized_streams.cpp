@@ -260,6 +260,18 @@ template <typename Scale>
   }
 }
 
+// Keeps memory busy while no codes are read, by going on from where `sum_groups` has prefetched.
+[[gnu::always_inline]] inline void prefetch_codes(const StreamBand& band, int64_t turn) {
+  constexpr int kLines = kWords / kStreams;
+  const int64_t end = (band.first_row + band.height) * band.code_bytes;
+  const uint8_t* ahead = band.w.blocks + end + kBytesAhead + turn * kLines * kLine;
+  LAZULITE_UNROLL
+  for (int s = 0; s < kStreams; ++s, ahead += band.spacing * band.code_bytes) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < kLines; ++i) __builtin_prefetch(ahead + i * kLine);
+  }
+}
+
 // Turns the band's sums into its products. A row's terms are made side by side, as its scales lie,
 // and then transposed, so that each row adds them up in a lane of its own.
 template <typename Scale>
@@ -271,6 +283,7 @@ void add_groups(float* out, const StreamBand& band, const PreparedRow& x) {
     asm("" : "+r"(group));
     Real terms[kWords];
     load_terms<Scale>(terms, band, group, load(x.sums + group));
+    prefetch_codes(band, group / kWords);
     transpose(terms);
     const int64_t count = band.groups - group;
     LAZULITE_UNROLL
