@@ -291,7 +291,15 @@ template void multiply_here<float>(const Matrix&, const Matrix&, const Matrix&, 
 template void multiply_here<double>(const Matrix&, const Matrix&, const Matrix&, bool);
 
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b) {
-  if (b.columns <= 3 && a.rows > kFewRows) {
+  const bool has_few_columns = b.columns <= 3 && a.rows > kFewRows;
+  if (has_few_columns && a.column_stride == 0 && a.columns > 1) {
+    // One chain of equal terms drifts, as they all round one way. Contiguous rows get many chains.
+    const int64_t height = converted_height<float>(a);
+    for (int64_t row = 0; row < a.rows; row += height) {
+      const Tensor rows = row_major(tensor_of(a.row_block(row, height)));
+      multiply(c.row_block(row, height), matrix_at(rows, 0), b);
+    }
+  } else if (has_few_columns) {
     // A few columns are the few rows of the transposed product.
     const Tensor flipped = Tensor::allocated(c.dtype, {c.columns, c.rows});
     multiply(matrix_at(flipped, 0), b.transposed(), a.transposed());
