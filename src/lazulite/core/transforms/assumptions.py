@@ -21,6 +21,9 @@ class Assumptions:
         self._names = [name for _, name in self._owners]
         self._values = list(map(copy.copy, map(getattr, self._owners.values(), self._names)))
 
+    def __len__(self) -> int:
+        return len(self._owners)
+
     def hold(self) -> bool:
         return list(map(getattr, self._owners.values(), self._names)) == self._values
 

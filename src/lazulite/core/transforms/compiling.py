@@ -78,7 +78,7 @@ class _Recording(NamedTuple):
     returned: int  # How many of the plan's outputs it returns; the others are state.
     state_key: Hashable  # The structure in which the function left `outputs`.
     fixes_sizes: bool
-    assumptions: Assumptions
+    assumptions: Assumptions | None  # None if there are none, which spares each call the checks.
 
 
 class _State:
@@ -134,10 +134,11 @@ class Compiled:
         return Compiled, (self._fun, self._inputs.given, self._outputs.given, self._shapeless)
 
     def _find(self, key: Hashable) -> _Recording | None:
-        for recordings in (self._recordings, self._former):
-            if (recording := recordings.get(key)) is None or recording.assumptions.hold():
-                return recording
-        return None
+        recording = self._recordings.get(key)
+        if recording is None or recording.assumptions is None or recording.assumptions.hold():
+            return recording
+        former = self._former.get(key)
+        return former if former and former.assumptions and former.assumptions.hold() else None
 
     def _run(self, arguments: _Arguments, inputs: object, outputs: object) -> Any:
         arrays, tree_key = flatten_tree((arguments, inputs), not self._shapeless)
@@ -154,7 +155,8 @@ class Compiled:
 
         if recording.fixes_sizes:
             fix_sizes()
-        recording.assumptions.pass_on()
+        if recording.assumptions is not None:
+            recording.assumptions.pass_on()
         results = recording.plan(arrays)
         if outputs:
             refill_tree(outputs, results[recording.returned :])
@@ -191,8 +193,9 @@ class Compiled:
             by_shape = self._shapeless and (sizes.fixes_sizes or trace.shape_was_read)
             fixes_sizes = by_shape or not self._shapeless
             returned = len(arrays_of(result))
+            assumed = assumptions or None
             recording = _Recording(
-                plan, skeleton(result), returned, _structure(outputs), fixes_sizes, assumptions
+                plan, skeleton(result), returned, _structure(outputs), fixes_sizes, assumed
             )
             after = Snapshot(outputs)
         finally:
@@ -203,8 +206,9 @@ class Compiled:
             key: Hashable = (tree_key, current_stream())
             if by_shape:
                 key = (key, *map(peek_shape, arrays))
-            if key in self._recordings and not self._recordings[key].assumptions.hold():
-                self._former[key] = self._recordings[key]
+            replaced = self._recordings.get(key)
+            if replaced and replaced.assumptions and not replaced.assumptions.hold():
+                self._former[key] = replaced
             self._recordings[key] = recording
         return recording, arrays
 
