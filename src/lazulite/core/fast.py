@@ -6,11 +6,12 @@ from operator import index
 from lazulite import _native
 from lazulite._native import Dtype, array, as_array, float32, float64
 from lazulite.core.kit.op import StreamOrDevice, op
-from lazulite.core.ops.delta_rule import gated_delta_update
 from lazulite.core.ops.filled import filled_length
 from lazulite.core.ops.metal_kernel import metal_kernel
+from lazulite.core.ops.recurrences import causal_conv1d, gated_delta_update, selective_scan
 
 __all__ = [
+    "causal_conv1d",
     "cross_entropy",
     "gated_delta_update",
     "layer_norm",
@@ -19,6 +20,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",
+    "selective_scan",
 ]
 
 

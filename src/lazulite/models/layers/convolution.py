@@ -23,15 +23,8 @@ class ShortConvolution(nn.Module):
         return RecurrentState((width - 1, dims))
 
     def __call__(self, x: mx.array, cache: RecurrentState) -> mx.array:
-        y = cache.scan(self._step, x)
-        return (y + self.bias if "bias" in self else y).astype(x.dtype)
+        return cache.scan(self._step, x)
 
     def _step(self, past: mx.array, x: mx.array) -> tuple[mx.array, mx.array]:
-        length = x.shape[1]
-        seen = mx.concatenate([past, x], axis=1)  # (batch, width - 1 + length, dims)
-        # A sum in a fixed order has the same bits wherever the sequence is cut.
-        first, *others = (
-            tap * seen[:, shift : shift + length]
-            for shift, tap in enumerate(mx.unstack(self.weight[:, 0], axis=1))
-        )
-        return sum(others, first), seen[:, length:]
+        y, past = mx.fast.causal_conv1d(x, self.weight.squeeze(1), self.get("bias"), past)
+        return y, past
