@@ -1,5 +1,6 @@
 """Converting a model, and saving one that is in memory."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ from lazulite.files.staging import claimed, is_draft
 from lazulite.files.text import read_text
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
 from lazulite.formats.adapters import read_adapter
-from lazulite.formats.folder import preferred_weights, weight_files
+from lazulite.formats.folder import CONFIG, preferred_weights, weight_files
 from lazulite.formats.gguf import is_gguf
+from lazulite.formats.settings import read_settings
 from lazulite.formats.sources import Source
 from lazulite.models import LanguageModel
 from lazulite.models.gguf_spelling import gguf_spelling
@@ -31,6 +33,7 @@ from lazulite.models.lora import fitted
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
+_log = logging.getLogger(__name__)
 _NOT_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".npy", ".onnx")
 
 
@@ -86,6 +89,7 @@ def convert(
     adapter = None if adapter_path is None else read_adapter(adapter_path)
 
     network, checkpoint = read_model(model, tokenizer, model_code)
+    _announce_text_only(path, checkpoint)
     unquantized = gguf_spelling(network).float32 if suffix == ".gguf" else ()
     needs_tokenizer = suffix == ".gguf" or text is not None
     opened = open_tokenizer(checkpoint) if checkpoint.tokenizer or needs_tokenizer else None
@@ -135,6 +139,13 @@ def save_model(
     if not keep_settings:
         _refuse_strays(path)
     empty, checkpoint = checkpoint_of(model, source)
+    if path.is_dir() and {"vision_config", "audio_config"} & _former_settings(path):
+        raise FileExistsError(
+            f"{path} holds a multimodal model, and all but its text part would be lost. "
+            "Choose another folder."
+        )
+    if not (keep_settings and (path / CONFIG).exists()):
+        _announce_text_only(path, checkpoint)
     if is_gguf(path):
         recipe = Recipe(layout="gguf", unquantized=gguf_spelling(empty).float32)
         tokenizer = open_tokenizer(checkpoint)
@@ -167,6 +178,29 @@ def _destination(dest: Source, force: bool) -> Path:
         raise FileExistsError(f"{path} exists. Choose another name, or replace it with --force.")
     _refuse_strays(path)
     return path
+
+
+def _announce_text_only(path: Path, source: Checkpoint) -> None:
+    """Say what the result will lack, and refuse to write it over the only copy of that."""
+    if not source.left_out:
+        return
+    parts = ", ".join(source.left_out)
+    places = (source.path, source.path.parent) if source.path.is_file() else (source.path,)
+    if path.exists() and any(place.exists() and path.samefile(place) for place in places):
+        raise FileExistsError(
+            f"Only the text model is written, so replacing {path} would lose its {parts}. "
+            "Choose another name."
+        )
+    _log.warning("%s will hold the text model alone, without %s.", path, parts)
+
+
+def _former_settings(folder: Path) -> set[str]:
+    """The names in the config.json of a folder that is to be replaced, if that can be read."""
+    try:
+        settings = read_settings(folder / CONFIG)
+    except (OSError, ValueError):
+        return set()
+    return {name for name in settings.values if name in settings}
 
 
 def _refuse_strays(folder: Path) -> None:

@@ -60,6 +60,8 @@ class Checkpoint:
 
     `layout` says whose names `config` and `tensors` have: those of transformers, of GGUF, of Meta's
     consolidated files, or, once they are fitted to a model, that model's own.
+
+    `left_out` names the parts of a multimodal model that its files have and `tensors` do not.
     """
 
     path: Path
@@ -70,6 +72,7 @@ class Checkpoint:
     sources: tuple[Source, ...] = field(default=(), repr=False)
     layout: Literal["transformers", "gguf", "consolidated", "model"] = "transformers"
     file_type: FileType | None = None
+    left_out: tuple[str, ...] = ()
 
     def release(self) -> None:
         """Give back the memory of the mapped pages read so far. They are read again if needed."""

@@ -11,6 +11,7 @@ from lazulite.models.known_settings import (
     refuse_other_models,
     refuse_unknown_settings,
 )
+from lazulite.models.multimodal import Wrapper
 from lazulite.models.spelling import Rule
 from lazulite.models.state import BlockState
 
@@ -52,6 +53,7 @@ class LanguageModel(nn.Module):
         tied_weights: The paths that files give the output matrix and the embedding. Loading then
             settles `tie_word_embeddings` by the tensors too, and drops a second copy.
         gguf: How it is spelt in GGUF.
+        wrappers: The multimodal models whose text part it is.
     """
 
     model_types: ClassVar[tuple[str, ...]] = ()
@@ -59,6 +61,7 @@ class LanguageModel(nn.Module):
     neutral_settings: ClassVar[Mapping[str, object]] = {}
     tied_weights: ClassVar[tuple[str, str] | None] = None
     gguf: ClassVar["GGUFSpelling | None"] = None
+    wrappers: ClassVar[Sequence[Wrapper]] = ()
 
     # What it was built from.
     settings: Settings

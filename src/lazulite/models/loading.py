@@ -19,6 +19,7 @@ from lazulite.formats.sources import Source, locate_model, read_weights, with_to
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import in_model_order, keep_file_order
 from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.multimodal import other_parts, text_part
 from lazulite.models.registry import (
     DEFAULT_TYPE,
     Family,
@@ -27,6 +28,7 @@ from lazulite.models.registry import (
     gguf_spelling_of,
     registered,
     run_model_code,
+    wrapper_of,
 )
 from lazulite.models.spelling import Tensors, read_by, written_by
 from lazulite.nn.layers.quantized import with_blocks, with_packed_weight
@@ -108,13 +110,12 @@ def default_settings(**sizes: object) -> dict[str, object]:
 def checkpoint_of(model: LanguageModel, source: Checkpoint) -> tuple[LanguageModel, Checkpoint]:
     """What `read_model` would give for the settings of `source` and the weights of `model`."""
     own = [type(model)] if model.model_types and not model.is_built_in() else []
-    settings = _described(source, own)[0].config
+    about = _described(source, own)[0]
+    settings = about.config
     if model.tied_weights:
         paths = model.paths()
         settings = _with_tying(settings, paths.output == paths.embedding)
-    held = replace(
-        source, config=settings, tensors=model_tensors(model), layout="model", sources=()
-    )
+    held = replace(about, config=settings, tensors=model_tensors(model), layout="model", sources=())
     return _built(_with_tokenizer_of(source, held), None, own)
 
 
@@ -188,12 +189,20 @@ def prevailing_dtype(tensors: Mapping[str, Tensor]) -> mx.Dtype:
     return usual or max(vectors, key=vectors.__getitem__, default=mx.float32)
 
 
+def text_settings(settings: Settings, own: Sequence[Family] = ()) -> Settings:
+    """The settings of a multimodal model's text part, or else `settings` themselves."""
+    model_type = settings.get("model_type")
+    wrapper = wrapper_of(model_type, own) if isinstance(model_type, str) else None
+    return settings if wrapper is None else wrapper.text_settings(settings)
+
+
 def _require_support(own: Sequence[Family], settings: Settings) -> None:
     """Given what is known of a model before its weights are downloaded."""
     if "general.architecture" in settings:
         gguf_spelling_of(settings, own)
     else:
-        family_of(settings, own).build(settings)
+        text = text_settings(settings, own)
+        family_of(text, own).build(text)
         quantization_of(settings)
 
 
@@ -223,7 +232,18 @@ def _described(stored: Checkpoint, own: Sequence[Family]) -> tuple[Checkpoint, G
         model_type = stored.config.text("model_type", DEFAULT_TYPE)
         family = family_of(Settings(stored.config.origin, {"model_type": model_type}), own)
         stored = replace(family.from_consolidated(stored), layout="transformers")
-    return stored, None
+    return _text_model(stored, own), None
+
+
+def _text_model(stored: Checkpoint, own: Sequence[Family]) -> Checkpoint:
+    """The checkpoint without what a multimodal model has beside its text model."""
+    config = text_settings(stored.config, own)
+    # transformers saves some text models under the names that they have in their wrappers.
+    if config is stored.config and not family_of(config, own).wrappers:
+        return stored
+    tensors = text_part(stored.tensors, stored.path)
+    left_out = stored.left_out or other_parts(stored.tensors)
+    return replace(stored, config=config, tensors=tensors, left_out=left_out)
 
 
 def _with_tokenizer_of(source: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:

@@ -20,6 +20,7 @@ from lazulite.models.layers.experts import (
     expert_products,
 )
 from lazulite.models.loading import model_tensors
+from lazulite.models.multimodal import text_part
 from lazulite.models.spelling import Renamed
 from lazulite.utils import tree_unflatten
 
@@ -149,6 +150,8 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
     """
     kinds = {path: _ADAPTED[type(layer)] for path, layer in _adaptable(model).items()}
     embeddings = frozenset(path for path, kind in kinds.items() if kind is LoRAEmbedding)
+    if adapter.updates.keys().isdisjoint(kinds) or model.is_built_in():
+        adapter = _text_updates(adapter)
     updates = {_own_path(model, path, kinds): low for path, low in adapter.updates.items()}
     if len(updates) < len(adapter.updates):
         raise ValueError(f"{adapter.path} adapts a layer under two names. Give a single adapter.")
@@ -195,6 +198,14 @@ def _matching(target: str, paths: Collection[str]) -> list[str]:
         known = ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
         raise ValueError(f"The model has no {target!r} to adapt. The targets are {known}.")
     return matching
+
+
+def _text_updates(adapter: Adapter) -> Adapter:
+    """What concerns the text model, if the adapter was trained on a multimodal one."""
+    if not (updates := text_part(adapter.updates, adapter.path)):
+        raise ValueError(f"{adapter.path} adapts no layer of the text model, which alone is run.")
+    copies = text_part(adapter.base_weights, adapter.path)
+    return replace(adapter, updates=updates, base_weights=copies)
 
 
 def _own_path(model: LanguageModel, path: str, own_paths: Collection[str]) -> str:

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,7 @@ from typing import TypeAlias
 from lazulite.formats import Settings, TokenizerData
 from lazulite.models.base import FAMILIES, LanguageModel
 from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.multimodal import SHARED_WRAPPERS, Wrapper
 
 Family: TypeAlias = type[LanguageModel]
 
@@ -46,6 +48,14 @@ def family_of(settings: Settings, own: Sequence[Family] = ()) -> Family:
     )
 
 
+def wrapper_of(model_type: str, own: Sequence[Family] = ()) -> Wrapper | None:
+    """What finds the text model in a multimodal `model_type`, unless a class runs all of it."""
+    if any(model_type in family.model_types for family in own) or registered(model_type):
+        return None
+    declared = [wrapper for family in (*own, *_families(model_type)) for wrapper in family.wrappers]
+    return next((w for w in (*declared, *SHARED_WRAPPERS) if w.model_type == model_type), None)
+
+
 def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpelling:
     """What reads a GGUF file of the metadata's architecture."""
     key = "general.architecture"
@@ -60,6 +70,8 @@ def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpel
 
 def family_tokenizer(data: TokenizerData) -> TokenizerData:
     """A tokenizer under the rules of the family that it came with, if that is a known one."""
+    if data.model_type and (wrapper := wrapper_of(data.model_type)):
+        data = replace(data, model_type=wrapper.text_type)
     family = registered(data.model_type)
     return data if family is None else family.overrule_tokenizer(data)
 

@@ -53,6 +53,19 @@ class Renamed:
         return ((_swapped(name, self.own, self.stored), tensor) for name, tensor in tensors)
 
 
+class Dropped:
+    """The file has parts that generation does not use, such as a layer that guesses ahead."""
+
+    def __init__(self, *stored: str) -> None:
+        self.stored = stored
+
+    def read(self, tensors: Tensors) -> Tensors:
+        return (item for item in tensors if not any(_has(item[0], part) for part in self.stored))
+
+    def write(self, tensors: Tensors) -> Tensors:
+        return tensors
+
+
 class Changed:
     """The tensors whose names have one of these `endings` differ in value or in shape."""
 
