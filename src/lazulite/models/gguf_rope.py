@@ -15,18 +15,24 @@ def read_rope(keys: Settings, head_dim: int, factors: Tensor | None) -> dict[str
         "max_position_embeddings": keys.integer("context_length"),
         "rope_theta": keys.number("rope.freq_base", 10_000.0),
     }
-    scaling = _scaling(keys, config | {"head_dim": head_dim}, factors)
+    dims = keys.integer("rope.dimension_count", head_dim, most=head_dim)
+    if dims != head_dim:
+        # The product with the head's size is rounded down.
+        share = dims / head_dim
+        is_exact = int(head_dim * share) == dims
+        config["partial_rotary_factor"] = share if is_exact else math.nextafter(share, 1)
+    scaling = _scaling(keys, config | {"head_dim": dims}, factors)
     return config | {"rope_scaling": scaling} if scaling else config
 
 
 def rope_keys(settings: Settings, head_dim: int) -> dict[str, Any]:
     """The keys for the RoPE that `settings` describe, but for what `rope_factors` says."""
     scaling, kind, theta = Rope.parameters(settings)
-    keys: dict[str, Any] = {"rope.dimension_count": head_dim, "rope.freq_base": theta}
+    rope = Rope.from_settings(settings, head_dim, partial=True)
+    keys: dict[str, Any] = {"rope.dimension_count": rope.dims, "rope.freq_base": theta}
     if kind == "linear":
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
     elif kind == "yarn":
-        rope = Rope.from_settings(settings, head_dim)
         trained = settings.integer("max_position_embeddings", rope.context_length)
         original = scaling.integer("original_max_position_embeddings", trained)
         factor = scaling.number("factor", trained / original)
@@ -34,7 +40,7 @@ def rope_keys(settings: Settings, head_dim: int) -> dict[str, Any]:
             "rope.scaling.type": kind,
             "rope.scaling.factor": factor,
             "rope.scaling.original_context_length": original,
-            "rope.scaling.attn_factor": rope.score_scale**0.5 / yarn_gain(factor),
+            "rope.scaling.attn_factor": rope.gain * rope.score_scale**0.5 / yarn_gain(factor),
         }
     return keys
 
@@ -44,8 +50,9 @@ def rope_factors(settings: Settings, head_dim: int) -> mx.array | None:
     _, kind, theta = Rope.parameters(settings)
     if kind != "llama3":
         return None
-    pairs = enumerate(Rope.from_settings(settings, head_dim).frequencies)
-    return mx.array([theta ** (-2 * i / head_dim) / slowed for i, slowed in pairs])
+    rope = Rope.from_settings(settings, head_dim, partial=True)
+    pairs = enumerate(rope.frequencies)
+    return mx.array([theta ** (-2 * i / rope.dims) / slowed for i, slowed in pairs])
 
 
 def require_same_rope(
@@ -53,8 +60,8 @@ def require_same_rope(
 ) -> None:
     """Raise unless a file with `keys` and `factors` has the RoPE that `settings` describe."""
     said = Settings(keys.origin, read_rope(keys, head_dim, factors))
-    ropes = (Rope.from_settings(source, head_dim) for source in (settings, said))
-    ours, theirs = ((*rope.frequencies, rope.score_scale) for rope in ropes)
+    ropes = (Rope.from_settings(source, head_dim, partial=True) for source in (settings, said))
+    ours, theirs = ((*rope.frequencies, rope.score_scale, rope.gain) for rope in ropes)
     if not all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True)):
         raise ValueError(
             f"GGUF cannot describe the {Rope.parameters(settings)[1]} RoPE of {settings.origin}. "

@@ -42,6 +42,7 @@ class GGUFSpelling:
         names: GGUF's name for each path that the `gguf` package does not map, or maps wrongly.
             `{}` stands for the number of the block.
         float32: How the names of the matrices end that llama.cpp takes only in float32.
+        partial_rope: Whether RoPE may turn only the first features of a head.
         harmless_keys: Keys that change nothing.
         neutral_keys: Keys that are not supported, with the value at which they are off.
     """
@@ -50,6 +51,7 @@ class GGUFSpelling:
     keys: ClassVar[Mapping[str, str]] = {}
     names: ClassVar[Mapping[str, str]] = {}
     float32: ClassVar[tuple[str, ...]] = ()
+    partial_rope: ClassVar = False
     harmless_keys: ClassVar[Collection[str]] = ()
     neutral_keys: ClassVar[Mapping[str, object]] = {}
 
@@ -61,7 +63,8 @@ class GGUFSpelling:
         config: dict[str, Any] = {ours: keys.integer(key) for ours, key in SIZE_KEYS.items()}
         heads = config["num_attention_heads"]
         head_dim = keys.integer("attention.key_length", config["hidden_size"] // heads)
-        for key in ("attention.value_length", "rope.dimension_count"):
+        whole = () if self.partial_rope else ("rope.dimension_count",)
+        for key in ("attention.value_length", *whole):
             if keys.integer(key, head_dim) != head_dim:
                 raise keys.error(key, f"only the head size, {head_dim}, is supported")
         for ours, key in self.keys.items():

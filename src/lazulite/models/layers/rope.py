@@ -1,14 +1,18 @@
 """Rotary position embeddings, and the ways in which models stretch them over longer contexts."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import lazulite.core as mx
 from lazulite.formats import Settings
+from lazulite.models.layers.sizes import FULL
 
-_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_PARTIAL = "partial_rotary_factor"
+# The sections of multimodal RoPE tell an image's rows from its columns, and are alike in a text.
+_COMMON = {"rope_type", "type", "rope_theta", _PARTIAL, "mrope_section", "mrope_interleaved"}
 _ORIGINAL = "original_max_position_embeddings"
 _STRETCHED = {"factor", _ORIGINAL}
 _YARN = {"beta_fast", "beta_slow", "truncate", "finetuned"}
@@ -16,6 +20,7 @@ _MAGNITUDE = {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"}
 _SETTINGS = {
     "default": _COMMON,
     "linear": _COMMON | _STRETCHED,
+    "proportional": _COMMON | {"factor"},
     "dynamic": _COMMON | _STRETCHED,
     "llama3": _COMMON | _STRETCHED | {"low_freq_factor", "high_freq_factor"},
     "yarn": _COMMON | _STRETCHED | _YARN | _MAGNITUDE,
@@ -27,25 +32,39 @@ class Rope:
     """Turns pair i of a head's features by `frequencies[i]` radians for each position.
 
     It serves `context_length` positions, and attention scores are multiplied by `score_scale`.
+    A head may have more features than it turns. Only the turned ones are multiplied by `gain`.
     """
 
     frequencies: tuple[float, ...]
     context_length: int
     traditional: bool = False
     score_scale: float = 1.0
+    gain: float = 1.0
 
     @classmethod
-    def from_settings(cls, config: Settings, head_dim: int) -> Self:
-        """The embedding that a model's config.json describes."""
+    def from_settings(cls, config: Settings, head_dim: int, *, partial: bool = False) -> Self:
+        """The embedding that a model's config.json describes.
+
+        `partial` allows a `partial_rotary_factor`, the share of each head's features that turn.
+        """
         scaling, kind, theta = cls.parameters(config)
-        frequencies = tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2))
+        stating = scaling if _PARTIAL in scaling else config
+        share = stating.number(_PARTIAL, config.number(_PARTIAL, 1, most=1), most=1)
+        if share != 1 and not partial and kind != "proportional":
+            raise stating.error(_PARTIAL, "this family rotates whole heads")
+        dims = head_dim if kind == "proportional" else int(head_dim * share)
+        if not dims:
+            raise stating.error(_PARTIAL, f"that is none of a head's {head_dim} features")
+        frequencies = tuple(theta ** (-i / dims) for i in range(0, dims, 2))
         rope = cls(frequencies, _stated_context(config))
+        if kind == "proportional":
+            return rope._first(int(share * dims // 2), scaling.number("factor", 1))
         if kind == "linear":
             return rope._slowed([1.0] * len(rope.frequencies), scaling.number("factor"))
         if kind == "llama3":
             return rope._llama3(scaling)
         if kind == "yarn":
-            return rope._yarn(scaling, theta)
+            return rope._yarn(scaling, theta, head_dim)
         # Dynamic scaling changes nothing within the context that the model was trained on.
         return rope
 
@@ -68,21 +87,40 @@ class Rope:
             scaling = replace(scaling, values={**scaling.values, "attention_factor": magnitude})
         return scaling, kind, scaling.number("rope_theta", theta)
 
+    @property
+    def dims(self) -> int:
+        """How many of a head's first features it pairs."""
+        return 2 * len(self.frequencies)
+
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """Rotate `x` (batch, heads, length, head_dim), whose first position is `offset`."""
-        return mx.fast.rope(
+        turned = mx.fast.rope(
             x,
-            x.shape[-1],
+            self.dims,
             traditional=self.traditional,
             base=None,
             scale=1.0,
             offset=offset,
             freqs=self._positions_per_radian,
         )
+        if self.gain == 1:
+            return turned
+        gains = mx.where(mx.arange(x.shape[-1]) < self.dims, self.gain, 1.0)
+        return (turned * gains).astype(x.dtype)
 
     @cached_property
     def _positions_per_radian(self) -> mx.array:
-        return mx.array([1 / frequency for frequency in self.frequencies], mx.float32)
+        return mx.array([1 / f if f else math.inf for f in self.frequencies], mx.float32)
+
+    def _first(self, pairs: int, factor: float) -> Self:
+        """The first `pairs` turning `factor` times slower, and the others not at all."""
+        frequencies = (f / factor * (pair < pairs) for pair, f in enumerate(self.frequencies))
+        return replace(self, frequencies=tuple(frequencies))
+
+    def _magnified(self, gain: float, head_dim: int) -> Self:
+        """If that is the whole head, scaling the scores does the same at no cost."""
+        whole = self.dims == head_dim
+        return replace(self, score_scale=gain**2) if whole else replace(self, gain=gain)
 
     def _slowed(self, shares: list[float], factor: float) -> Self:
         """Each pair turning `factor` times slower (share 1), as before (share 0), or in between."""
@@ -101,7 +139,7 @@ class Rope:
         turns = [original * frequency / math.tau for frequency in self.frequencies]
         return self._slowed([(high - n) / (high - low) for n in turns], scaling.number("factor"))
 
-    def _yarn(self, scaling: Settings, theta: float) -> Self:
+    def _yarn(self, scaling: Settings, theta: float, head_dim: int) -> Self:
         """Like LLaMA 3's, but the blend is linear in the pair's index, and scores are sharpened."""
         if theta <= 1:
             raise ValueError(f"{scaling.origin} asks for YaRN, which needs a rope_theta above 1.")
@@ -120,9 +158,8 @@ class Rope:
         shares = [(pair - first) / (last - first or 0.001) for pair in range(pairs)]
 
         return replace(
-            self._slowed(shares, factor),
+            self._slowed(shares, factor)._magnified(_magnitude(scaling, factor), head_dim),
             context_length=max(self.context_length, int(factor * original)),
-            score_scale=_magnitude(scaling, factor) ** 2,
         )
 
 
@@ -138,9 +175,32 @@ def with_plain_rope(config: Settings) -> dict[str, Any]:
         k: v for k, v in config.values.items() if k not in ("rope_parameters", "rope_scaling")
     }
     values["rope_theta"] = theta
+    if _PARTIAL in scaling:
+        values[_PARTIAL] = scaling.get(_PARTIAL)
     if kind != "default":
         values["rope_scaling"] = {k: v for k, v in scaling.values.items() if k != "rope_theta"}
     return values
+
+
+def settings_by_kind(
+    config: Settings, defaults: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Settings]:
+    """The RoPE of each kind of layer, as a model with only that kind would state it.
+
+    `defaults` has the parameters of each kind, such as its `rope_theta`, for a config.json that
+    does not give them under `rope_parameters`. An older `rope_scaling` is that of full attention.
+    """
+    stated = config.section("rope_parameters")
+    stated.refuse_unknown(defaults, {}, f"it must be under {' or '.join(defaults)}")
+    parameters = {
+        kind: {**usual, **stated.section(kind).values} for kind, usual in defaults.items()
+    }
+    parameters[FULL] |= config.section("rope_scaling").values
+    context = {"max_position_embeddings": _stated_context(config)}
+    return {
+        kind: Settings(config.origin, {**context, "rope_parameters": values})
+        for kind, values in parameters.items()
+    }
 
 
 def _stated_context(config: Settings) -> int:
@@ -168,9 +228,6 @@ def _checked_kind(config: Settings, scaling: Settings) -> str:
     for name in scaling.values:
         if name in scaling and name not in _SETTINGS[kind]:
             raise scaling.error(name, f"{kind} RoPE has no such setting")
-    for settings in (config, scaling):
-        if settings.number("partial_rotary_factor", 1) != 1:
-            raise settings.error("partial_rotary_factor", "only whole heads can be rotated")
     if config.flag("rope_interleaved", False):
         raise config.error("rope_interleaved", "that layout is not supported")
     return kind

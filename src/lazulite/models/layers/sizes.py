@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from lazulite.formats import Settings
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -37,6 +39,11 @@ class Sizes:
             num_key_value_heads=kv_heads,
             head_dim=head_dim,
         )
+
+
+def periodic(period: int, layers: int) -> list[str]:
+    """Kinds of layer, of which the last of every `period` sees the whole context."""
+    return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
 
 
 def layer_types(config: Settings, default: list[str], *supported: str) -> tuple[str, ...]:
