@@ -30,7 +30,7 @@ FAMILIES = {
     "llama": VARIANTS["llama"] | WIDE | {"num_hidden_layers": 4, "attention_bias": True},
     "qwen3": VARIANTS["qwen3"] | WIDE | {"head_dim": 64},
     "gemma": VARIANTS["gemma"] | WIDE | {"head_dim": 64, "query_pre_attn_scalar": 64},
-    "granite": VARIANTS["granite"] | WIDE,
+    "granite": VARIANTS["granitemoe"] | WIDE,
     "lfm2": VARIANTS["lfm2, untied and as wide as stated"] | WIDE,
 }
 READABLE = [mode for mode in MODES if mode in gguf.GGMLQuantizationType.__members__]

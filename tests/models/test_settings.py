@@ -1,7 +1,9 @@
 """The settings that are refused, and those that float32 logits of transformers cannot check."""
 
 import pytest
-from models.families import FULL, GEMMA, GRANITE, LFM2, SLIDING
+from models.families import REFUSED
+from models.variants.gemma3 import GEMMA
+from models.variants.lfm2 import LFM2
 
 import lazulite.core as mx
 from lazulite.models import Settings, new_model
@@ -12,28 +14,7 @@ def build(settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "value"),
-    [
-        (GEMMA, "attn_logit_softcapping", 50.0),
-        (GEMMA, "use_bidirectional_attention", True),
-        (GEMMA, "hidden_activation", "gelu"),
-        (GEMMA, "layer_types", [FULL]),
-        (GEMMA, "layer_types", [SLIDING, "conv"]),
-        (GEMMA, "sliding_window", 0),
-        (GEMMA, "partial_rotary_factor", 0.5),
-        (GEMMA, "num_key_value_heads", 3),
-        (GRANITE, "num_experts_per_tok", 9),
-        (GRANITE, "shared_intermediate_size", 64),
-        (GRANITE, "hidden_act", "gelu"),
-        (GRANITE, "logits_scaling", 0),
-        (GRANITE, "sliding_window", 8),
-        (LFM2, "block_use_swiglu", False),
-        (LFM2, "use_pos_enc", False),
-        (LFM2, "layer_types", ["conv", SLIDING]),
-        (LFM2, "full_attn_idxs", "1"),
-        (LFM2, "num_experts", 4),
-        (LFM2 | {"rope_theta": 10.0}, "theta", 20.0),
-    ],
+    ("family", "name", "value"), REFUSED, ids=[f"{s['model_type']}-{n}" for s, n, _ in REFUSED]
 )
 def test_what_cannot_be_honoured_is_refused_by_name(family, name, value):
     with pytest.raises(ValueError, match=f"config.json sets {name} to "):
@@ -43,11 +24,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(family, name, value):
 def test_gemma_refuses_rope_parameters_that_name_no_kind_of_layer():
     with pytest.raises(ValueError, match="but it must be under full_attention"):
         build(GEMMA | {"rope_parameters": {"rope_theta": 5.0}})
-
-
-def test_a_token_cannot_take_more_experts_than_there_are():
-    with pytest.raises(ValueError, match="num_experts_per_tok to 2"):
-        build(GRANITE | {"num_local_experts": 1})
 
 
 def test_lfm2_does_not_round_its_width_if_the_multiplier_is_null():

@@ -1,4 +1,4 @@
-"""All that Lazulite does with a model, on rings, experts, recurrences and a user's own."""
+"""All that Lazulite does with a model, on every family and on a user's own."""
 
 import runpy
 
@@ -15,14 +15,16 @@ from lazulite.models import Settings, base, new_model
 from lazulite.models.registry import built_in_families
 from lazulite.train import evaluate_llama, train_llama
 
-MODELS = {name: VARIANTS[name] for name in ("gemma", "granite", "lfm2")} | {"own": TIDE}
+MODELS = VARIANTS | {"own": TIDE}
+NOT_IN_GGUF = families.NOT_IN_GGUF | {"own": "Tide does not say how it is spelt in GGUF"}
 TEXT = "\n".join(tiny.CORPUS * 7)
 
 
 class Subject:
     """One family's folder, and what to tell each call about it."""
 
-    def __init__(self, root, settings):
+    def __init__(self, root, name):
+        self.name, settings = name, MODELS[name]
         self.folder = families.write_model(root / "model", settings)
         self.code = {"model_code": families.code_of(settings)}
         self.text = root / "text.txt"
@@ -34,9 +36,9 @@ class Subject:
         return logits(lazulite.load(path, **self.code, **options)[0], tokens)
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=[*families.FIRSTS, "own"])
 def subject(request, tmp_path_factory):
-    return Subject(tmp_path_factory.mktemp(request.param), MODELS[request.param])
+    return Subject(tmp_path_factory.mktemp("subject"), request.param)
 
 
 def test_every_family_is_compared_with_the_references():
@@ -81,8 +83,8 @@ def test_half_types_stay_close(subject, dtype, most):
 
 @pytest.mark.parametrize("name", ["folder", "model.npz", "model.gguf"])
 def test_conversion_keeps_the_logits(subject, name, tmp_path):
-    if name.endswith(".gguf") and subject.code["model_code"]:
-        with pytest.raises(ValueError, match="Tide does not say how it is spelt in GGUF"):
+    if name.endswith(".gguf") and subject.name in NOT_IN_GGUF:
+        with pytest.raises(ValueError, match=NOT_IN_GGUF[subject.name]):
             convert(subject.folder, tmp_path / name, **subject.code)
         return
     convert(subject.folder, tmp_path / name, **subject.code)
@@ -90,7 +92,7 @@ def test_conversion_keeps_the_logits(subject, name, tmp_path):
 
 
 def test_quantizing_shrinks_a_model_and_changes_it_little(subject, tmp_path):
-    for name in ["folder"] if subject.code["model_code"] else ["folder", "model.gguf"]:
+    for name in ["folder"] if subject.name in NOT_IN_GGUF else ["folder", "model.gguf"]:
         written = convert(subject.folder, tmp_path / name, quantize="q8", **subject.code)
         assert written.bits_per_weight < 11
         assert 0 < error(subject.logits_of(tmp_path / name), subject.logits) < 0.06
@@ -119,6 +121,17 @@ def test_a_lora_lowers_the_loss_and_then_loads_and_fuses(subject, tmp_path):
     convert(subject.folder, tmp_path / "fused", adapter_path=adapter, **subject.code)
     adapted = subject.logits_of(subject.folder, adapter_path=adapter)
     assert_close(subject.logits_of(tmp_path / "fused"), adapted)
+
+
+def test_full_training_lowers_the_loss(subject, tmp_path):
+    given = {"context": 16, **subject.code}
+    schedule = {"steps": 4, "batch_size": 2, "learning_rate": 0.003, "validation_fraction": 0}
+    train_llama(subject.text, tmp_path / "out", model=subject.folder, **schedule, **given)
+    before, after = (
+        evaluate_llama(model, subject.text, max_tokens=200, **given)["loss"]
+        for model in (subject.folder, tmp_path / "out")
+    )
+    assert after < before - 0.02
 
 
 @pytest.mark.parametrize("name", ["gemma", "own"])
