@@ -7,10 +7,11 @@ are. Rules take and give streams, so that a conversion holds few tensors at a ti
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Protocol, TypeAlias
 
 import lazulite.core as mx
-from lazulite.formats import Blocks, Tensor
+from lazulite.formats import Blocks, Quantized, Tensor
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 _Change: TypeAlias = Callable[[mx.array], mx.array]
@@ -86,13 +87,16 @@ class Changed:
 
 
 class Joined:
-    """The file has one layer, whose outputs are those of the model's equal layers `own`."""
+    """The file has one layer, whose outputs are those of the model's layers `own`.
 
-    def __init__(self, stored: str, own: Sequence[str]) -> None:
-        self.stored, self.own = stored, own
+    They have equal numbers of outputs, or numbers in proportion to `sizes`.
+    """
+
+    def __init__(self, stored: str, own: Sequence[str], sizes: Sequence[int] = ()) -> None:
+        self.stored, self.own, self.sizes = stored, own, sizes or [1] * len(own)
 
     def read(self, tensors: Tensors) -> Tensors:
-        count = len(self.own)
+        count = sum(self.sizes)
         for name, tensor in tensors:
             axis = _output_axis(name)
             # One that cannot be split is refused, by name, when the tensors are checked.
@@ -101,7 +105,7 @@ class Joined:
                 yield name, tensor
                 continue
             for index, own in enumerate(self.own):
-                yield _swapped(name, self.stored, own), _part(tensor, index, count, axis)
+                yield _swapped(name, self.stored, own), _part(tensor, index, self.sizes, axis)
 
     def write(self, tensors: Tensors) -> Tensors:
         waiting: dict[str, dict[str, Tensor]] = {}
@@ -186,6 +190,36 @@ class Interleaved:
         return self.head_dims.get(name.rpartition(".")[0], 0) // 2
 
 
+class Permuted:
+    """The file has equal runs of rows or of columns, such as heads, in another order.
+
+    `rows` and `columns` have an order for each ending of a tensor's name: the model's run i is the
+    file's run `order[i]`.
+    """
+
+    def __init__(self, rows: dict[str, mx.array], columns: dict[str, mx.array]) -> None:
+        self.rows, self.columns = rows, columns
+
+    def read(self, tensors: Tensors) -> Tensors:
+        return ((name, self.of_columns(name, self.of_rows(name, t))) for name, t in tensors)
+
+    def write(self, tensors: Tensors) -> Tensors:
+        return self.inverse().read(tensors)
+
+    def inverse(self) -> "Permuted":
+        """The rule that reads as this one writes."""
+        both = (self.rows, self.columns)
+        return Permuted(*({end: mx.argsort(o) for end, o in orders.items()} for orders in both))
+
+    def of_rows(self, name: str, tensor: Tensor) -> Tensor:
+        """One tensor with its rows in the model's order."""
+        return _permuted(tensor, self.rows, name, 0)
+
+    def of_columns(self, name: str, tensor: Tensor) -> Tensor:
+        """One tensor with its columns in the model's order."""
+        return _permuted(tensor, self.columns, name, -1)
+
+
 def _has(name: str, piece: str) -> bool:
     return f".{piece}." in f".{name}."
 
@@ -198,10 +232,12 @@ def _output_axis(name: str) -> int:
     return -1 if name.endswith("bias") else -2
 
 
-def _part(tensor: Tensor, index: int, count: int, axis: int) -> Tensor:
+def _part(tensor: Tensor, index: int, sizes: Sequence[int], axis: int) -> Tensor:
+    ends = [end * tensor.shape[axis] // sum(sizes) for end in accumulate(sizes)]
+
     def cut(array: mx.array) -> mx.array:
         # A view with gaps would be copied for every product.
-        return mx.contiguous(mx.split(array, count, axis)[index])
+        return mx.contiguous(mx.split(array, ends, axis)[index])
 
     if isinstance(tensor, mx.array):
         return cut(tensor)
@@ -222,6 +258,26 @@ def _stack(name: str, experts: dict[int, Tensor]) -> Tensor:
 
 def _storage(tensor: Tensor) -> tuple[object, ...]:
     return (tensor.shape,) if isinstance(tensor, mx.array) else (tensor.shape, tensor.layout)
+
+
+def _permuted(tensor: Tensor, orders: dict[str, mx.array], name: str, axis: int) -> Tensor:
+    order = next((order for ending, order in orders.items() if name.endswith(ending)), None)
+    # A tensor that is not made of such runs is refused, by name, when the tensors are checked.
+    if order is None or not tensor.shape or tensor.shape[axis] % len(order):
+        return tensor
+
+    def moved(array: mx.array) -> mx.array:
+        return array.take(
+            mx.arange(array.shape[axis]).reshape(len(order), -1)[order].flatten(), axis
+        )
+
+    if isinstance(tensor, mx.array):
+        return moved(tensor)
+    run = tensor.shape[axis] // len(order)
+    # Columns that share a scale can only move together.
+    if axis == 0 or (isinstance(tensor, Quantized) and run % tensor.group_size == 0):
+        return tensor.with_parts(map(moved, tensor.parts))
+    return moved(tensor.dense())
 
 
 def _transposed_rows(tensor: Tensor, outer: int, inner: int) -> Tensor:

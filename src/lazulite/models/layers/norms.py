@@ -14,3 +14,18 @@ class LayerInputNorm(nn.RMSNorm):
 
     def __call__(self, x: mx.array) -> mx.array:
         return super().__call__(x).astype(self.weight.dtype)
+
+
+class OffsetNorm(nn.Module):
+    """RMSNorm with a gain of `1 + weight`, which a half type would round.
+
+    It computes in float32. Its result stays so if it is `wide`, or takes the type of the weights.
+    """
+
+    def __init__(self, dims: int, eps: float, wide: bool = False) -> None:
+        super().__init__()
+        self.weight, self.eps, self.wide = mx.zeros((dims,)), eps, wide
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = mx.fast.rms_norm(widened(x), 1 + widened(self.weight), self.eps)
+        return y if self.wide else y.astype(self.weight.dtype)
