@@ -57,7 +57,9 @@ def convert_with_llama_cpp(reference, folder, file):
         settings = conversion.ModelBase.load_hparams(folder, False)
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
         kind = import_module("gguf").LlamaFileType.ALL_F32
-        converter = conversion.get_model_class(name)(folder, kind, file, eager=True)
+        family = conversion.get_model_class(name)
+        family.no_mtp = True  # transformers saves no layers that guess ahead.
+        converter = family(folder, kind, file, eager=True)
         converter.set_vocab = lambda: None
         converter.write()
     return file
