@@ -267,9 +267,8 @@ def _permuted(tensor: Tensor, orders: dict[str, mx.array], name: str, axis: int)
         return tensor
 
     def moved(array: mx.array) -> mx.array:
-        return array.take(
-            mx.arange(array.shape[axis]).reshape(len(order), -1)[order].flatten(), axis
-        )
+        runs = mx.arange(array.shape[axis]).reshape(len(order), -1)
+        return mx.take(array, runs[order].flatten(), axis)
 
     if isinstance(tensor, mx.array):
         return moved(tensor)
