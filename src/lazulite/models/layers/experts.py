@@ -28,8 +28,12 @@ class Router(nn.Module):
             self.bias = mx.zeros((experts,))
 
     def __call__(self, x: mx.array) -> mx.array:
-        # In this layout, a float32 product adds in the same order for any number of tokens.
-        scores = x.astype(mx.float32) @ mx.contiguous(self.weight.T)
+        x = x.astype(mx.float32)
+        # In these forms, float32 terms are added in the same order for any number of tokens.
+        if len(self.weight) == 1:
+            scores = (x * self.weight).sum(-1, keepdims=True)
+        else:
+            scores = x @ mx.contiguous(self.weight.T)
         return scores + self.bias if "bias" in self else scores
 
 
