@@ -546,13 +546,14 @@ def attention(
     scale: float,
     causal: bool,
     window: int,
+    softcap: float = 0,
 ) -> array:
     """ "attention" [q (B, H, Tq, D), k (B, Hkv, Tk, D), v (B, Hkv, Tk, Dv), ...].
 
     `mask` is boolean or additive, and broadcasts to (B, H, Tq, Tk). `sinks` (H,) are extra logits
     with no value. `length`, an integer scalar or (B,), is how many keys count. The last query lines
     up with the last such key, for `causal` and for `window` (keys nearer than it; 0 is none).
-    A wholly masked row gives zeros.
+    A `softcap` of 0 is none. A wholly masked row gives zeros.
     """
 
 def attention_backward(
@@ -566,6 +567,7 @@ def attention_backward(
     scale: float,
     causal: bool,
     window: int,
+    softcap: float = 0,
 ) -> list[array]:
     """ "attention_backward": the cotangents of q, k and v."""
 
@@ -580,11 +582,13 @@ def paged_attention(
     scale: float,
     page_size: int,
     window: int,
+    softcap: float = 0,
 ) -> array:
     """ "paged_attention" [q (T, H, D), k (Hkv, slots, D), v (Hkv, slots, Dv), ...].
 
     `pages` (R, P), `rows` (T,) and `positions` (T,) are int32. A `window` of 0 is none.
-    `k` and `v` keep a half type beside a float32 `q`. In uint8 they are D + 4 and Dv + 4 wide.
+    `k` and `v` keep a half type beside a float32 `q`. In uint8 they are D + 4 and Dv + 4 wide,
+    or `k` is D + 8 wide, with a scale and a bias after its first D - Dv codes too.
     """
 
 def cross_entropy(logits: array, targets: array) -> array:

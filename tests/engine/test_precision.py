@@ -11,7 +11,7 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.engine import Engine, Request
 from lazulite.engine.precision import narrowed, widened
-from lazulite.models import KVCache, RingCache
+from lazulite.models import KVCache
 from lazulite.text import Chat, PromptCache
 
 
@@ -59,8 +59,7 @@ def test_logits_are_those_of_rounded_keys_and_values(kind, bits, monkeypatch):
             cache, *(mx.array(rounded(np.array(x), bits)) for x in both)
         )
 
-    for cache in (KVCache, RingCache):
-        monkeypatch.setattr(cache, "append", rounding(cache.append))
+    monkeypatch.setattr(KVCache, "append", rounding(KVCache.append))
     for request, unrounded in zip(requests, exact, strict=True):
         error = np.abs(request.logits - whole_logits(model, request)).mean()
         assert error < np.abs(request.logits - unrounded).mean() / 10

@@ -138,6 +138,9 @@ class Recipe:
         moved: Counter[str] = Counter()
         for name in list(tensors):
             tensor, scheme = tensors.pop(name), schemes.get(name)
+            if name.endswith(model.float32_weights):
+                yield name, tensor
+                continue
             if self.fuser is not None and name in self.fuser:
                 yield name, self._fused(self.fuser, name, _affine_if_exact(tensor), scheme, dtype)
                 continue

@@ -23,6 +23,9 @@ __all__ = [
     "selective_scan",
 ]
 
+# A cap and its reciprocal must both be normal numbers of float32.
+_LEAST_CAP = 1e-30
+
 
 @op
 def rms_norm(x: array, weight: array | None, eps: float, *, stream: StreamOrDevice = None) -> array:
@@ -96,6 +99,13 @@ def _window(name: str, window_size: int) -> int:
     return index(window_size)
 
 
+def _cap(name: str, softcap: float | None) -> float:
+    """The cap as the kernels take it, where 0 is none."""
+    if softcap and not _LEAST_CAP <= softcap <= 1 / _LEAST_CAP:
+        raise ValueError(f"[{name}] Expected a softcap from 1e-30 to 1e30, or None, not {softcap}.")
+    return softcap or 0.0
+
+
 def _check_promotes(what: str, extra: array, q: array, k: array, v: array) -> None:
     if extra.dtype is q.dtype:
         return
@@ -118,6 +128,7 @@ def scaled_dot_product_attention(
     mask: str | array | None = None,
     sinks: array | None = None,
     length: int | array | None = None,
+    softcap: float | None = None,
     force_fused: bool = False,
     stream: StreamOrDevice = None,
 ) -> array:
@@ -132,6 +143,7 @@ def scaled_dot_product_attention(
         sinks: An extra logit (H,) for each head, which takes weight but has no value.
         length: How many of the keys count: an int, or an integer array of shape () or (B,). The
             last query lines up with the last of them, for "causal" and for the window.
+        softcap: Before the mask, each score s becomes `softcap * tanh(s / softcap)`.
         force_fused: Raises on the CPU, as in MLX. The op is always fused, on either device.
     """
     if force_fused and _native.default_device().type == _native.DeviceType.cpu:
@@ -152,7 +164,8 @@ def scaled_dot_product_attention(
         _check_promotes("sinks", sinks, q, k, v)
     window = _window("scaled_dot_product_attention", window_size)
     lengths = filled_length(k) if length is None else as_array(length)
-    return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window)
+    cap = _cap("scaled_dot_product_attention", softcap)
+    return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window, *[cap][: bool(cap)])
 
 
 @op
@@ -168,6 +181,7 @@ def paged_attention(
     page_size: int,
     window_size: int = -1,
     sinks: array | None = None,
+    softcap: float | None = None,
     stream: StreamOrDevice = None,
 ) -> array:
     """Causal attention for the tokens of a ragged batch, over a paged KV cache.
@@ -179,7 +193,8 @@ def paged_attention(
 
     `k` and `v` may both be narrower than `q`, and are widened as they are read. In uint8, each key
     or value is its codes and then four bytes, a scale and a bias in bfloat16, and stands for
-    `codes * scale + bias`.
+    `codes * scale + bias`. A key may instead be two such runs, of D - Dv and of Dv codes, so that
+    `v` can be a view of the second, as in latent attention.
 
     A token's result has the same bits whatever the other tokens, its pages and the number of
     threads are. The op has no derivative, and `vmap` refuses it.
@@ -192,6 +207,9 @@ def paged_attention(
         page_size: The slots in a page: a power of two that divides their number.
         window_size: Only this many keys count, ending with the token's own; -1 is no limit.
         sinks: An extra logit (H,) for each head, which takes weight but has no value.
+        softcap: Each score s becomes `softcap * tanh(s / softcap)`.
     """
-    window = _window("paged_attention", window_size)
-    return _native.paged_attention(q, k, v, pages, rows, positions, sinks, scale, page_size, window)
+    window, cap = _window("paged_attention", window_size), _cap("paged_attention", softcap)
+    return _native.paged_attention(
+        q, k, v, pages, rows, positions, sinks, scale, page_size, window, *[cap][: bool(cap)]
+    )

@@ -19,7 +19,7 @@ from lazulite.engine.views import (
     RecurrentRows,
 )
 from lazulite.models.base import LanguageModel
-from lazulite.models.state import FixedCache, KVCache, RecurrentState, State
+from lazulite.models.state import FixedCache, KVCache, RecurrentState, SharedCache, State
 
 _Buffers: TypeAlias = list[tuple[mx.array, ...]]
 
@@ -36,6 +36,7 @@ class Layout:
                     f"The model's make_cache gives a {type(state).__name__}. Each block must keep "
                     "a KVCache, RingCache, RecurrentState or FixedCache, or a tuple of those."
                 )
+        states = [state for state in states if not isinstance(state, SharedCache)]
         self.paged = [state for state in states if isinstance(state, KVCache)]
         self.owned = [state for state in states if not isinstance(state, KVCache)]
         self.windows = sorted({state.window for state in self.paged})
@@ -48,9 +49,13 @@ class Layout:
 
     def arranged(self, paged: Iterator[State], owned: Iterator[State]) -> list[Any]:
         """A cache like the model's own, with these in the places of its states."""
+        stand_ins: dict[State, Any] = {}
 
         def replaced(state: State) -> State:
-            return next(paged if isinstance(state, KVCache) else owned)
+            if isinstance(state, SharedCache):
+                return SharedCache(stand_ins[state.source])
+            stand_ins[state] = stand_in = next(paged if isinstance(state, KVCache) else owned)
+            return stand_in
 
         return [
             tuple(map(replaced, kept)) if isinstance(kept, tuple) else replaced(kept)

@@ -7,7 +7,7 @@ way, a layer that treats each position by itself needs to know nothing about row
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import lazulite.core as mx
 from lazulite.core.ops.filled import filled_to
@@ -74,56 +74,51 @@ class PagedCache(KVCache):
     def reserve(self, length: int) -> None:
         """The engine has made room already."""
 
-    def attend(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        *,
-        scale: float,
-        window: int = 0,
-        sinks: mx.array | None = None,
-    ) -> mx.array:
-        self._store(keys, values)
-        # The result is as wide as the keys were, however they are kept.
-        queries = queries.astype(mx.result_type(queries, keys, values))
-        batch, heads, length, _ = queries.shape
-        attended = mx.fast.paged_attention(
-            queries.squeeze(2) if length == 1 else queries.squeeze(0).swapaxes(0, 1),
-            self.state[0],
-            self.state[1],
-            self._where.table,
-            self._batch.rows,
-            self._batch.positions,
-            scale=scale,
-            page_size=PAGE,
-            window_size=self._reach(window),
-            sinks=sinks,
-        )
-        return attended.reshape(batch, length, heads, -1).swapaxes(1, 2)
-
     def append(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         if not self._batch.is_rectangle:
             raise NeedsRectangle
-        self._store(keys, values)
         keys, values = (
             widened(self._gathered(buffer), new.dtype)
-            for buffer, new in zip(self.state, (keys, values), strict=True)
+            for buffer, new in zip(self._extended(keys, values), (keys, values), strict=True)
         )
         if isinstance(self.offset, mx.array):
             return filled_to(keys, self.offset), values
         return keys[:, :, : self.offset], values[:, :, : self.offset]
 
-    def _store(self, keys: mx.array, values: mx.array) -> None:
-        keys, values = narrowed(keys, self._bits), narrowed(values, self._bits)
+    def _narrowed(self, heads: mx.array) -> mx.array:
+        return narrowed(heads, self._bits)
+
+    def _store(self, *new: mx.array) -> None:
         # Only the model knows the shape of its keys, so the first pass makes the buffers.
         self.state = self.state or tuple(
-            mx.zeros((new.shape[1], self._slots, new.shape[3]), new.dtype) for new in (keys, values)
+            mx.zeros((heads.shape[1], self._slots, heads.shape[3]), heads.dtype) for heads in new
         )
-        for buffer, new in zip(self.state, (keys, values), strict=True):
-            by_head = new.squeeze(0) if new.shape[0] == 1 else new.squeeze(2).swapaxes(0, 1)
+        for buffer, heads in zip(self.state, new, strict=True):
+            by_head = heads.squeeze(0) if heads.shape[0] == 1 else heads.squeeze(2).swapaxes(0, 1)
             buffer[:, self._where.slots] = by_head
         self.offset = self._batch.end
+
+    def _kept(self) -> tuple[mx.array, ...]:
+        return self.state
+
+    def _extended(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        self._store(self._narrowed(keys), self._narrowed(values))
+        return self.state
+
+    def _attention(self, *operands: mx.array, **options: Any) -> mx.array:
+        queries, keys, values = operands
+        batch, heads, length, _ = queries.shape
+        attended = mx.fast.paged_attention(
+            queries.squeeze(2) if length == 1 else queries.squeeze(0).swapaxes(0, 1),
+            keys,
+            values,
+            self._where.table,
+            self._batch.rows,
+            self._batch.positions,
+            page_size=PAGE,
+            **options,
+        )
+        return attended.reshape(batch, length, heads, -1).swapaxes(1, 2)
 
     def _gathered(self, buffer: mx.array) -> mx.array:
         """A copy of each row's pages, (rows, heads, positions, head_dim)."""

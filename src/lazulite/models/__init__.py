@@ -7,7 +7,7 @@ from lazulite.models.layers.rope import Rope
 from lazulite.models.llama import Llama, LlamaConfig
 from lazulite.models.loading import build_model, default_settings, new_model
 from lazulite.models.spelling import Changed, Joined, Renamed, Rule, Stacked
-from lazulite.models.state import FixedCache, KVCache, RecurrentState, RingCache
+from lazulite.models.state import FixedCache, KVCache, RecurrentState, RingCache, SharedCache
 
 __all__ = [
     "Changed",
@@ -24,6 +24,7 @@ __all__ = [
     "Rope",
     "Rule",
     "Settings",
+    "SharedCache",
     "Stacked",
     "build_model",
     "default_settings",

@@ -1,7 +1,7 @@
 """What every language model is to the rest of Lazulite: `embed`, a list of blocks, and `head`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import lazulite.core as mx
 from lazulite import nn
@@ -41,6 +41,7 @@ class LanguageModel(nn.Module):
     Attributes:
         embed: From tokens to the first block's input (batch, length, dims).
         blocks: Modules that are called as `block(x, cache)`, with what their `make_cache()` made.
+            Between `embed` and the last block, `x` may be any tree of arrays.
         head: From the last block's output to logits, for each position by itself.
         context_length: The most tokens that a sequence may have.
         config: Its settings, with `vocab_size` among them.
@@ -52,6 +53,9 @@ class LanguageModel(nn.Module):
         neutral_settings: Settings that are not supported, with the value at which they are off.
         tied_weights: The paths that files give the output matrix and the embedding. Loading then
             settles `tie_word_embeddings` by the tensors too, and drops a second copy.
+        float32_weights: How the names of the parameters end that a half type would spoil.
+        published_code: The classes that its published models name in `auto_map`. It stands in for
+            them; they are never run.
         gguf: How it is spelt in GGUF.
         wrappers: The multimodal models whose text part it is.
     """
@@ -60,6 +64,8 @@ class LanguageModel(nn.Module):
     harmless_settings: ClassVar[Collection[str]] = ()
     neutral_settings: ClassVar[Mapping[str, object]] = {}
     tied_weights: ClassVar[tuple[str, str] | None] = None
+    float32_weights: ClassVar[tuple[str, ...]] = ()
+    published_code: ClassVar[tuple[str, ...]] = ()
     gguf: ClassVar["GGUFSpelling | None"] = None
     wrappers: ClassVar[Sequence[Wrapper]] = ()
 
@@ -72,7 +78,7 @@ class LanguageModel(nn.Module):
         # Real members would hide submodules of these names.
         config: Any
 
-        def embed(self, tokens: mx.array) -> mx.array: ...
+        def embed(self, tokens: mx.array) -> Any: ...
         @property
         def blocks(self) -> Sequence[nn.Module]: ...
         def head(self, x: mx.array) -> mx.array: ...
@@ -107,7 +113,7 @@ class LanguageModel(nn.Module):
         # A copy has been asked nothing yet.
         settings = Settings(settings.origin, settings.values)
         if cls.is_built_in():
-            refuse_other_models(settings)
+            refuse_other_models(settings, cls.published_code)
         model = cls.from_settings(settings)
         _require_parts(model)
         # A user's class stands in for the code that a folder points to.
@@ -121,11 +127,11 @@ class LanguageModel(nn.Module):
         """With a `cache` from `make_cache`, the tokens continue those of the earlier calls."""
         return self.head(self.run_blocks(self.embed(tokens), cache))
 
-    def run_blocks(self, x: mx.array, cache: Sequence[BlockState] | None = None) -> mx.array:
-        """Take embeddings (batch, length, dims) through all the blocks."""
+    def run_blocks(self, x: Any, cache: Sequence[BlockState] | None = None) -> mx.array:
+        """Take what `embed` gave through all the blocks, to (batch, length, dims)."""
         for block, state in zip(self.blocks, cache or self.make_cache(), strict=True):
             x = block(x, state)
-        return x
+        return cast(mx.array, x)
 
     def make_cache(self) -> list[BlockState]:
         """An empty state for each block."""

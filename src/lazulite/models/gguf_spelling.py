@@ -101,6 +101,10 @@ class GGUFSpelling:
         """How the file's tensors differ from the model's, once they bear the model's names."""
         return ()
 
+    def other_spellings(self, model: LanguageModel) -> Sequence[Rule]:
+        """Rules for other layouts of GGUF, under its names. They are only read, and come first."""
+        return ()
+
     def architecture(self, model: LanguageModel) -> str:
         """The architecture to write `model` as."""
         by_type = {model_type: name for name, model_type in self.architectures.items()}
@@ -142,7 +146,8 @@ class GGUFSpelling:
         own = {theirs: ours for ours, theirs in self._names(model).items()}
         if twice := file.tensors.keys() & (set(own.values()) - own.keys()):
             raise ValueError(f"{file.path} holds {min(twice)}, which is not a name of GGUF's.")
-        renamed = ((own.get(n, n), t) for n, t in file.tensors.items() if n != ROPE_FACTORS)
+        usual = read_by(self.other_spellings(model), file.tensors.items())
+        renamed = ((own.get(n, n), t) for n, t in usual if n != ROPE_FACTORS)
         return self._narrowed(dict(read_by(self.rules(model), renamed)))
 
     def write_tensors(self, model: LanguageModel, tensors: Tensors) -> Tensors:

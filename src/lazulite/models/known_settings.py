@@ -45,11 +45,16 @@ def refuse_unknown_settings(
     settings.refuse_unknown(_HARMLESS.union(known), {**_NEUTRAL, **neutral})
 
 
-def refuse_other_models(settings: Settings) -> None:
-    """Raise if the settings ask for another class than the causal language model of their type."""
+def refuse_other_models(settings: Settings, published_code: tuple[str, ...] = ()) -> None:
+    """Raise if the settings ask for another class than the causal language model of their type.
+
+    `published_code` has the classes in a model's folder that are known to be that model.
+    """
     if settings.get("architectures") and "ForCausalLM" not in str(settings.get("architectures")):
         raise settings.error("architectures", "only causal language models generate text")
-    if "AutoModelForCausalLM" in settings.section("auto_map"):
+    code = settings.section("auto_map").get("AutoModelForCausalLM")
+    # The name of the repository that holds the code may come first.
+    if code is not None and str(code).rpartition("--")[2] not in published_code:
         raise settings.error(
             "auto_map",
             "a model's own code is never run. If it is not needed, remove that setting. "

@@ -79,7 +79,9 @@ def load_weights(
             mx.eval(tensor.parts)
         else:
             dense = tensor if isinstance(tensor, mx.array) else tensor.dense(dtype)
-            if not (keeps_halves and type(layer) in _PLAIN and dense.itemsize < dtype.size):
+            if name.endswith(model.float32_weights):
+                dense = dense.astype(mx.float32)
+            elif not (keeps_halves and type(layer) in _PLAIN and dense.itemsize < dtype.size):
                 dense = dense.astype(dtype)
             arrays.append((name, dense))
             mx.eval(dense)

@@ -5,7 +5,7 @@ These classes hold one rectangular batch. The engine passes its own subclasses, 
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import lazulite.core as mx
 from lazulite.core.ops.filled import filled_to
@@ -55,39 +55,80 @@ class KVCache:
         scale: float,
         window: int = 0,
         sinks: mx.array | None = None,
+        softcap: float | None = None,
     ) -> mx.array:
         """Store the next positions, and give each query's causal attention over the sequence.
 
         All are (batch, heads, length, head_dim). A query sees the last `window` positions: by
-        default, all that this kind of cache keeps.
+        default, all that this kind of cache keeps. `sinks` and `softcap` are those of
+        `mx.fast.scaled_dot_product_attention`.
         """
         reach = self._reach(window)
-        keys, values = self.append(keys, values)
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask="causal", window_size=reach, sinks=sinks
+        # The result is as wide as the keys were, however they are kept.
+        queries = queries.astype(mx.result_type(queries, keys, values))
+        keys, values = self._extended(keys, values)
+        return self._attention(
+            queries, keys, values, scale=scale, window_size=reach, sinks=sinks, softcap=softcap
         )
 
+    def attend_latent(
+        self, queries: mx.array, rotary: mx.array, latent: mx.array, *, scale: float
+    ) -> mx.array:
+        """`attend`, where a key is `rotary` and then `latent`, and a value is `latent` again.
+
+        Each position's `latent` is stored once. A cache serves either this call or the others.
+        """
+        queries = queries.astype(mx.result_type(queries, rotary, latent))
+        rotary, latent = (self._narrowed(x.astype(queries.dtype)) for x in (rotary, latent))
+        self._store(mx.concatenate([rotary, latent], axis=-1))
+        (keys,) = self._kept()
+        values = keys[..., rotary.shape[-1] :]
+        return self._attention(queries, keys, values, scale=scale, window_size=self._reach(0))
+
     def append(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        """Store the next positions, and return the keys and values of all positions so far.
+        """Store the next positions, and return the keys and values that any of them sees.
 
         If `offset` is an array, their shape cannot follow it, so they keep their unused ends.
         `mx.fast.scaled_dot_product_attention` skips those if it is given the keys unchanged, or
         else `length=cache.offset`.
         """
-        start, end = self.offset, self.offset + keys.shape[2]
+        self._store(keys, values)
+        keys, values = self._kept()
+        return keys, values
+
+    # What subclasses change.
+
+    def _narrowed(self, heads: mx.array) -> mx.array:
+        """Keys or values in the form in which they are stored."""
+        return heads
+
+    def _store(self, *new: mx.array) -> None:
+        """Write the next positions of each buffer."""
+        start, end = self.offset, self.offset + new[0].shape[2]
         if not isinstance(end, mx.array):
             if not self.state and not start and not self._reserved:
                 # Most caches never get a second call, as in training, so this one copies nothing.
-                self.state, self.offset = (keys[...], values[...]), end
-                return keys, values
-            self.state = self.state or (keys[:, :, :0], values[:, :, :0])
+                self.state, self.offset = tuple(heads[...] for heads in new), end
+                return
+            self.state = self.state or tuple(heads[:, :, :0] for heads in new)
             self.reserve(max(end, self._reserved))
-        self.state = _written(self.state[0], keys, start), _written(self.state[1], values, start)
+        pairs = zip(self.state, new, strict=True)
+        self.state = tuple(_written(buffer, heads, start) for buffer, heads in pairs)
         self.offset = end
-        keys, values = self.state
-        if isinstance(end, mx.array):
-            return filled_to(keys, end), values
-        return keys[:, :, :end], values[:, :, :end]
+
+    def _kept(self) -> tuple[mx.array, ...]:
+        """What `_attention` reads for the positions that were stored last."""
+        if isinstance(self.offset, mx.array):
+            return filled_to(self.state[0], self.offset), *self.state[1:]
+        return tuple(buffer[:, :, : self.offset] for buffer in self.state)
+
+    def _extended(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        """`_kept`, once these are among them."""
+        return self.append(keys, values)
+
+    def _attention(self, *operands: mx.array, **options: Any) -> mx.array:
+        queries, keys, values = operands
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, mask="causal", **options)
 
     def _reach(self, window: int) -> int:
         """The `window_size` of the attention ops."""
@@ -107,24 +148,51 @@ class RingCache(KVCache):
         super().__init__()
         self.window = window
         self._first = 0
+        # `state` is a view of its end.
+        self._seen: tuple[mx.array, ...] = ()
 
     def reserve(self, length: int) -> None:
         """A ring needs no room ahead."""
 
-    def append(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        """Store the next positions, and return the keys and values that any of them sees."""
-        start, length = int(self.offset), keys.shape[2]
+    def _store(self, *new: mx.array) -> None:
+        start, length = int(self.offset), new[0].shape[2]
         first = max(start + 1 - self.window, 0)
         if start and first < self._first:
             raise ValueError(f"A sliding window's cache cannot go back to position {start}.")
         if start:
             seen = slice(first - self._first, start - self._first)
-            keys = mx.concatenate([self.state[0][:, :, seen], keys], axis=2)
-            values = mx.concatenate([self.state[1][:, :, seen], values], axis=2)
-        self.state = keys[:, :, -self.window :], values[:, :, -self.window :]
+            pairs = zip(self.state, new, strict=True)
+            new = tuple(mx.concatenate([old[:, :, seen], heads], axis=2) for old, heads in pairs)
+        self._seen, self.state = new, tuple(heads[:, :, -self.window :] for heads in new)
         self.offset = start + length
         self._first = self.offset - self.capacity
-        return keys, values
+
+    def _kept(self) -> tuple[mx.array, ...]:
+        return self._seen
+
+
+class SharedCache(KVCache):
+    """For a layer that attends to the keys and values of an earlier one, whose cache is `source`.
+
+    It stores nothing: `attend` must be given the keys and values that `source` has just stored.
+    """
+
+    def __init__(self, source: KVCache) -> None:
+        super().__init__((), source.offset)
+        self.source, self.window = source, source.window
+
+    def reserve(self, length: int) -> None:
+        """Only the source needs room."""
+
+    def _store(self, *new: mx.array) -> None:
+        raise TypeError("A SharedCache stores nothing. Call its attend.")
+
+    def _extended(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        self.offset = self.source.offset
+        return self.source._kept()
+
+    def _attention(self, *operands: mx.array, **options: Any) -> mx.array:
+        return self.source._attention(*operands, **options)
 
 
 class RecurrentState:

@@ -24,8 +24,10 @@ class Attention(nn.Module):
     """Causal self-attention, in which a group of query heads shares each head of keys.
 
     Args:
+        rope: With None, the layer is told nothing of positions.
         scale: Multiplies the scores, beside RoPE's own gain. By default, `head_dim**-0.5`.
         window: How many of the last positions a query sees; 0 is all of them.
+        softcap: The bound that a tanh puts on the scores.
         head_norm: Makes a norm of the size it is given, for each head's queries and for its keys.
     """
 
@@ -38,17 +40,18 @@ class Attention(nn.Module):
         heads: int,
         kv_heads: int,
         head_dim: int,
-        rope: Rope,
+        rope: Rope | None,
         *,
         scale: float | None = None,
         window: int = 0,
+        softcap: float | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm: Callable[[int], nn.Module] | None = None,
     ) -> None:
         super().__init__()
-        self.head_dim, self.rope, self.window = head_dim, rope, window
-        self.scale = rope.score_scale * (scale or head_dim**-0.5)
+        self.head_dim, self.rope, self.window, self.softcap = head_dim, rope, window, softcap
+        self.scale = (rope.score_scale if rope else 1) * (scale or head_dim**-0.5)
         self.q_proj = nn.Linear(dims, heads * head_dim, bias=qkv_bias)
         self.k_proj = nn.Linear(dims, kv_heads * head_dim, bias=qkv_bias)
         self.v_proj = nn.Linear(dims, kv_heads * head_dim, bias=qkv_bias)
@@ -66,8 +69,11 @@ class Attention(nn.Module):
         values = split_heads(self.v_proj(x), self.head_dim)
         if "q_norm" in self:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
-        attended = cache.attend(queries, keys, values, scale=self.scale, window=self.window)
+        if self.rope:
+            queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
+        attended = cache.attend(
+            queries, keys, values, scale=self.scale, window=self.window, softcap=self.softcap
+        )
         return self.o_proj(join_heads(attended))
 
 

@@ -46,6 +46,7 @@ def attention(
     scale: float,
     causal: bool,
     window: int,
+    softcap: float = 0,
 ) -> array:
     batch, heads, queries, _ = q.shape
     key_heads, keys = k.shape[1:3]
@@ -62,6 +63,8 @@ def attention(
         wide_k, wide_v = (where(iota(keys, 1) < count, a, 0) for a in (wide_k, wide_v))
 
     scores = grouped_product(widen(q), wide_k.swapaxes(-1, -2)) * scale  # (B, H, Tq, Tk)
+    if softcap:
+        scores = softcap * ops["tanh"](scores / softcap)
     if mask is not None:
         scores = where(mask, scores, hidden) if mask.dtype is native.bool_ else scores + mask
     distance = count - queries + iota(queries, 1) - iota(keys)
