@@ -21,7 +21,8 @@ from lazulite.models.layers.experts import (
 )
 from lazulite.models.loading import model_tensors
 from lazulite.models.multimodal import text_part
-from lazulite.models.spelling import Renamed
+from lazulite.models.packed_layers import AdjustedExperts, AdjustedLinear
+from lazulite.models.spelling import Permuted, Renamed
 from lazulite.utils import tree_unflatten
 
 # A linear layer with fewer inputs or outputs is a gate, and is adapted only if it is named.
@@ -84,6 +85,8 @@ _ADAPTED: dict[type[nn.Module], type[_Adapted]] = {
     nn.QuantizedEmbedding: LoRAEmbedding,
     ExpertLinear: LoRAExperts,
     QuantizedExpertLinear: LoRAExperts,
+    AdjustedLinear: LoRALinear,
+    AdjustedExperts: LoRAExperts,
     Router: LoRALinear,  # Never trained here, but mlx-lm's adapters have updates for routers.
 }
 
@@ -164,6 +167,8 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
                 f"{adapter.path} holds its own {name}, which differs from the model's. "
                 "Use the model that the adapter was trained on, or merge it with peft."
             )
+    for rule in _permutations(model):
+        adapter = replace(adapter, updates=_permuted(adapter.updates, rule))
     order = adapter.rope_traditional
     if model.stored_interleaved if order is None else order:
         updates = _reordered(adapter.updates, interleaved(model).to_halves)
@@ -174,6 +179,8 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
 def adapter_of(model: LanguageModel, path: Path, dropout: float) -> Adapter:
     """The updates that `model` holds now, in the order of its file, as mlx-lm needs them."""
     updates = lora_updates(model)
+    for rule in _permutations(model):
+        updates = _permuted(updates, rule.inverse())
     if model.stored_interleaved:
         updates = _reordered(updates, interleaved(model).to_neighbours)
     return Adapter(path, updates, dropout, rope_traditional=model.stored_interleaved)
@@ -189,7 +196,9 @@ def lora_updates(model: LanguageModel) -> dict[str, LowRank]:
 
 
 def _adaptable(model: LanguageModel) -> dict[str, nn.Module]:
-    return {path: layer for path, layer in model.named_modules() if type(layer) in _ADAPTED}
+    layers = {path: layer for path, layer in model.named_modules() if type(layer) in _ADAPTED}
+    # An adjusted layer is adapted as a whole.
+    return {path: layer for path, layer in layers.items() if path.rpartition(".")[0] not in layers}
 
 
 def _matching(target: str, paths: Collection[str]) -> list[str]:
@@ -254,18 +263,33 @@ def _reordered(
     return reordered
 
 
+def _permutations(model: LanguageModel) -> list[Permuted]:
+    """How the model's heads are ordered otherwise than a folder's, which adapters follow."""
+    return [rule for rule in model.spelling() if isinstance(rule, Permuted)]
+
+
+def _permuted(updates: Mapping[str, LowRank], rule: Permuted) -> dict[str, LowRank]:
+    permuted = _reordered(updates, rule.of_rows)
+    for name, update in permuted.items():
+        columns = rule.of_columns(f"{name}.weight", update.a.swapaxes(-1, -2))
+        assert isinstance(columns, mx.array)
+        permuted[name] = replace(update, a=columns.swapaxes(-1, -2))
+    return permuted
+
+
 def _is_rounding_of(copy: mx.array, weight: Tensor) -> bool:
     """Whether the two are one matrix, but for the type or the quantization of either."""
     if copy.shape != weight.shape:
         return False
-    if isinstance(weight, Blocks):
-        # The types' errors are about half of this. Another matrix would differ by 1.4.
-        share, values = min(4 * 2**-weight.layout.bits, 0.8), weight.dense()
-        errors, sizes = (mx.square(a).mean(-1) for a in (copy - values, values))
-        return bool((errors <= share**2 * sizes).all())
     if isinstance(weight, Quantized):
         errors, steps = copy - weight.dense(), weight.scales.astype(mx.float32)
         return bool((mx.square(errors).mean(-1) <= mx.square(steps).mean(-1)).all())
+    if not isinstance(weight, mx.array):
+        # The types' errors are about half of this. Another matrix would differ by 1.4.
+        bits = weight.layout.bits if isinstance(weight, Blocks) else 4
+        share, values = min(4 * 2**-bits, 0.8), weight.dense()
+        errors, sizes = (mx.square(a).mean(-1) for a in (copy - values, values))
+        return bool((errors <= share**2 * sizes).all())
     return any(
         mx.array_equal(copy.astype(dtype), weight.astype(dtype))
         for dtype in (copy.dtype, weight.dtype)
