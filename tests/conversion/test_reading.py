@@ -232,8 +232,8 @@ def test_mlx_folders_with_mixed_quantization(folder, tmp_path, reference, choose
     assert type(layer.self_attn.k_proj) is nn.Linear
 
     for entry, message in [
-        ({"bits": 8, "group_size": 32}, "has 8 bits in groups of 32, but its weight"),
-        ({"bits": 4, "group_size": 32, "mode": "mxfp4"}, 'mode to "mxfp4"'),
+        ({"bits": 8, "group_size": 32}, "does not have 8 bits in groups of 32"),
+        ({"bits": 4, "group_size": 32, "mode": "mxfp6"}, 'mode to "mxfp6"'),
     ]:
         tiny.edit_json(out / "config.json", quantization=entry)
         with pytest.raises(ValueError, match=message):
@@ -310,7 +310,7 @@ def test_what_llama_cpp_quantized_stays_quantized(
         (lambda w: w.add_string("llama.rope.scaling.type", "longrope"), '"longrope"'),
         (lambda w: w.add_tensor("rope_freqs.weight", np.float32([2, 1] * 4)), "not LLaMA 3's"),
         (lambda w: w.add_token_scores([0.0]), "an entry for each of the 384 tokens"),
-        (lambda w: w.add_tokenizer_model("t5"), r'model to "t5".*--tokenizer'),
+        (lambda w: w.add_tokenizer_model("rwkv"), r'model to "rwkv".*--tokenizer'),
     ],
 )
 def test_a_gguf_that_cannot_run_is_refused_but_can_be_inspected(edit, message, tmp_path):

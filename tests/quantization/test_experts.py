@@ -22,7 +22,8 @@ class Mixture(nn.Module):
         def product(layer, inputs):
             w = layer.weight
             if "scales" in layer:
-                w = mx.dequantize(w, layer.scales, layer.biases, layer.group_size, layer.bits)
+                parts = w, layer.scales, layer.get("biases")
+                w = mx.dequantize(*parts, layer.group_size, layer.bits, layer.mode)
             return (inputs[..., None, :] * w).sum(-1) + layer.bias
 
         scores, experts, each = self.router(x), self.experts, x[..., None, :]
@@ -33,11 +34,11 @@ class Mixture(nn.Module):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 40), (7, 1), (2, 3)])
-@pytest.mark.parametrize("quantized", [False, True])
-def test_values_and_gradients(shape, quantized):
+@pytest.mark.parametrize("mode", [None, "affine", "mxfp4"])
+def test_values_and_gradients(shape, mode):
     model, x = Mixture(), mx.random.normal((*shape, 64))
-    if quantized:
-        nn.quantize(model, group_size=32, bits=4)
+    if mode:
+        nn.quantize(model, group_size=32, bits=4, mode=mode)
         assert "scales" in model.experts.up_proj and "scales" not in model.router
 
     def results(forward):
@@ -52,8 +53,3 @@ def test_values_and_gradients(shape, quantized):
 
     for found, expected in zip(results(model.__call__), results(model.unrouted), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4 * float(mx.abs(expected).max()))
-
-
-def test_other_modes_are_refused():
-    with pytest.raises(ValueError, match="affine mode, not mxfp4"):
-        nn.quantize(Mixture(), mode="mxfp4")

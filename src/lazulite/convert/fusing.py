@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import lazulite.core as mx
 from lazulite.core.ops.packing import pack_bits, unpack_bits
-from lazulite.formats import Blocks, Quantized, Tensor
+from lazulite.formats import Quantized, Tensor, expanded
 from lazulite.formats.adapters import Adapter
 
 # The share of an update that storing may change.
@@ -28,11 +28,11 @@ class Fuser:
 
     def exact(self, name: str, weight: Tensor) -> mx.array:
         """The tensor `name` with its update, in float32."""
-        return _values(weight) + self._update(name)
+        return expanded(weight) + self._update(name)
 
     def is_held(self, name: str, exact: mx.array, stored: Tensor) -> bool:
         """Whether `stored` differs from `exact` by only a small share of the update."""
-        return _squares(_values(stored) - exact) <= _TOLERATED**2 * _squares(self._update(name))
+        return _squares(expanded(stored) - exact) <= _TOLERATED**2 * _squares(self._update(name))
 
     def is_below_step(self, name: str, matrix: Quantized) -> bool:
         """Whether the nearest codes would mostly be the old ones."""
@@ -68,7 +68,7 @@ class Fuser:
     def note_stored(self, name: str, weight: Tensor, stored: Tensor) -> None:
         """Count what the tensor `name`, once fused and `stored`, has lost."""
         update = self._update(name)
-        errors, size = _values(stored) - (_values(weight) + update), _squares(update)
+        errors, size = expanded(stored) - (expanded(weight) + update), _squares(update)
         self._updates += size
         # Errors across the update are the usual price of the type. Those along it undo it.
         self._undone += float((errors * update).sum()) ** 2 / (size or 1)
@@ -103,13 +103,9 @@ def _is_requantized(weight: Tensor, stored: Tensor) -> bool:
     """Whether a quantized matrix has moved to another coarse grid."""
     if isinstance(weight, mx.array) or not isinstance(stored, Quantized) or stored.bits == 8:
         return False
-    if isinstance(weight, Blocks):
+    if not isinstance(weight, Quantized):
         return True
     return not mx.array_equal(weight.scales.astype(stored.scales.dtype), stored.scales)
-
-
-def _values(tensor: Tensor) -> mx.array:
-    return tensor.astype(mx.float32) if isinstance(tensor, mx.array) else tensor.dense()
 
 
 def _squares(x: mx.array) -> float:

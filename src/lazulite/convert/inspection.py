@@ -1,14 +1,15 @@
 """What a model's files hold, from their headers."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lazulite.formats import Blocks, Quantized, Tensor, gguf
+from lazulite.formats import Packed, Tensor, gguf
 from lazulite.formats.folder import read_folder
 from lazulite.formats.gguf.keys import SIZE_KEYS
 from lazulite.formats.sources import Source, locate_model
-from lazulite.models.loading import described
+from lazulite.models.loading import described, text_settings
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,11 @@ def inspect(model: Source) -> Summary:
         config, tokenizer = dict(checkpoint.config.values), checkpoint.tokenizer
         is_adapter = bool(checkpoint.tensors) and all(".lora_" in n for n in checkpoint.tensors)
         architecture = "lora" if is_adapter else config.get("model_type")
+        with suppress(ValueError):
+            config |= text_settings(checkpoint.config).values
+        sizes = checkpoint.stored_bytes
         tensors = [
-            TensorSummary(name, tensor.shape, _type_name(tensor), tensor.nbytes)
+            TensorSummary(name, tensor.shape, _type_name(tensor), sizes.get(name, tensor.nbytes))
             for name, tensor in checkpoint.tensors.items()
         ]
         has_tokenizer = tokenizer is not None
@@ -99,6 +103,4 @@ def _second_copy(tensors: list[TensorSummary], vocab_size: object) -> int:
 
 
 def _type_name(tensor: Tensor) -> str:
-    if isinstance(tensor, Quantized):
-        return f"q{tensor.bits}/{tensor.group_size}"
-    return tensor.layout.mode if isinstance(tensor, Blocks) else tensor.dtype.name
+    return tensor.type_name if isinstance(tensor, Packed) else tensor.dtype.name

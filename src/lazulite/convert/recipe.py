@@ -10,10 +10,11 @@ import lazulite.core as mx
 from lazulite.convert.fusing import Fuser
 from lazulite.convert.quantization import Scheme, Shapes, choose_schemes, quantize_matrix
 from lazulite.core.io import blocks
-from lazulite.core.ops.packing import GROUP_SIZES
-from lazulite.formats import Blocks, Checkpoint, Quantized, Tensor
+from lazulite.formats import Checkpoint, Minifloats, Packed, Quantized, Tensor, expanded
+from lazulite.formats.matrices import Reordered
 from lazulite.models import LanguageModel
-from lazulite.models.loading import can_pack, load_weights, prevailing_dtype
+from lazulite.models.loading import load_weights, prevailing_dtype
+from lazulite.models.packed_layers import can_pack
 
 Layout: TypeAlias = Literal["mlx", "gguf"]
 Progress: TypeAlias = Callable[[int, int], None]
@@ -116,9 +117,11 @@ class Recipe:
             group_size=self.group_size,
             symmetric=self.layout == "gguf",
         )
+        if self.bits is None and self.group_size is None:
+            schemes = {n: s for n, s in schemes.items() if not self._stays(n, checkpoint)}
         if any(
             not isinstance(tensor := checkpoint.tensors[name], mx.array)
-            and not _has(_affine_if_exact(tensor), scheme)
+            and not _has(_in_mlx_layout(tensor), scheme)
             for name, scheme in schemes.items()
         ):
             _log.warning(
@@ -126,6 +129,12 @@ class Recipe:
                 checkpoint.path,
             )
         return schemes
+
+    def _stays(self, name: str, checkpoint: Checkpoint) -> bool:
+        """A preset leaves 4-bit floats alone: their models are trained so, and they are small."""
+        tensor = _in_mlx_layout(checkpoint.tensors[name])
+        is_float4 = isinstance(tensor, Minifloats) and tensor.layout.bits == 4
+        return is_float4 and not self._obstacle(tensor) and name not in (self.fuser or ())
 
     def _converted(
         self, model: LanguageModel, checkpoint: Checkpoint, schemes: dict[str, Scheme]
@@ -142,13 +151,16 @@ class Recipe:
                 yield name, tensor
                 continue
             if self.fuser is not None and name in self.fuser:
-                yield name, self._fused(self.fuser, name, _affine_if_exact(tensor), scheme, dtype)
+                yield name, self._fused(self.fuser, name, _in_mlx_layout(tensor), scheme, dtype)
                 continue
             if scheme is not None or (self.layout == "mlx" and not self.dequantize):
-                tensor = _affine_if_exact(tensor)
+                tensor = _in_mlx_layout(tensor)
             if scheme is None and not self.dequantize and (obstacle := self._obstacle(tensor)):
-                scheme = self._eight_bits()
-                moved[obstacle] += 1
+                if tensor.shape[-1] % self._eight_bits().group_size:
+                    tensor = expanded(tensor, dtype)
+                else:
+                    scheme = self._eight_bits()
+                    moved[obstacle] += 1
             yield name, self._converted_tensor(name, tensor, scheme, dtype)
         for obstacle, count in moved.items():
             _log.warning(
@@ -171,9 +183,8 @@ class Recipe:
             if self.fuser is not None and name in self.fuser:
                 dense[name] = self.fuser.rounded(name, self.fuser.exact(name, tensor), dtype)
             else:
-                dense[name] = _dense(tensor, dtype)
+                dense[name] = expanded(tensor, dtype) if name in schemes else tensor
         model = load_weights(model.fresh(), replace(checkpoint, tensors=dense), dtype)
-        dense.clear()
         for name, parts in calibrate(model, tokens, schemes):
             tensor = checkpoint.tensors.pop(name)
             stored = Quantized(*parts, schemes[name].group_size, schemes[name].bits)
@@ -208,8 +219,10 @@ class Recipe:
         self, fuser: Fuser, name: str, tensor: Tensor, exact: mx.array, dtype: mx.Dtype
     ) -> Tensor | None:
         """The fused matrix in the fewest bits that hold its update, unless `dtype` has too few."""
-        if not isinstance(tensor, mx.array) and not self.dequantize:
-            quantized = _quantized(exact, self._eight_bits(), dtype)
+        scheme = self._eight_bits()
+        fits = exact.shape[-1] % scheme.group_size == 0
+        if isinstance(tensor, Packed) and fits and not self.dequantize:
+            quantized = _quantized(exact, scheme, dtype)
             if fuser.is_held(name, exact, quantized):
                 return quantized
         dense = _cast(name, exact, dtype)
@@ -224,7 +237,7 @@ class Recipe:
             return _cast(name, tensor, self.dtype or tensor.dtype)
         if self.dequantize:
             return _cast(name, tensor.dense(), dtype)
-        if self.dtype is None or self.layout == "gguf" or isinstance(tensor, Blocks):
+        if self.dtype is None or self.layout == "gguf" or not isinstance(tensor, Quantized):
             return tensor
         return replace(
             tensor, scales=tensor.scales.astype(dtype), biases=tensor.biases.astype(dtype)
@@ -232,30 +245,32 @@ class Recipe:
 
     def _obstacle(self, tensor: Tensor) -> str | None:
         """Why the layout cannot hold a tensor as it is."""
-        if isinstance(tensor, Blocks) and self.layout == "mlx":
-            return f"MLX has no layout for {tensor.layout.mode}"
-        if not isinstance(tensor, Quantized):
+        if isinstance(tensor, mx.array):
             return None
         if self.layout == "gguf":
-            return None if blocks.exact_type(tensor) else "no GGUF type holds them exactly"
-        return None if tensor.group_size in GROUP_SIZES else "MLX has no groups of 16"
+            return None if blocks.as_blocks(tensor) else "no GGUF type holds them exactly"
+        if isinstance(tensor, Quantized):
+            return None if tensor.multipliable() else f"MLX has no groups of {tensor.group_size}"
+        if isinstance(tensor, Minifloats):
+            return None if tensor.factors is None else "MLX's layers have no scales for whole rows"
+        kind = "act-order" if isinstance(tensor, Reordered) else tensor.type_name
+        return f"MLX has no layout for {kind}"
 
     def _eight_bits(self) -> Scheme:
         return Scheme(8, 32, symmetric=self.layout == "gguf")
 
 
-def _affine_if_exact(tensor: Tensor) -> Tensor:
-    return (blocks.to_affine(tensor) or tensor) if isinstance(tensor, Blocks) else tensor
+def _in_mlx_layout(tensor: Tensor) -> Tensor:
+    """The same values in one of MLX's layouts, if one holds them."""
+    if isinstance(tensor, mx.array):
+        return tensor
+    return blocks.in_mlx_layout(tensor.multipliable() or tensor)
 
 
 def _has(matrix: Tensor, scheme: Scheme) -> bool:
     if not isinstance(matrix, Quantized) or matrix.layout != (scheme.group_size, scheme.bits):
         return False
     return not scheme.symmetric or blocks.exact_type(matrix) == f"Q{scheme.bits}_0"
-
-
-def _dense(tensor: Tensor, dtype: mx.Dtype) -> mx.array:
-    return tensor.astype(dtype) if isinstance(tensor, mx.array) else tensor.dense(dtype)
 
 
 def _cast(name: str, tensor: mx.array, dtype: mx.Dtype) -> mx.array:
@@ -272,7 +287,7 @@ def _quantized(matrix: Tensor, scheme: Scheme, dtype: mx.Dtype) -> Quantized:
     step = max(_BLOCK * rows // matrix.size, 1)
     pieces = []
     for start in range(0, rows, step):
-        pieces.append(quantize_matrix(_dense(matrix[start : start + step], dtype), scheme))
+        pieces.append(quantize_matrix(expanded(matrix[start : start + step], dtype), scheme))
         mx.eval(pieces[-1])
     weight, scales, biases = (mx.concatenate(parts) for parts in zip(*pieces, strict=True))
     return Quantized(weight, scales, biases, scheme.group_size, scheme.bits)

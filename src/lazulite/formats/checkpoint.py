@@ -7,13 +7,24 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import lazulite.core as mx
-from lazulite.core.io.quantized import Blocks, Quantized
+from lazulite.core.io.quantized import Blocks, Minifloats, Packed, Quantized, expanded
 from lazulite.files.source import Source
 from lazulite.formats.settings import Settings
 
-__all__ = ["Blocks", "Checkpoint", "FileType", "Quantized", "Settings", "Tensor", "TokenizerData"]
+__all__ = [
+    "Blocks",
+    "Checkpoint",
+    "FileType",
+    "Minifloats",
+    "Packed",
+    "Quantized",
+    "Settings",
+    "Tensor",
+    "TokenizerData",
+    "expanded",
+]
 
-Tensor: TypeAlias = mx.array | Quantized | Blocks
+Tensor: TypeAlias = mx.array | Packed
 
 
 class FileType(NamedTuple):
@@ -27,7 +38,7 @@ class FileType(NamedTuple):
 class TokenizerData:
     """A tokenizer, with the settings that tokenizer_config.json would hold.
 
-    `contents` are the bytes of its file, or a tokenizer.json from `byte_pair_json`, which loads
+    `contents` are the bytes of its file, or a tokenizer.json from `tokenizer_json`, which loads
     sooner if it is never written out.
 
     `end_tokens` end generation, beside the EOS that `config` names. `model_type` is the family of
@@ -62,6 +73,7 @@ class Checkpoint:
     consolidated files, or, once they are fitted to a model, that model's own.
 
     `left_out` names the parts of a multimodal model that its files have and `tensors` do not.
+    `stored_bytes` has what a folder's quantized matrices take there, by their names in it.
     """
 
     path: Path
@@ -73,6 +85,7 @@ class Checkpoint:
     layout: Literal["transformers", "gguf", "consolidated", "model"] = "transformers"
     file_type: FileType | None = None
     left_out: tuple[str, ...] = ()
+    stored_bytes: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     def release(self) -> None:
         """Give back the memory of the mapped pages read so far. They are read again if needed."""

@@ -16,13 +16,13 @@ from lazulite.formats.archive import take_documents
 from lazulite.formats.checkpoint import Checkpoint
 from lazulite.formats.folder_tokenizer import read_folder_tokenizer
 from lazulite.formats.generation_config import GENERATION_CONFIG, read_generation_config
-from lazulite.formats.mlx_layout import join_quantized
-from lazulite.formats.settings import read_settings
+from lazulite.formats.quantization import QUANTIZE_CONFIG, join_quantized
+from lazulite.formats.settings import Settings, read_settings
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
-SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, meta.PARAMS)
+SETTINGS_FILES = (CONFIG, GENERATION_CONFIG, QUANTIZE_CONFIG, meta.PARAMS)
 SUFFIXES = (".safetensors", ".npz", ".bin", ".pth", ".pt")
 
 _META_SHARD = r"consolidated\.\d+\.pth"
@@ -65,8 +65,12 @@ def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
         tokenizer = read_folder_tokenizer(folder)
     else:
         raise _not_a_model(folder)
-    config, tensors = join_quantized(arrays, config)
-    checkpoint = Checkpoint(path, config, generation_config, tensors, tokenizer, sources)
+    if "quantization_config" not in config and any(name.endswith(".qweight") for name in arrays):
+        config = _with_early_gptq(config, folder)
+    config, tensors, stored_bytes = join_quantized(arrays, config)
+    checkpoint = Checkpoint(
+        path, config, generation_config, tensors, tokenizer, sources, stored_bytes=stored_bytes
+    )
     if not meta.has_meta_names(tensors):
         return checkpoint
     if (folder / meta.PARAMS).exists() or not (has_config or documents):
@@ -108,6 +112,13 @@ def shard_names(index: Path) -> list[str]:
         if not re.fullmatch(r"[^/\\\0]{1,255}", name) or not name.endswith(SUFFIXES):
             raise weight_map.error(tensor, "a shard must be a file of weights in the same folder")
     return sorted(set(weight_map.values.values()))
+
+
+def _with_early_gptq(config: Settings, folder: Path) -> Settings:
+    if not (values := read_settings(folder / QUANTIZE_CONFIG).values):
+        return config
+    entry = {"quant_method": "gptq", **values}
+    return replace(config, values={**config.values, "quantization_config": entry})
 
 
 def _adapter_weights(folder: Path) -> list[Path]:

@@ -14,9 +14,10 @@ from typing import Any, BinaryIO, TypeAlias, cast
 
 import lazulite.core as mx
 from lazulite.core.io import npy, safetensors
+from lazulite.core.ops.packing import Layout
 from lazulite.files.staging import staged_file, staged_folder
 from lazulite.formats import folder
-from lazulite.formats.checkpoint import Blocks, Checkpoint, Quantized, Tensor
+from lazulite.formats.checkpoint import Checkpoint, Minifloats, Quantized, Tensor
 from lazulite.formats.folder_tokenizer import (
     TEMPLATE_FOLDER,
     TOKENIZER_FILES,
@@ -24,7 +25,7 @@ from lazulite.formats.folder_tokenizer import (
     tokenizer_documents,
 )
 from lazulite.formats.generation_config import GENERATION_CONFIG
-from lazulite.formats.mlx_layout import quantization_entries
+from lazulite.formats.quantization.mlx_layout import layout_of, quantization_entries
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 
@@ -45,7 +46,7 @@ def write_folder(
     `names` are those of the `tensors` to come. Files in `path` that are no part of a model stay.
     With `keep_settings`, so do all but its weights.
     """
-    layouts: dict[str, tuple[int, int]] = {}
+    layouts: dict[str, Layout] = {}
     with staged_folder(path, _is_weights if keep_settings else is_model_part) as draft:
         size = _write_shards(draft, names, _as_arrays(tensors, layouts))
         for name, contents in (_documents(about, layouts) | _extras(about)).items():
@@ -61,7 +62,7 @@ def write_npz(path: Path, about: Checkpoint, tensors: Tensors) -> int:
     """An npz file of what `write_folder` would write, with each small file as an array of bytes."""
     import zipfile
 
-    layouts: dict[str, tuple[int, int]] = {}
+    layouts: dict[str, Layout] = {}
     size = 0
     with staged_file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
 
@@ -92,17 +93,15 @@ def _is_weights(path: Path) -> bool:
     return (is_shard or path.name == folder.INDEX) and not path.is_dir()
 
 
-def _as_arrays(
-    tensors: Tensors, layouts: dict[str, tuple[int, int]]
-) -> Iterator[dict[str, mx.array]]:
-    """The arrays of each tensor. `layouts` gains the group size and bits of the quantized ones."""
+def _as_arrays(tensors: Tensors, layouts: dict[str, Layout]) -> Iterator[dict[str, mx.array]]:
+    """The arrays of each tensor. `layouts` gains those of the quantized ones."""
     for name, tensor in tensors:
-        assert not isinstance(tensor, Blocks)
-        if isinstance(tensor, Quantized):
-            layouts[name] = tensor.group_size, tensor.bits
-            yield tensor.named_parts(name)
-        else:
+        if isinstance(tensor, mx.array):
             yield {name: tensor}
+        else:
+            assert isinstance(tensor, Quantized | Minifloats)
+            layouts[name] = layout_of(tensor)
+            yield tensor.named_parts(name)
 
 
 def _write_shards(draft: Path, names: Iterable[str], groups: Iterable[dict[str, mx.array]]) -> int:
@@ -138,7 +137,7 @@ def _write_shards(draft: Path, names: Iterable[str], groups: Iterable[dict[str, 
     return total
 
 
-def _documents(about: Checkpoint, layouts: dict[str, tuple[int, int]]) -> dict[str, bytes]:
+def _documents(about: Checkpoint, layouts: dict[str, Layout]) -> dict[str, bytes]:
     """The small files that go with the weights, by name."""
     documents = {folder.CONFIG: _json({**about.config.values, **quantization_entries(layouts)})}
     if about.generation_config.values:

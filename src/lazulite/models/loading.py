@@ -3,6 +3,7 @@
 `read_model` takes those steps and computes no weights. `load_weights` then fills the model.
 """
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,14 +13,21 @@ from typing import TypeAlias
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.core.ops.block_types import BLOCK_TYPES
-from lazulite.formats import Blocks, Checkpoint, Quantized, Settings, Tensor
-from lazulite.formats.mlx_layout import quantization_of
+from lazulite.formats import Blocks, Checkpoint, Packed, Quantized, Settings, Tensor, expanded
+from lazulite.formats.quantization import reader_for
 from lazulite.formats.sources import Source, locate_model, read_weights, with_tokenizer
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import in_model_order, keep_file_order
 from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.multimodal import other_parts, text_part
+from lazulite.models.packed_layers import (
+    PLAIN,
+    AdjustedLinear,
+    can_pack,
+    held_matrix,
+    matrix_arrays,
+    packed_layer,
+)
 from lazulite.models.registry import (
     DEFAULT_TYPE,
     Family,
@@ -31,15 +39,13 @@ from lazulite.models.registry import (
     wrapper_of,
 )
 from lazulite.models.spelling import Tensors, read_by, written_by
-from lazulite.nn.layers.quantized import with_blocks, with_packed_weight
 from lazulite.utils import tree_flatten, tree_unflatten
 
 ModelCode: TypeAlias = str | os.PathLike[str] | None
 
 _DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
-# What the layers of a loaded model round their activations to, as llama.cpp does.
-_ACTIVATION_BITS = 8
-_PLAIN = (nn.Linear, nn.Embedding)
+
+_log = logging.getLogger(__name__)
 
 
 def read_model(
@@ -65,28 +71,38 @@ def load_weights(
     """Fill the model of `read_model`, to compute in `dtype` or else in that of most weights.
 
     Weights that already have that type stay mapped from their files, and quantized ones stay so.
+    It empties `checkpoint.tensors`, which would keep alive whatever was stacked or cut on the way.
     """
     # In float32, a product widens a half matrix as it reads it. GGUF files have some among blocks.
     keeps_halves = dtype is None and any(isinstance(t, Blocks) for t in checkpoint.tensors.values())
     dtype = float_dtype(dtype) or prevailing_dtype(checkpoint.tensors)
-    layers = dict(model.named_modules())
-    arrays, packed = [], []
-    for name, tensor in keep_file_order(model, checkpoint.tensors).items():
-        path, _, kind = name.rpartition(".")
+    tensors = keep_file_order(model, checkpoint.tensors)
+    checkpoint.tensors.clear()
+    layers, tables = dict(model.named_modules()), _tables(model)
+    arrays, packed, grown = [], [], []
+    for name in list(tensors):
+        tensor, (path, _, kind) = tensors.pop(name), name.rpartition(".")
         layer = layers.get(path) if kind == "weight" else None
-        if not isinstance(tensor, mx.array) and can_pack(layer):
-            packed.append((path, _packed(layers[path], tensor)))
-            mx.eval(tensor.parts)
+        twin = None
+        if isinstance(tensor, Packed) and can_pack(layer):
+            twin = packed_layer(layers[path], tensor, may_adjust=path not in tables)
+            grown += [tensor.type_name] if twin is None else []
+        if twin is not None:
+            packed.append((path, twin))
+            mx.eval(matrix_arrays(twin))
         else:
-            dense = tensor if isinstance(tensor, mx.array) else tensor.dense(dtype)
-            if name.endswith(model.float32_weights):
-                dense = dense.astype(mx.float32)
-            elif not (keeps_halves and type(layer) in _PLAIN and dense.itemsize < dtype.size):
-                dense = dense.astype(dtype)
-            arrays.append((name, dense))
-            mx.eval(dense)
+            is_half = isinstance(tensor, mx.array) and tensor.itemsize < dtype.size
+            is_kept = keeps_halves and is_half and type(layer) in PLAIN
+            arrays.append((name, tensor if is_kept else expanded(tensor, dtype)))
+            mx.eval(arrays[-1][1])
         # What had to be copied out of its file would otherwise be in memory twice.
         checkpoint.release()
+    if grown:
+        _log.warning(
+            "%d matrices of %s were expanded to %s, since no kernel multiplies by their layout. "
+            "--quantize q8 would take less memory.",
+            *(len(grown), grown[0], dtype.name),
+        )
     if packed:
         model.update_modules(tree_unflatten(packed))
     model.load_weights(arrays, strict=False)
@@ -140,20 +156,14 @@ def translated(stored: Checkpoint) -> Checkpoint:
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """A model's parameters in the order of a folder's rows, with each quantized matrix as one."""
     tensors: dict[str, Tensor] = dict(tree_flatten(model.parameters()))
+    # Layers come before those inside them.
     for path, layer in model.named_modules():
-        if "scales" in layer and "biases" in layer and hasattr(layer, "group_size"):
-            parts = layer.weight, layer.scales, layer.biases
-            tensors[f"{path}.weight"] = Quantized(*parts, layer.group_size, layer.bits)
-            del tensors[f"{path}.scales"], tensors[f"{path}.biases"]
-        elif "weight" in layer and (kind := BLOCK_TYPES.get(str(getattr(layer, "mode", "")))):
-            tensors[f"{path}.weight"] = Blocks(layer.weight, kind)
+        matrix, name = held_matrix(layer), f"{path}.weight"
+        if matrix is not None and (name in tensors or isinstance(layer, AdjustedLinear)):
+            for part in matrix_arrays(layer).keys() - {"weight"}:
+                del tensors[f"{path}.{part}"]
+            tensors[name] = matrix
     return in_model_order(model, tensors)
-
-
-def can_pack(layer: nn.Module | None) -> bool:
-    """Whether `layer` has a twin that multiplies by a quantized weight as it is."""
-    # A subclass may compute something else, which its twin would lose.
-    return type(layer) in _PLAIN or hasattr(layer, "with_packed_weight")
 
 
 def stored_tensors(model: LanguageModel, tensors: Tensors) -> Tensors:
@@ -205,7 +215,7 @@ def _require_support(own: Sequence[Family], settings: Settings) -> None:
     else:
         text = text_settings(settings, own)
         family_of(text, own).build(text)
-        quantization_of(settings)
+        reader_for(settings)
 
 
 def _built(
@@ -301,7 +311,9 @@ def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> di
             tensors[name] = tensor
     if missing := expected.keys() - tensors.keys():
         raise mismatch(f"they lack {some(missing)}")
-    if surplus := tensors.keys() - expected.keys():
+    if surplus := {
+        name for name in tensors.keys() - expected.keys() if not _is_idle(name, tensors)
+    }:
         raise mismatch(f"the model has no place for {some(surplus)}")
     for name, parameter in expected.items():
         tensor = tensors[name]
@@ -312,13 +324,13 @@ def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> di
     return {name: tensors[name] for name in expected}
 
 
-def _packed(layer: nn.Module, matrix: Quantized | Blocks) -> nn.Module:
-    packed: nn.Module
-    if isinstance(matrix, Blocks):
-        hold = getattr(layer, "with_blocks", partial(with_blocks, layer))
-        packed = hold(matrix.data, matrix.layout.mode)
-    else:
-        pack = getattr(layer, "with_packed_weight", partial(with_packed_weight, layer))
-        packed = pack(*matrix.parts, matrix.group_size, matrix.bits)
-    packed._activation_bits = _ACTIVATION_BITS
-    return packed
+def _is_idle(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Early GPTQ gave each quantized layer a bias, of zeros if it had none."""
+    tensor, weight = tensors[name], tensors.get(f"{name.removesuffix('.bias')}.weight")
+    return isinstance(weight, Packed) and isinstance(tensor, mx.array) and not tensor.any()
+
+
+def _tables(model: LanguageModel) -> tuple[str | None, ...]:
+    """The layers at the model's two ends, which are found by the shape of their `weight`."""
+    paths = model.paths()
+    return paths.embedding, paths.output

@@ -11,7 +11,7 @@ from lazulite import nn
 from lazulite.formats import Blocks, Quantized, Tensor
 from lazulite.formats.adapters import Adapter, LowRank, read_adapter
 from lazulite.models.base import LanguageModel
-from lazulite.models.file_order import layers_in_file_order, restore_model_order
+from lazulite.models.file_order import file_order, layers_in_file_order, restore_model_order
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.experts import (
     ExpertLinear,
@@ -44,12 +44,21 @@ class LoRALinear(_Adapted):
     """A linear layer, dense or quantized, plus `scale * dropout(x) @ lora_a @ lora_b`."""
 
     def __call__(self, x: mx.array, *chosen: mx.array) -> mx.array:
+        return self.updated(self.base(self.widened(x), *chosen), x, *chosen)
+
+    def widened(self, x: mx.array) -> mx.array:
+        """`x` as the base layer is to take it."""
+        return x.astype(mx.float32) if self._widens(x) else x
+
+    def updated(self, y: mx.array, x: mx.array, *chosen: mx.array) -> mx.array:
+        """The output for `x`, given the base layer's."""
+        total = y + self._update(self.dropout(x), *chosen)
+        return total.astype(x.dtype if self._widens(x) else y.dtype)
+
+    def _widens(self, x: mx.array) -> bool:
         # Added to a product that is rounded already, a small update would be rounded away.
         # Training takes the quicker product: its gradient passes through that rounding.
-        is_widened = x.dtype.size < mx.float32.size and not self.training
-        y: mx.array = self.base(x.astype(mx.float32) if is_widened else x, *chosen)
-        total = y + self._update(self.dropout(x), *chosen)
-        return total.astype(x.dtype if is_widened else y.dtype)
+        return x.dtype.size < mx.float32.size and not self.training
 
     def _update(self, x: mx.array, *chosen: mx.array) -> mx.array:
         return (self.scale * (x @ self.lora_a)) @ self.lora_b
@@ -144,6 +153,18 @@ def apply_adapter(model: LanguageModel, adapter: Adapter | str | os.PathLike[str
     _require_unadapted(model)
     adapter = fitted(adapter, model, model_tensors(model))
     _attach(model, adapter.updates, adapter.dropout)
+
+
+def adapted_layers(
+    model: LanguageModel, adapter: Adapter | str | os.PathLike[str]
+) -> dict[str, nn.Module]:
+    """The layers that a saved adapter would put at these paths of `model`, which is not changed."""
+    adapter = adapter if isinstance(adapter, Adapter) else read_adapter(adapter)
+    _require_unadapted(model)
+    updates = fitted(adapter, model, model_tensors(model)).updates
+    layers = _layers(model, _reordered(updates, file_order(model).to_neighbours), 0.0)
+    mx.eval([(layer.lora_a, layer.lora_b) for layer in layers.values()])
+    return layers
 
 
 def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]) -> Adapter:
@@ -306,10 +327,16 @@ def _attach(model: LanguageModel, updates: Mapping[str, LowRank], dropout: float
     for path, layer in layers_in_file_order(model).items():
         if updates.keys() & {f"{path}.q_proj", f"{path}.k_proj"}:
             restore_model_order(layer)
-    modules = dict(model.freeze().named_modules())
-    adapted = {
+    adapted = _layers(model.freeze(), updates, dropout)
+    model.update_modules(tree_unflatten(adapted)).train(model.training)
+    mx.eval(model.trainable_parameters())
+
+
+def _layers(
+    model: LanguageModel, updates: Mapping[str, LowRank], dropout: float
+) -> dict[str, nn.Module]:
+    modules = dict(model.named_modules())
+    return {
         name: _ADAPTED[type(modules[name])](modules[name], update, dropout)
         for name, update in updates.items()
     }
-    model.update_modules(tree_unflatten(adapted)).train(model.training)
-    mx.eval(model.trainable_parameters())

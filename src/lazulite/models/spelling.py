@@ -12,6 +12,7 @@ from typing import Protocol, TypeAlias
 
 import lazulite.core as mx
 from lazulite.formats import Blocks, Quantized, Tensor
+from lazulite.formats.matrices import stacked
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 _Change: TypeAlias = Callable[[mx.array], mx.array]
@@ -247,17 +248,9 @@ def _part(tensor: Tensor, index: int, sizes: Sequence[int], axis: int) -> Tensor
 def _stack(name: str, experts: dict[int, Tensor]) -> Tensor:
     if missing := set(range(len(experts))) - experts.keys():
         raise ValueError(f"The weights lack expert {min(missing)} of {name}.")
-    ordered = [experts[number] for number in range(len(experts))]
-    if len({_storage(tensor) for tensor in ordered}) > 1:
+    if (stack := stacked([experts[number] for number in range(len(experts))])) is None:
         raise ValueError(f"The experts of {name} differ in shape or in quantization.")
-    if isinstance(ordered[0], mx.array):
-        return mx.stack([tensor for tensor in ordered if isinstance(tensor, mx.array)])
-    parts = (tensor.parts for tensor in ordered if not isinstance(tensor, mx.array))
-    return ordered[0].with_parts(mx.stack(part) for part in zip(*parts, strict=True))
-
-
-def _storage(tensor: Tensor) -> tuple[object, ...]:
-    return (tensor.shape,) if isinstance(tensor, mx.array) else (tensor.shape, tensor.layout)
+    return stack
 
 
 def _permuted(tensor: Tensor, orders: dict[str, mx.array], name: str, axis: int) -> Tensor:

@@ -1,6 +1,7 @@
-"""GGUF's blocks to and from the affine layout, for MLX's files and for `mx.load`.
+"""GGUF's blocks to and from MLX's layouts, for MLX's files and for `mx.load`.
 
-Ten types are affine over groups of 16 or 32 values, so no value changes on the way.
+Ten types are affine over groups of 16 or 32 values, and two are MLX's modes of 4-bit floats, so no
+value changes on the way.
 """
 
 from collections.abc import Callable
@@ -8,10 +9,11 @@ from typing import NamedTuple, TypeAlias
 
 from lazulite import _native
 from lazulite._native import array, float16, float32, int8, uint8
-from lazulite.core.io.quantized import Blocks, Quantized
+from lazulite.core.io.quantized import Blocks, Minifloats, Packed, Quantized
 from lazulite.core.ops.block_types import BLOCK_TYPES
+from lazulite.core.ops.packing import Layout
 
-__all__ = ["exact_type", "from_affine", "to_affine"]
+__all__ = ["as_blocks", "exact_type", "from_affine", "in_mlx_layout", "to_affine"]
 
 # From the bytes of the blocks, a row each, to their codes, scales and biases.
 _Parts: TypeAlias = tuple[array, array, array]
@@ -163,3 +165,35 @@ def from_affine(matrix: Quantized) -> Blocks:
     heads = (matrix.scales, matrix.biases) if name == "Q4_1" else (matrix.scales,)
     data = _native.concatenate([*map(for_each_block, heads), packed], 1)
     return Blocks(data.reshape(*matrix.shape[:-1], -1), BLOCK_TYPES[name])
+
+
+# A block has its scales and then its codes. A group's first half is in its bytes' low nibbles.
+_FLOAT4 = {"MXFP4": Layout(32, 4, "mxfp4"), "NVFP4": Layout(16, 4, "nvfp4")}
+
+
+def in_mlx_layout(matrix: Packed) -> Packed:
+    """The same values in one of MLX's layouts, if they are blocks and one holds their type."""
+    if not isinstance(matrix, Blocks):
+        return matrix
+    if (layout := _FLOAT4.get(matrix.layout.mode)) is None:
+        return to_affine(matrix) or matrix
+    groups = matrix.layout.group_size // layout.group_size
+    blocks = matrix.data.reshape(-1, matrix.layout.size)
+    codes = _fields(blocks[:, groups:], 4, layout.group_size // 2).reshape(matrix.shape)
+    scales = _native.contiguous(blocks[:, :groups]).reshape(*matrix.shape[:-1], -1)
+    return Minifloats(_native.pack_bits(codes, 4), scales, layout)
+
+
+def as_blocks(matrix: Packed) -> Blocks | None:
+    """The same values in one of GGUF's types, lazily, if one holds them."""
+    if isinstance(matrix, Quantized):
+        return from_affine(matrix) if exact_type(matrix) else None
+    if not isinstance(matrix, Minifloats):
+        return matrix if isinstance(matrix, Blocks) else None
+    kind = BLOCK_TYPES.get(matrix.layout.mode.upper())
+    if kind is None or matrix.factors is not None or matrix.shape[-1] % kind.group_size:
+        return None
+    halves = _native.unpack_bits(matrix.weight, 4).reshape(-1, 2, matrix.layout.group_size // 2)
+    codes = (halves[:, 0] | halves[:, 1] << 4).reshape(-1, kind.group_size // 2)
+    data = _native.concatenate([matrix.scales.reshape(len(codes), -1), codes], 1)
+    return Blocks(data.reshape(*matrix.shape[:-1], -1), kind)

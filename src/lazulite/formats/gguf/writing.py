@@ -10,7 +10,7 @@ import lazulite.core as mx
 from lazulite.core.io import blocks, gguf
 from lazulite.core.ops.block_types import BLOCK_TYPES_BY_CODE
 from lazulite.files.staging import staged_file
-from lazulite.formats.checkpoint import Blocks, FileType, Quantized, Tensor
+from lazulite.formats.checkpoint import FileType, Tensor
 
 # llama.cpp's numbers for a file that is mostly of a type, by that type's code.
 _FILE_TYPES = {
@@ -32,8 +32,8 @@ def write_gguf(
 ) -> int:
     """Write `tensors`, which have these `shapes` and llama.cpp's names, and return their bytes.
 
-    A matrix in the affine layout must be one that `blocks.exact_type` finds a type for. The file
-    has the `source_type` if it holds the same mixture of types.
+    A quantized matrix must be one that `blocks.as_blocks` finds a type for. The file has
+    the `source_type` if it holds the same mixture of types.
     """
     typed = {key: _typed(value) for key, value in metadata.items()}
 
@@ -45,12 +45,12 @@ def write_gguf(
         file.seek(len(header([gguf.Stored(name, 0, shape, 0) for name, shape in shapes.items()])))
         table = []
         for name, tensor in tensors:
-            if isinstance(tensor, Quantized):
-                tensor = blocks.from_affine(tensor)
-            if isinstance(tensor, Blocks):
-                code, data = tensor.layout.code, tensor.data
-            else:
+            if isinstance(tensor, mx.array):
                 code, data = gguf.DENSE_CODES[tensor.dtype], tensor
+            else:
+                held = blocks.as_blocks(tensor)
+                assert held is not None
+                code, data = held.layout.code, held.data
             gguf.write_tensor(file, data)
             table.append(gguf.Stored(name, code, tensor.shape, data.nbytes))
         assert {stored.name: stored.shape for stored in table} == shapes
@@ -73,6 +73,8 @@ def _file_type(table: list[gguf.Stored], source_type: FileType | None) -> int:
 
 
 def _typed(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return mx.array(memoryview(value))
     if not isinstance(value, list):
         return value if isinstance(value, str) else mx.array(value, _NUMBER_TYPES[type(value)])
     is_text = not value or isinstance(value[0], str)

@@ -68,18 +68,22 @@ class ExpertLinear(nn.Module):
         self, group_size: int | None = None, bits: int | None = None, mode: str = "affine"
     ) -> "QuantizedExpertLinear":
         """The layer with its matrices quantized, for `nn.quantize`."""
-        if mode != "affine":
-            raise ValueError(f"[ExpertLinear] Experts are quantized in affine mode, not {mode}.")
-        group_size, bits, _ = Layout.read("ExpertLinear", group_size, bits, mode)
-        weight, scales, biases = mx.quantize(self.weight, group_size, bits)
-        return self.with_packed_weight(weight, scales, biases, group_size, bits)
+        layout = Layout.read("ExpertLinear", group_size, bits, mode)
+        return QuantizedExpertLinear(self, layout, mx.quantize(self.weight, *layout))
 
     def with_packed_weight(
-        self, weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int
+        self,
+        weight: mx.array,
+        scales: mx.array,
+        biases: mx.array | None,
+        group_size: int,
+        bits: int,
+        mode: str = "affine",
     ) -> "QuantizedExpertLinear":
         """The layer with matrices that are quantized already in place of its own."""
-        layout = Layout(group_size, bits, "affine")
-        return QuantizedExpertLinear(self, layout, (weight, scales, biases))
+        layout = Layout(group_size, bits, mode)
+        parts = layout.parts("ExpertLinear", weight, scales, biases)
+        return QuantizedExpertLinear(self, layout, parts)
 
     def with_blocks(self, blocks: mx.array, mode: str) -> "QuantizedExpertLinear":
         """The layer with the blocks of a GGUF type, a matrix for each expert, as its `weight`."""
@@ -111,7 +115,7 @@ class QuantizedExpertLinear(nn.Module):
         return BLOCK_TYPES.get(self.mode) or Layout(self.group_size, int(self.bits), self.mode)
 
     def _statistics(self) -> tuple[str, ...]:
-        return ("weight",)
+        return ("weight", "scales") if "scales" in self and self.mode != "affine" else ("weight",)
 
     def _extra_repr(self) -> str:
         experts, output_dims, width = self.weight.shape
@@ -166,5 +170,8 @@ class Experts(nn.Module):
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> mx.array:
         x = x[..., None, :]
         gate, up = self.gate_proj(x, chosen), self.up_proj(x, chosen)  # (..., k, hidden_dims)
-        hidden = gated(self.activation, gate, up, training=self.training)
-        return mixed(self.down_proj(hidden, chosen), weights)
+        return mixed(self.down_proj(self.hidden(gate, up), chosen), weights)
+
+    def hidden(self, gate: mx.array, up: mx.array) -> mx.array:
+        """What the last layer is given. A subclass may combine the two otherwise."""
+        return gated(self.activation, gate, up, training=self.training)

@@ -308,7 +308,13 @@ def quantize(
 
 
 def with_packed_weight(
-    layer: Module, weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int
+    layer: Module,
+    weight: mx.array,
+    scales: mx.array,
+    biases: mx.array | None,
+    group_size: int,
+    bits: int,
+    mode: str = "affine",
 ) -> QuantizedLinear | QuantizedEmbedding:
     """A linear layer or an embedding, with a matrix that is quantized already in place of its own.
 
@@ -318,7 +324,8 @@ def with_packed_weight(
     check_packed(kind.__name__, weight, scales, biases, group_size, bits)
     packed = kind._like(layer)
     packed.weight, packed.scales, packed.biases = weight, scales, biases
-    packed.group_size, packed.bits, packed._scales_promote = group_size, bits, False
+    packed.group_size, packed.bits, packed.mode = group_size, bits, mode
+    packed._scales_promote = False
     return packed.freeze()
 
 

@@ -351,7 +351,7 @@ def _weights_digest(model: LanguageModel, earlier: object) -> str:
     arrays: dict[str, mx.array] = {}
     for name, tensor in model_tensors(model).items():
         held = to_affine(tensor) if isinstance(tensor, Blocks) else tensor
-        if held is None:
+        if not isinstance(held, Quantized | mx.array):
             return current
         arrays |= held.named_parts(name) if isinstance(held, Quantized) else {name: held}
     return earlier if _sampled_digest(arrays) == earlier else current

@@ -1,0 +1,118 @@
+"""Between a quantized matrix and the layer that multiplies by it as it is."""
+
+from dataclasses import replace
+from functools import partial
+
+import lazulite.core as mx
+from lazulite import nn
+from lazulite.core.ops.block_types import BLOCK_TYPES
+from lazulite.core.ops.minifloats import BLOCK_FORMATS
+from lazulite.core.ops.packing import Layout
+from lazulite.formats import Blocks, Minifloats, Packed, Quantized
+from lazulite.formats.matrices import Reordered
+from lazulite.models.layers.experts import ExpertLinear
+from lazulite.nn.layers.quantized import with_blocks, with_packed_weight
+from lazulite.utils import tree_flatten
+
+PLAIN = (nn.Linear, nn.Embedding)
+# What the layers of a loaded model round their activations to, as llama.cpp does.
+_ACTIVATION_BITS = 8
+
+
+class AdjustedLinear(nn.Module):
+    """A quantized layer whose inputs are put in `order`, or whose outputs have `factors`.
+
+    That holds GPTQ's act-order, and FP8 with a scale for each row, with no change to a value.
+    """
+
+    def __init__(self, packed: nn.Module, **arrays: mx.array | None) -> None:
+        super().__init__()
+        self.packed = packed
+        for name, array in arrays.items():
+            if array is not None:
+                setattr(self, name, array)
+        self.freeze()
+
+    def __call__(self, x: mx.array, *chosen: mx.array) -> mx.array:
+        dtype = x.dtype
+        if "order" in self:
+            x = mx.take_along_axis(x, self.order[chosen], -1) if chosen else x[..., self.order]
+        if "factors" in self:
+            # Before its factors, a product may be too large for float16.
+            y = self.packed(x.astype(mx.float32), *chosen) * self.factors[chosen]
+        else:
+            y = self.packed(x, *chosen)
+        output: mx.array = y + self.bias[chosen] if "bias" in self else y
+        return output.astype(dtype)
+
+
+class AdjustedExperts(AdjustedLinear):
+    """The same with a matrix, an order and factors for each expert."""
+
+
+_ADJUSTED: dict[type[nn.Module], type[AdjustedLinear]] = {
+    nn.Linear: AdjustedLinear,
+    ExpertLinear: AdjustedExperts,
+}
+
+
+def can_pack(layer: nn.Module | None) -> bool:
+    """Whether `layer` has a twin that multiplies by a quantized weight as it is."""
+    # A subclass may compute something else, which its twin would lose.
+    return type(layer) in PLAIN or hasattr(layer, "with_packed_weight")
+
+
+def packed_layer(layer: nn.Module, stored: Packed, *, may_adjust: bool) -> nn.Module | None:
+    """What takes the place of `layer` with the `stored` matrix as its weight, if anything can."""
+    matrix, order, factors = stored.multipliable(), None, None
+    if isinstance(matrix, Reordered):
+        matrix, order = matrix.matrix, matrix.order
+    elif isinstance(matrix, Minifloats) and matrix.factors is not None:
+        matrix, factors = replace(matrix, factors=None), matrix.factors.squeeze(-1)
+    if matrix is None or (order is None and factors is None):
+        return matrix and _twin(layer, matrix)
+    if not may_adjust or type(layer) not in _ADJUSTED:
+        return None
+    if order is not None:
+        order = mx.broadcast_to(order, (*matrix.shape[:-2], matrix.shape[-1]))
+    bias = layer.pop("bias", None)
+    adjusted = _ADJUSTED[type(layer)](_twin(layer, matrix), order=order, factors=factors, bias=bias)
+    return adjusted.train(layer.training)
+
+
+def held_matrix(layer: nn.Module) -> Packed | None:
+    """The matrix of a layer, if it is quantized."""
+    if isinstance(layer, AdjustedLinear):
+        matrix = held_matrix(layer.packed)
+        if isinstance(matrix, Quantized):
+            return Reordered(matrix, layer.order)
+        assert isinstance(matrix, Minifloats)
+        return replace(matrix, factors=layer.factors[..., None])
+    mode = str(getattr(layer, "mode", ""))
+    if "scales" in layer and "biases" in layer and hasattr(layer, "group_size"):
+        return Quantized(layer.weight, layer.scales, layer.biases, layer.group_size, layer.bits)
+    if "scales" in layer and mode in BLOCK_FORMATS:
+        return Minifloats(layer.weight, layer.scales, Layout(layer.group_size, layer.bits, mode))
+    if "weight" in layer and mode in BLOCK_TYPES:
+        return Blocks(layer.weight, BLOCK_TYPES[mode])
+    return None
+
+
+def matrix_arrays(layer: nn.Module) -> dict[str, mx.array]:
+    """The parameters of a quantized layer that make up its matrix."""
+    return {name: array for name, array in tree_flatten(layer.parameters()) if name != "bias"}
+
+
+def _twin(layer: nn.Module, matrix: Packed) -> nn.Module:
+    packed: nn.Module
+    pack = getattr(layer, "with_packed_weight", partial(with_packed_weight, layer))
+    if isinstance(matrix, Quantized):
+        packed = pack(*matrix.parts, matrix.group_size, matrix.bits)
+    elif isinstance(matrix, Minifloats):
+        packed = pack(matrix.weight, matrix.scales, None, *matrix.layout)
+    else:
+        assert isinstance(matrix, Blocks)
+        hold = getattr(layer, "with_blocks", partial(with_blocks, layer))
+        packed = hold(matrix.data, matrix.layout.mode)
+    packed._activation_bits = _ACTIVATION_BITS
+    return packed
