@@ -29,11 +29,18 @@ def _table(name):
     return {key: value for file in _FILES for key, value in getattr(file, name, {}).items()}
 
 
+def _list(name):
+    return [entry for file in _FILES for entry in getattr(file, name, ())]
+
+
 VARIANTS, NOT_IN_GGUF = _table("VARIANTS"), _table("NOT_IN_GGUF")
 NOT_CONVERTED, NOT_IN_MLX_LM = _table("NOT_CONVERTED"), _table("NOT_IN_MLX_LM")
-REFUSED = [entry for file in _FILES for entry in getattr(file, "REFUSED", ())]
+REFUSED = _list("REFUSED")
+CONVERTED = [name for name in VARIANTS if name not in NOT_IN_GGUF | NOT_CONVERTED]
+CONVERTED += _list("CONVERTED_ANYWAY")
 # The first variant of each model_type.
 FIRSTS = sorted({VARIANTS[name]["model_type"]: name for name in reversed(VARIANTS)}.values())
+IN_MLX_LM = [name for name in FIRSTS if name not in NOT_IN_MLX_LM] + _list("ALSO_IN_MLX_LM")
 TIDE = {"model_type": "tide", "vocab_size": 384, "width": 64, "head_dim": 16, "window": 5}
 
 

@@ -1,5 +1,6 @@
 """The programs that families are compared with: transformers, llama.cpp and its converter."""
 
+import json
 import os
 import sys
 from contextlib import closing, contextmanager
@@ -59,7 +60,9 @@ def convert_with_llama_cpp(reference, folder, file):
         kind = import_module("gguf").LlamaFileType.ALL_F32
         family = conversion.get_model_class(name)
         family.no_mtp = True  # transformers saves no layers that guess ahead.
-        converter = family(folder, kind, file, eager=True)
+        # transformers 5 drops older names that the converter still needs, such as rotary_pct.
+        settings = json.loads((folder / "config.json").read_text()) | settings
+        converter = family(folder, kind, file, eager=True, hparams=settings)
         converter.set_vocab = lambda: None
         converter.write()
     return file

@@ -12,10 +12,10 @@ from engine.test_engine import recorded, staggered
 from generation import tiny
 from models import families, peers
 from models.families import (
+    CONVERTED,
     FIRSTS,
-    NOT_CONVERTED,
+    IN_MLX_LM,
     NOT_IN_GGUF,
-    NOT_IN_MLX_LM,
     TOKENS,
     VARIANTS,
     assert_close,
@@ -124,7 +124,7 @@ def test_llama_cpp_runs_our_gguf(subject, reference, tmp_path):
     subject.assert_transformers_agrees(tmp_path / "back")
 
 
-@pytest.mark.parametrize("name", [n for n in VARIANTS if n not in NOT_IN_GGUF | NOT_CONVERTED])
+@pytest.mark.parametrize("name", CONVERTED)
 def test_we_run_the_gguf_of_llama_cpp_s_converter(name, reference, tmp_path):
     subject = Subject(reference, tmp_path, name)
     # The converter has no defaults for some of the settings that a variant may leave out.
@@ -133,7 +133,7 @@ def test_we_run_the_gguf_of_llama_cpp_s_converter(name, reference, tmp_path):
     assert_close(logits(load(file, tokenizer=folder)[0]), subject.logits)
 
 
-@pytest.mark.parametrize("name", [name for name in FIRSTS if name not in NOT_IN_MLX_LM])
+@pytest.mark.parametrize("name", IN_MLX_LM)
 def test_mlx_lm_and_we_read_each_other_s_folders(name, reference, tmp_path, choose_bits):
     choose_bits(16)
     mlx, utils = reference("mlx.core"), reference("mlx_lm.utils")

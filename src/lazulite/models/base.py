@@ -53,6 +53,7 @@ class LanguageModel(nn.Module):
         neutral_settings: Settings that are not supported, with the value at which they are off.
         tied_weights: The paths that files give the output matrix and the embedding. Loading then
             settles `tie_word_embeddings` by the tensors too, and drops a second copy.
+        tied_aliases: For each other path that files give those two, the usual one.
         float32_weights: How the names of the parameters end that a half type would spoil.
         published_code: The classes that its published models name in `auto_map`. It stands in for
             them; they are never run.
@@ -64,6 +65,7 @@ class LanguageModel(nn.Module):
     harmless_settings: ClassVar[Collection[str]] = ()
     neutral_settings: ClassVar[Mapping[str, object]] = {}
     tied_weights: ClassVar[tuple[str, str] | None] = None
+    tied_aliases: ClassVar[Mapping[str, str]] = {}
     float32_weights: ClassVar[tuple[str, ...]] = ()
     published_code: ClassVar[tuple[str, ...]] = ()
     gguf: ClassVar["GGUFSpelling | None"] = None

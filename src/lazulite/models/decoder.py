@@ -1,17 +1,53 @@
 """What most families have in common: the shell around their blocks, and the usual block."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings
 from lazulite.models.base import LanguageModel
+from lazulite.models.layers.attention import Attention
+from lazulite.models.layers.feed_forward import Activation, FeedForward, read_activation
 from lazulite.models.layers.norms import LayerInputNorm, widened
-from lazulite.models.layers.rope import with_plain_rope
+from lazulite.models.layers.rope import Rope, with_plain_rope
 from lazulite.models.layers.sizes import Sizes
+from lazulite.models.rereading import RereadingCache
 from lazulite.models.state import BlockState
+
+
+@dataclass(frozen=True)
+class DecoderConfig(Sizes):
+    """The options that LLaMA and its close relatives state in the same words."""
+
+    rms_norm_eps: float
+    activation: Activation
+    attention_bias: bool
+    mlp_bias: bool
+    tie_word_embeddings: bool
+
+    @staticmethod
+    def read(config: Settings) -> "DecoderConfig":
+        return DecoderConfig(
+            **vars(Sizes.read(config)),
+            rms_norm_eps=config.number("rms_norm_eps", 1e-6),
+            activation=read_activation(config),
+            attention_bias=config.flag("attention_bias", False),
+            mlp_bias=config.flag("mlp_bias", False),
+            tie_word_embeddings=config.flag("tie_word_embeddings", False),
+        )
+
+    def attention(self, rope: Rope, **options: Any) -> Attention:
+        """A layer of these sizes and biases, with the other `options` of `Attention`."""
+        heads = self.num_attention_heads, self.num_key_value_heads, self.head_dim
+        biases = dict.fromkeys(("qkv_bias", "output_bias"), self.attention_bias)
+        return Attention(self.hidden_size, *heads, rope, **biases | options)
+
+    def feed_forward(self) -> FeedForward:
+        """The gated network of these sizes."""
+        sizes = self.hidden_size, self.intermediate_size
+        return FeedForward(*sizes, activation=self.activation, bias=self.mlp_bias)
 
 
 class Block(nn.Module):
@@ -54,11 +90,13 @@ class Decoder(LanguageModel):
     Attributes:
         architecture: The class that transformers has for the family.
         defaults: What transformers takes for the settings that config.json leaves out.
-        norm_name: What files call the last norm.
+        embedding_name, layers_name, norm_name: What the three parts of `model` are called.
     """
 
     architecture: ClassVar[str]
     defaults: ClassVar[Mapping[str, Any]] = {}
+    embedding_name: ClassVar[str] = "embed_tokens"
+    layers_name: ClassVar[str] = "layers"
     norm_name: ClassVar[str] = "norm"
     tied_weights = ("lm_head", "model.embed_tokens")
 
@@ -68,8 +106,8 @@ class Decoder(LanguageModel):
         super().__init__()
         self.config, dims = config, config.hidden_size
         self.model = nn.Module()
-        self.model.embed_tokens = nn.Embedding(config.vocab_size, dims)
-        self.model.layers = list(layers)
+        setattr(self.model, self.embedding_name, nn.Embedding(config.vocab_size, dims))
+        setattr(self.model, self.layers_name, list(layers))
         norm = nn.RMSNorm(dims, eps=config.rms_norm_eps) if norm is None else norm
         setattr(self.model, self.norm_name, norm)
         if not config.tie_word_embeddings:
@@ -80,15 +118,15 @@ class Decoder(LanguageModel):
         return super().build(settings.with_defaults(cls.defaults))
 
     def embed(self, tokens: mx.array) -> mx.array:
-        return widened(self.model.embed_tokens(tokens))
+        return widened(self.model[self.embedding_name](tokens))
 
     @property
     def blocks(self) -> list[nn.Module]:
-        layers: list[nn.Module] = self.model.layers
+        layers: list[nn.Module] = self.model[self.layers_name]
         return layers
 
     def head(self, x: mx.array) -> mx.array:
-        output = self.lm_head if "lm_head" in self else self.model.embed_tokens.as_linear
+        output = self.lm_head if "lm_head" in self else self.model[self.embedding_name].as_linear
         logits: mx.array = output(self.model[self.norm_name](x))
         return logits
 
@@ -96,6 +134,21 @@ class Decoder(LanguageModel):
     def context_length(self) -> int:
         """The most tokens that a sequence may have."""
         return int(self.config.rope.context_length)
+
+    @property
+    def short_context(self) -> int:
+        """With LongRoPE, the length past which a sequence is computed anew from its start."""
+        rope: Rope | None = getattr(self.config, "rope", None)
+        return 0 if rope is None else rope.short_context
+
+    def make_cache(self) -> list[BlockState]:
+        make = super().make_cache
+        return RereadingCache(make, self.short_context) if self.short_context else make()
+
+    def run_blocks(self, x: mx.array, cache: Sequence[BlockState] | None = None) -> mx.array:
+        if isinstance(cache, RereadingCache):
+            return cache.run(super().run_blocks, x)
+        return super().run_blocks(x, cache)
 
     def stored_settings(self) -> dict[str, Any]:
         """With the sizes stated, since programs differ in their defaults.

@@ -28,7 +28,7 @@ def read_rope(keys: Settings, head_dim: int, factors: Tensor | None) -> dict[str
 def rope_keys(settings: Settings, head_dim: int) -> dict[str, Any]:
     """The keys for the RoPE that `settings` describe, but for what `rope_factors` says."""
     scaling, kind, theta = Rope.parameters(settings)
-    rope = Rope.from_settings(settings, head_dim, partial=True)
+    rope = _rope(settings, head_dim)
     keys: dict[str, Any] = {"rope.dimension_count": rope.dims, "rope.freq_base": theta}
     if kind == "linear":
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
@@ -50,7 +50,7 @@ def rope_factors(settings: Settings, head_dim: int) -> mx.array | None:
     _, kind, theta = Rope.parameters(settings)
     if kind != "llama3":
         return None
-    rope = Rope.from_settings(settings, head_dim, partial=True)
+    rope = _rope(settings, head_dim)
     pairs = enumerate(rope.frequencies)
     return mx.array([theta ** (-2 * i / rope.dims) / slowed for i, slowed in pairs])
 
@@ -60,13 +60,20 @@ def require_same_rope(
 ) -> None:
     """Raise unless a file with `keys` and `factors` has the RoPE that `settings` describe."""
     said = Settings(keys.origin, read_rope(keys, head_dim, factors))
-    ropes = (Rope.from_settings(source, head_dim, partial=True) for source in (settings, said))
-    ours, theirs = ((*rope.frequencies, rope.score_scale, rope.gain) for rope in ropes)
+    ours, theirs = (
+        (*rope.frequencies, rope.score_scale, rope.gain, rope.short_context)
+        for rope in (_rope(settings, head_dim), _rope(said, head_dim))
+    )
     if not all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True)):
         raise ValueError(
             f"GGUF cannot describe the {Rope.parameters(settings)[1]} RoPE of {settings.origin}. "
             "Convert to a folder instead."
         )
+
+
+def _rope(settings: Settings, head_dim: int) -> Rope:
+    """The family has refused what it does not support."""
+    return Rope.from_settings(settings, head_dim, partial=True, long=True)
 
 
 def _scaling(

@@ -30,6 +30,24 @@ _NEUTRAL_KEYS = {
     **dict.fromkeys(("expert_count", "expert_used_count"), 0),
 }
 
+# The gguf package has the same names, but importing it would delay the first token.
+DECODER_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers.{}.input_layernorm": "blk.{}.attn_norm",
+    "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
+    "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
+    "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
+    "model.layers.{}.self_attn.o_proj": "blk.{}.attn_output",
+    "model.layers.{}.self_attn.q_norm": "blk.{}.attn_q_norm",
+    "model.layers.{}.self_attn.k_norm": "blk.{}.attn_k_norm",
+    "model.layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
+    "model.layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
+    "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
+    "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
+}
+
 
 class GGUFSpelling:
     """A family in GGUF. Keys are named without the architecture that they begin with.
@@ -42,6 +60,8 @@ class GGUFSpelling:
         names: GGUF's name for each path that the `gguf` package does not map, or maps wrongly.
             `{}` stands for the number of the block.
         float32: How the names of the matrices end that llama.cpp takes only in float32.
+        epsilon: The setting and the key of the norms' epsilon.
+        needs_output: Whether llama.cpp wants an output matrix even if it is the embedding.
         partial_rope: Whether RoPE may turn only the first features of a head.
         harmless_keys: Keys that change nothing.
         neutral_keys: Keys that are not supported, with the value at which they are off.
@@ -51,6 +71,8 @@ class GGUFSpelling:
     keys: ClassVar[Mapping[str, str]] = {}
     names: ClassVar[Mapping[str, str]] = {}
     float32: ClassVar[tuple[str, ...]] = ()
+    epsilon: ClassVar = ("rms_norm_eps", "attention.layer_norm_rms_epsilon")
+    needs_output: ClassVar = False
     partial_rope: ClassVar = False
     harmless_keys: ClassVar[Collection[str]] = ()
     neutral_keys: ClassVar[Mapping[str, object]] = {}
@@ -76,7 +98,7 @@ class GGUFSpelling:
             **config,
             "num_key_value_heads": _kv_heads(keys, heads),
             "head_dim": head_dim,
-            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+            self.epsilon[0]: keys.number(self.epsilon[1]),
             "tie_word_embeddings": "output.weight" not in tensors,
             **read_rope(keys, head_dim, tensors.get(ROPE_FACTORS)),
         }
@@ -92,7 +114,7 @@ class GGUFSpelling:
             "attention.head_count_kv": config.num_key_value_heads,
             "attention.key_length": config.head_dim,
             "attention.value_length": config.head_dim,
-            "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+            self.epsilon[1]: getattr(config, self.epsilon[0]),
             **rope_keys(self.rope_settings(model), config.head_dim),
             **{key: _setting(model, ours) for ours, key in self.keys.items()},
         }
@@ -164,6 +186,8 @@ class GGUFSpelling:
             elif self._is_wide(name, tensor) or tensor.dtype == mx.float64:
                 tensor = tensor.astype(mx.float32)
             yield names[name], tensor
+            if names[name] == "token_embd.weight" and self.needs_output and "lm_head" not in model:
+                yield "output.weight", tensor
 
     def _names(self, model: LanguageModel) -> dict[str, str]:
         """GGUF's name for each tensor that has one, by the name that it has after `rules`."""
@@ -203,6 +227,30 @@ def gguf_spelling(model: LanguageModel) -> GGUFSpelling:
             "run it. Convert to a folder instead."
         )
     return model.gguf
+
+
+def refuse_biases(model: LanguageModel, *settings: str) -> None:
+    """Raise if one of these `settings` gives `model` biases that llama.cpp has no place for."""
+    for name in settings:
+        if getattr(model.config, name):
+            raise model.settings.error(name, "llama.cpp has no such biases in this family")
+
+
+def refuse_windows(model: LanguageModel, windows: Iterable[int]) -> None:
+    """Raise if one of the layers' `windows` is not 0, for an architecture that ignores them."""
+    if window := min(filter(None, windows), default=0):
+        raise ValueError(
+            f"llama.cpp ignores the sliding window of {model.settings.origin}, so its results "
+            f"would differ past {window:,} tokens. Convert to a folder instead, or set "
+            f"max_position_embeddings to {window} to export a model with that context."
+        )
+
+
+def require_full_width(model: LanguageModel) -> None:
+    """Raise unless the heads add up to `hidden_size`, for an architecture that assumes so."""
+    config = model.config
+    if config.num_attention_heads * config.head_dim != config.hidden_size:
+        raise model.settings.error("head_dim", "llama.cpp needs the heads to add up to hidden_size")
 
 
 def _package_names(architecture: str, blocks: int, names: Iterable[str]) -> dict[str, str | None]:

@@ -50,7 +50,8 @@ def refuse_other_models(settings: Settings, published_code: tuple[str, ...] = ()
 
     `published_code` has the classes in a model's folder that are known to be that model.
     """
-    if settings.get("architectures") and "ForCausalLM" not in str(settings.get("architectures")):
+    classes = settings.get("architectures")
+    if classes and not any(ending in str(classes) for ending in ("ForCausalLM", "LMHeadModel")):
         raise settings.error("architectures", "only causal language models generate text")
     code = settings.section("auto_map").get("AutoModelForCausalLM")
     # The name of the repository that holds the code may come first.

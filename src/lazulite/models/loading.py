@@ -224,7 +224,8 @@ def _built(
     """From the result of `_described` to that of `read_model`."""
     family = family_of(checkpoint.config, own)
     if checkpoint.layout == "transformers" and family.tied_weights:
-        checkpoint = _tied(checkpoint, *(f"{path}.weight" for path in family.tied_weights))
+        usual = {f"{alias}.weight": f"{path}.weight" for alias, path in family.tied_aliases.items()}
+        checkpoint = _tied(checkpoint, *(f"{path}.weight" for path in family.tied_weights), usual)
     model = family.build(checkpoint.config)
 
     tensors: Tensors = checkpoint.tensors.items()
@@ -263,9 +264,14 @@ def _with_tokenizer_of(source: Checkpoint, checkpoint: Checkpoint) -> Checkpoint
     return replace(checkpoint, tokenizer=source.tokenizer and family_tokenizer(source.tokenizer))
 
 
-def _tied(checkpoint: Checkpoint, output: str, embedding: str) -> Checkpoint:
+def _tied(
+    checkpoint: Checkpoint, output: str, embedding: str, usual: Mapping[str, str]
+) -> Checkpoint:
     """The checkpoint with `tie_word_embeddings` stated, and a shared matrix under one name."""
     tensors = dict(checkpoint.tensors)
+    for alias, name in usual.items():
+        if alias in tensors and name not in tensors:
+            tensors[name] = tensors.pop(alias)
     tied = checkpoint.config.flag("tie_word_embeddings", output not in tensors)
     if tied and output in tensors:
         # Writers keep a shared tensor under either of its names, or under both. As in

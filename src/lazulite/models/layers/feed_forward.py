@@ -1,4 +1,4 @@
-"""The gated feed-forward network, and the activations that config.json may name."""
+"""Feed-forward networks, and the activations that config.json may name."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -69,3 +69,20 @@ class FeedForward(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         gate, up = self.gate_proj(x), self.up_proj(x)
         return self.down_proj(gated(self.activation, gate, up, training=self.training))
+
+
+class UngatedFeedForward(nn.Module):
+    """Two linear layers with biases, which bear these `names`, and an activation between them."""
+
+    def __init__(
+        self, dims: int, hidden_dims: int, activation: Activation, names: tuple[str, str]
+    ) -> None:
+        super().__init__()
+        self.activation, (self._up, self._down) = activation, names
+        setattr(self, self._up, nn.Linear(dims, hidden_dims))
+        setattr(self, self._down, nn.Linear(hidden_dims, dims))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        activation = mx.checkpoint(self.activation) if self.training else self.activation
+        y: mx.array = self[self._down](activation(self[self._up](x)))
+        return y

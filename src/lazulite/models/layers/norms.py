@@ -29,3 +29,10 @@ class OffsetNorm(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         y = mx.fast.rms_norm(widened(x), 1 + widened(self.weight), self.eps)
         return y if self.wide else y.astype(self.weight.dtype)
+
+
+class CentredInputNorm(nn.LayerNorm):
+    """`LayerInputNorm` for the families that have LayerNorm."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return super().__call__(x).astype(self.weight.dtype)

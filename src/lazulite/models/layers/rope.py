@@ -17,6 +17,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _STRETCHED = {"factor", _ORIGINAL}
 _YARN = {"beta_fast", "beta_slow", "truncate", "finetuned"}
 _MAGNITUDE = {"attention_factor", "attn_factor", "mscale", "mscale_all_dim"}
+_FACTORS = ("short_factor", "long_factor")
 _SETTINGS = {
     "default": _COMMON,
     "linear": _COMMON | _STRETCHED,
@@ -24,6 +25,7 @@ _SETTINGS = {
     "dynamic": _COMMON | _STRETCHED,
     "llama3": _COMMON | _STRETCHED | {"low_freq_factor", "high_freq_factor"},
     "yarn": _COMMON | _STRETCHED | _YARN | _MAGNITUDE,
+    "longrope": _COMMON | _STRETCHED | {*_FACTORS, "attention_factor"},
 }
 
 
@@ -33,6 +35,10 @@ class Rope:
 
     It serves `context_length` positions, and attention scores are multiplied by `score_scale`.
     A head may have more features than it turns. Only the turned ones are multiplied by `gain`.
+
+    With LongRoPE, a sequence of more than `short_context` tokens has `long_frequencies` at all its
+    positions. A call that ends past that position gets them, so a caller that reads such a sequence
+    in pieces adds `short_context` to each offset, which changes no distance.
     """
 
     frequencies: tuple[float, ...]
@@ -40,14 +46,21 @@ class Rope:
     traditional: bool = False
     score_scale: float = 1.0
     gain: float = 1.0
+    long_frequencies: tuple[float, ...] = ()
+    short_context: int = 0
 
     @classmethod
-    def from_settings(cls, config: Settings, head_dim: int, *, partial: bool = False) -> Self:
+    def from_settings(
+        cls, config: Settings, head_dim: int, *, partial: bool = False, long: bool = False
+    ) -> Self:
         """The embedding that a model's config.json describes.
 
         `partial` allows a `partial_rotary_factor`, the share of each head's features that turn.
+        `long` allows LongRoPE, for a model that gives the result's `short_context` as its own.
         """
         scaling, kind, theta = cls.parameters(config)
+        if kind == "longrope" and not long:
+            raise scaling.error(_kind_key(scaling), "this family does not support LongRoPE")
         stating = scaling if _PARTIAL in scaling else config
         share = stating.number(_PARTIAL, config.number(_PARTIAL, 1, most=1), most=1)
         if share != 1 and not partial and kind != "proportional":
@@ -65,6 +78,8 @@ class Rope:
             return rope._llama3(scaling)
         if kind == "yarn":
             return rope._yarn(scaling, theta, head_dim)
+        if kind == "longrope":
+            return rope._long(scaling, head_dim)
         # Dynamic scaling changes nothing within the context that the model was trained on.
         return rope
 
@@ -77,7 +92,7 @@ class Rope:
             "rope_theta", config.number("rope_theta", 10_000.0)
         )
         kind = _checked_kind(config, scaling)
-        if kind in ("llama3", "yarn"):
+        if kind in ("llama3", "yarn", "longrope"):
             context = _stated_context(config)
             # As in transformers, a value at the top level wins.
             original = config.integer(_ORIGINAL, scaling.integer(_ORIGINAL, context))
@@ -94,23 +109,41 @@ class Rope:
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """Rotate `x` (batch, heads, length, head_dim), whose first position is `offset`."""
-        turned = mx.fast.rope(
+        if not self.frequencies:
+            return x
+        short, long = self._positions_per_radian
+        is_long = self.short_context and offset + x.shape[2] > self.short_context
+        if isinstance(is_long, mx.array):
+            both = self._turned(x, offset, long), self._turned(x, offset, short)
+            x = mx.where(is_long[..., None, None, None], *both)
+        else:
+            x = self._turned(x, offset, long if is_long else short)
+        return x if self.gain == 1 else (x * self._gains(x.shape[-1])).astype(x.dtype)
+
+    def none(self) -> Self:
+        """For a layer of the same model that turns nothing."""
+        return type(self)((), self.context_length)
+
+    def _turned(self, x: mx.array, offset: int | mx.array, periods: mx.array) -> mx.array:
+        return mx.fast.rope(
             x,
             self.dims,
             traditional=self.traditional,
             base=None,
             scale=1.0,
             offset=offset,
-            freqs=self._positions_per_radian,
+            freqs=periods,
         )
-        if self.gain == 1:
-            return turned
-        gains = mx.where(mx.arange(x.shape[-1]) < self.dims, self.gain, 1.0)
-        return (turned * gains).astype(x.dtype)
+
+    def _gains(self, head_dim: int) -> mx.array:
+        return mx.where(mx.arange(head_dim) < self.dims, self.gain, 1.0)
 
     @cached_property
-    def _positions_per_radian(self) -> mx.array:
-        return mx.array([1 / f if f else math.inf for f in self.frequencies], mx.float32)
+    def _positions_per_radian(self) -> list[mx.array]:
+        return [
+            mx.array([1 / f if f else math.inf for f in frequencies], mx.float32)
+            for frequencies in (self.frequencies, self.long_frequencies)
+        ]
 
     def _first(self, pairs: int, factor: float) -> Self:
         """The first `pairs` turning `factor` times slower, and the others not at all."""
@@ -162,6 +195,28 @@ class Rope:
             context_length=max(self.context_length, int(factor * original)),
         )
 
+    def _long(self, scaling: Settings, head_dim: int) -> Self:
+        """Each pair has a factor of its own for the original context, and another beyond it."""
+        original = scaling.integer(_ORIGINAL)
+        if original == 1:
+            raise scaling.error(_ORIGINAL, "LongRoPE needs more")
+        factor = scaling.number("factor", self.context_length / original)
+        usual = math.sqrt(1 + math.log(max(factor, 1), original))
+        short, long = (self._each_slowed(scaling, name) for name in _FACTORS)
+        return replace(
+            self._magnified(scaling.number("attention_factor", usual), head_dim),
+            frequencies=short,
+            long_frequencies=long,
+            short_context=original if original < self.context_length else 0,
+        )
+
+    def _each_slowed(self, scaling: Settings, name: str) -> tuple[float, ...]:
+        factors, pairs = scaling.get(name), len(self.frequencies)
+        is_valid = isinstance(factors, list) and len(factors) == pairs
+        if not is_valid or not all(type(f) in (int, float) and 1e-15 < f < 1e15 for f in factors):
+            raise scaling.error(name, f"it must be a list of {pairs} numbers above 0")
+        return tuple(f / factor for f, factor in zip(self.frequencies, factors, strict=True))
+
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
     """What YaRN usually multiplies queries and keys by, when it stretches by `factor`."""
@@ -177,8 +232,12 @@ def with_plain_rope(config: Settings) -> dict[str, Any]:
     values["rope_theta"] = theta
     if _PARTIAL in scaling:
         values[_PARTIAL] = scaling.get(_PARTIAL)
+    own = {k: v for k, v in scaling.values.items() if k != "rope_theta"}
+    if kind == "longrope":
+        # Phi's own code and transformers 4 take no other entries.
+        own = {k: v for k, v in own.items() if k not in (*values, "rope_type")} | {"type": kind}
     if kind != "default":
-        values["rope_scaling"] = {k: v for k, v in scaling.values.items() if k != "rope_theta"}
+        values["rope_scaling"] = own
     return values
 
 
@@ -220,9 +279,16 @@ def _magnitude(scaling: Settings, factor: float) -> float:
     return scaling.number("attention_factor", usual * scaling.number("attn_factor", 1))
 
 
+def _kind_key(scaling: Settings) -> str:
+    return "rope_type" if "rope_type" in scaling else "type"
+
+
 def _checked_kind(config: Settings, scaling: Settings) -> str:
-    key = "rope_type" if "rope_type" in scaling else "type"
+    key = _kind_key(scaling)
     kind = scaling.text(key, "default")
+    # The first releases of Phi-3 had these names for it.
+    if kind in ("su", "yarn") and "long_factor" in scaling:
+        kind = "longrope"
     if kind not in _SETTINGS:
         raise scaling.error(key, f"the supported RoPE types are {', '.join(_SETTINGS)}")
     for name in scaling.values:
