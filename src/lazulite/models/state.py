@@ -85,6 +85,34 @@ class KVCache:
         values = keys[..., rotary.shape[-1] :]
         return self._attention(queries, keys, values, scale=scale, window_size=self._reach(0))
 
+    def attend_among(
+        self, chosen: mx.array, queries: mx.array, keys: mx.array, values: mx.array, *, scale: float
+    ) -> mx.array:
+        """`attend`, where each query sees only its `chosen` positions (batch, length, n).
+
+        They must rise, from one that is not after the query's own. Those after it are ignored.
+        """
+        own = self._positions(queries.shape[2])[..., None]
+        queries = queries.astype(mx.result_type(queries, keys, values))
+        keys, values = self._extended(keys, values)
+        is_seen = chosen <= own
+        chosen = mx.where(is_seen, chosen, chosen[..., :1])
+        return self._attention_among(chosen, is_seen, queries, keys, values, scale=scale)
+
+    def search(
+        self, choose: Callable[..., mx.array], queries: mx.array, keys: mx.array, *, stride: int
+    ) -> mx.array:
+        """Store `keys` (batch, 1, length, dims), and give `choose(queries, kept, positions)`.
+
+        `kept` (batch, n, dims) is the last key of every `stride` positions, and may go on past the
+        sequence's end. `positions` (batch, length) are those of the `queries`, which are (batch,
+        heads, length, dims). The result is (batch, length, ...). A cache serves only this call.
+        """
+        batch, _, length, _ = keys.shape
+        positions = mx.broadcast_to(self._positions(length), (batch, length))
+        self._store(self._narrowed(keys))
+        return self._searched(choose, queries, positions, stride)
+
     def append(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         """Store the next positions, and return the keys and values that any of them sees.
 
@@ -129,6 +157,23 @@ class KVCache:
     def _attention(self, *operands: mx.array, **options: Any) -> mx.array:
         queries, keys, values = operands
         return mx.fast.scaled_dot_product_attention(queries, keys, values, mask="causal", **options)
+
+    def _attention_among(
+        self, chosen: mx.array, is_seen: mx.array, *operands: mx.array, scale: float
+    ) -> mx.array:
+        queries, keys, values = operands
+        nothing = mx.zeros((*chosen.shape[:2], keys.shape[2]), mx.bool_)
+        mask = mx.put_along_axis(nothing, chosen, mx.array(True), axis=-1)[:, None]
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+    def _searched(
+        self, choose: Callable[..., mx.array], queries: mx.array, positions: mx.array, stride: int
+    ) -> mx.array:
+        return choose(queries, self._kept()[0][:, 0, stride - 1 :: stride], positions)
+
+    def _positions(self, length: int) -> mx.array:
+        """Those of the next tokens, (batch, length) or (1, length)."""
+        return mx.array(self.offset).reshape(-1, 1) + mx.arange(length)
 
     def _reach(self, window: int) -> int:
         """The `window_size` of the attention ops."""
