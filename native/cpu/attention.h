@@ -45,11 +45,12 @@ Keys seen_by_any(const Problem& problem, const Block& block) {
 template <typename T>
 class Operands {
  public:
-  Operands(Tensor q, Tensor k, Tensor v, const Tensor* sinks, double scale)
+  Operands(Tensor q, Tensor k, Tensor v, const Tensor* sinks, double scale, double softcap)
       : q(std::move(q)),
         k(std::move(k)),
         v(std::move(v)),
         scale(scale),
+        softcap(softcap),
         group(this->q.size(1) / this->k.size(1)) {
     if (sinks) sinks_ = row_major(*sinks, dtype_of<T>);
   }
@@ -89,7 +90,8 @@ class Operands {
   static T reciprocal(T sum) { return sum == 0 ? 0 : 1 / sum; }
 
   const Tensor q, k, v;
-  const T scale;
+  // A cap of 0 is none.
+  const T scale, softcap;
   const int64_t group;
 
  protected:
@@ -119,7 +121,8 @@ class DenseProblem : public Operands<T> {
 
   DenseProblem(const Call& call, Tensor keys, Tensor values)
       : Operands<T>(call.input(0), std::move(keys), std::move(values), optionals_of(call).sinks,
-                    call.arguments<args::Attention>().scale),
+                    call.arguments<args::Attention>().scale,
+                    call.arguments<args::Attention>().softcap),
         settings_(call.arguments<args::Attention>()) {
     const auto [mask, sinks, lengths] = optionals_of(call);
     if (mask) mask_ = mask->broadcast_to({q.size(0), q.size(1), q.size(2), k.size(2)});

@@ -1,4 +1,5 @@
 #include "cpu/attention.h"
+#include "cpu/attention_loops.h"
 #include "cpu/gemm.h"
 
 namespace lazulite::cpu {
@@ -43,19 +44,22 @@ class Backward : public DenseProblem<T> {
     const int64_t key_width = this->k.size(3), value_width = this->v.size(3);
     const Scratch<T> queries(rows * key_width), cotangents(rows * value_width);
     const Scratch<T> probabilities(rows * count), gradients(rows * count);
+    const int64_t capped = this->softcap ? rows * count : 0;
+    const Scratch<T> slopes(capped);
     const Matrix query_rows = Matrix::dense(queries.data(), rows, key_width);
     const Matrix cotangent_rows = Matrix::dense(cotangents.data(), rows, value_width);
     const Matrix score_gradients = Matrix::dense(gradients.data(), rows, count);
     this->load_rows(queries.data(), this->q, block, this->scale);
     this->load_rows(cotangents.data(), call_.input(3), block, 1);
 
-    const Matrix weights = score(probabilities.data(), queries.data(), block, keys);
+    const Matrix weights = score(probabilities.data(), slopes.data(), queries.data(), block, keys);
     multiply_here<T>(score_gradients, cotangent_rows, rows_of(this->v, block, keys).transposed(),
                      false);
     for (int64_t row = 0; row < rows; ++row) {
       through_softmax(&probabilities[row * count], &gradients[row * count], count,
                       this->initial_total(block, row));
     }
+    for (int64_t i = 0; i < capped; ++i) gradients[i] *= slopes[i];
     multiply_here<T>(rows_of(value_sums_, block, keys), weights.transposed(), cotangent_rows, true);
     multiply_here<T>(rows_of(key_sums_, block, keys), score_gradients.transposed(), query_rows,
                      true);
@@ -73,15 +77,26 @@ class Backward : public DenseProblem<T> {
   }
 
   // The masked scores of the block's scaled queries, as a dense matrix.
-  Matrix score(T* scores, const T* queries, const Block& block, Keys keys) const {
+  Matrix score(T* scores, T* slopes, const T* queries, const Block& block, Keys keys) const {
     const Matrix result = Matrix::dense(scores, block.rows, keys.count());
     multiply_here<T>(result, Matrix::dense(queries, block.rows, this->q.size(3)),
                      rows_of(this->k, block, keys).transposed(), false);
+    if (this->softcap) cap(scores, slopes, block.rows * keys.count());
     for (int64_t row = 0; row < block.rows; ++row, scores += keys.count()) {
       this->apply_mask(scores, block, row, keys);
       hide_unseen(scores, keys, this->seen_by(block, row));
     }
     return result;
+  }
+
+  // Caps the scores, and gives the derivative of each.
+  void cap(T* scores, T* slopes, int64_t count) const {
+    loops().attention.of<T>().cap(scores, count, this->softcap);
+    const T reciprocal = 1 / this->softcap;
+    for (int64_t i = 0; i < count; ++i) {
+      const T tanh = scores[i] * reciprocal;
+      slopes[i] = 1 - tanh * tanh;
+    }
   }
 
   // Turns a row of scores into probabilities, and their cotangents into those of the scores.

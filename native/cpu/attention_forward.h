@@ -62,7 +62,10 @@ class Forward {
         result_(result),
         kernels_(loops().attention.of<T>()),
         pitch_(round_up(result.size(3), kernels_.lanes)),
-        is_coded_(problem.k.dtype == Dtype::UInt8) {}
+        is_coded_(problem.k.dtype == Dtype::UInt8),
+        lead_(problem.k.size(3) > problem.q.size(3) + kTrailerBytes
+                  ? problem.q.size(3) - result.size(3)
+                  : 0) {}
 
   void run() const {
     std::vector<Task> tasks = whole_blocks();
@@ -136,7 +139,7 @@ class Forward {
     }
     const int64_t size = part_size(block), score_count = block.rows * kChunkKeys;
     const int64_t width = problem_.q.size(3);
-    const int64_t query_size = width + (is_coded_ ? rounded_query_words(width) : 0);
+    const int64_t query_size = width + (is_coded_ ? rounded_query_size() : 0);
     const Scratch<T> room(2 * size + score_count + block.rows * query_size);
     T* const scores = &room[2 * size];
     const T* const queries = load_queries(scores + score_count, block);
@@ -164,13 +167,42 @@ class Forward {
     problem_.load_rows(room, problem_.q, block, problem_.scale);
     if constexpr (kTakesCodes) {
       if (is_coded_) {
-        const int64_t width = problem_.q.size(3);
-        T* const rounded = room + block.rows * width;
-        kernels_.coded->round_queries(reinterpret_cast<int32_t*>(rounded), room, block.rows, width);
+        T* const rounded = room + block.rows * problem_.q.size(3);
+        round_queries(reinterpret_cast<int32_t*>(rounded), room, block.rows);
         return rounded;
       }
     }
     return room;
+  }
+
+  int64_t rounded_query_size() const {
+    return rounded_query_words(problem_.q.size(3) - lead_) +
+           (lead_ ? rounded_query_words(lead_) : 0);
+  }
+
+  // With two runs of codes, all the rows' features for the first come before those for the second.
+  void round_queries(int32_t* rounded, const float* queries, int64_t rows) const {
+    const int64_t width = problem_.q.size(3), rest = width - lead_;
+    const auto round = kernels_.coded->round_queries;
+    if (!lead_) return round(rounded, queries, rows, width);
+    int32_t* const second = rounded + rows * rounded_query_words(lead_);
+    for (int64_t row = 0; row < rows; ++row, queries += width) {
+      round(rounded + row * rounded_query_words(lead_), queries, 1, lead_);
+      round(second + row * rounded_query_words(rest), queries + lead_, 1, rest);
+    }
+  }
+
+  void score_codes(float* scores, const int32_t* queries, int64_t rows,
+                   const Scattered& keys) const {
+    const auto score = kernels_.coded->score;
+    if (!lead_) return score(scores, queries, rows, keys);
+    score(scores, queries, rows, {keys.starts, keys.upcoming, lead_, keys.dtype});
+    Starts second = keys.starts;
+    for (Start& start : second.of) start += lead_ + kTrailerBytes;
+    const Scratch<float> more(rows * second.count);
+    score(more.data(), queries + rows * rounded_query_words(lead_), rows,
+          {second, keys.upcoming, keys.width - lead_, keys.dtype});
+    for (int64_t i = 0; i < rows * second.count; ++i) scores[i] += more[i];
   }
 
   void locate(Chunk& chunk, const Block& block, Keys keys) const {
@@ -206,8 +238,9 @@ class Forward {
     if (!is_coded_) {
       kernels_.score(scores, queries, block.rows, keys);
     } else if constexpr (kTakesCodes) {
-      kernels_.coded->score(scores, reinterpret_cast<const int32_t*>(queries), block.rows, keys);
+      score_codes(scores, reinterpret_cast<const int32_t*>(queries), block.rows, keys);
     }
+    if (problem_.softcap) kernels_.cap(scores, block.rows * chunk.padded.count(), problem_.softcap);
     for (int64_t row = 0; row < block.rows; ++row, scores += chunk.padded.count()) {
       problem_.apply_mask(scores + (chunk.own.begin - chunk.padded.begin), block, row, chunk.own);
       hide_unseen(scores, chunk.padded, seen[row]);
@@ -269,6 +302,8 @@ class Forward {
   const AttentionLoops<T>& kernels_;
   const int64_t pitch_;
   const bool is_coded_;
+  // How many features the first of a key's two runs of codes has, or 0 if it has one run.
+  const int64_t lead_;
 };
 
 }  // namespace lazulite::cpu::attending

@@ -7,6 +7,8 @@ namespace lazulite::cpu {
 // The loops take at most this many keys at a time.
 inline constexpr int64_t kChunkKeys = 128;
 inline constexpr int kCacheLine = 64;
+// The scale and the bias that follow a run of codes.
+inline constexpr int64_t kTrailerBytes = 4;
 
 // Where each of a chunk's keys or values starts. The entries past `count` repeat the last one.
 struct Starts {
@@ -76,6 +78,8 @@ struct AttentionLoops {
 
   // The dense matrix of each query's product with each key.
   void (*score)(T* scores, const T* queries, int64_t rows, const Scattered& keys);
+  // Replaces each score by `limit * tanh(score / limit)`.
+  void (*cap)(T* scores, int64_t count, T limit);
   // Turns rows of `count` scores into weights, and sets the part's shifts and totals.
   void (*exponentiate)(const PartialSoftmax<T>& part, T* scores, int64_t count);
   // Sets the part's values, from rows of weights that lie `stride` apart.

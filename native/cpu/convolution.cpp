@@ -2,6 +2,7 @@
 
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
+#include "cpu/recurrence_loops.h"
 #include "cpu/strided.h"
 #include "runtime/interrupt.h"
 
@@ -68,23 +69,24 @@ void convolve_depthwise(const Tensor& result, const Tensor& input, const Tensor&
                         const Taps& taps) {
   const int64_t channels = result.size(-1);
   const Tensor by_tap = row_major(with_axis_last(weight, 0));
-  parallel_ranges(result.size() / channels, taps.count() * channels,
-                  [&](int64_t begin, int64_t end) {
-                    const Scratch<int64_t> sources(taps.count());
-                    InterruptPacer pacer;
-                    for (int64_t pixel = begin; pixel < end; ++pixel) {
-                      pacer.advance(taps.count() * channels);
-                      T* sums = result.as<T>() + pixel * channels;
-                      std::fill_n(sums, channels, T(0));
-                      taps.locate(pixel, sources.data());
-                      for (int64_t tap = 0; tap < taps.count(); ++tap) {
-                        if (sources[tap] == Taps::kPadding) continue;
-                        const T* values = input.as<T>() + sources[tap] * channels;
-                        const T* factors = by_tap.as<T>() + tap * channels;
-                        for (int64_t i = 0; i < channels; ++i) sums[i] += values[i] * factors[i];
-                      }
-                    }
-                  });
+  const int64_t work = taps.count() * channels;
+  parallel_ranges(result.size() / channels, work, [&](int64_t begin, int64_t end) {
+    const Scratch<int64_t> sources(taps.count());
+    const Scratch<const T*> rows(taps.count()), weights(taps.count());
+    InterruptPacer pacer;
+    for (int64_t pixel = begin; pixel < end; ++pixel) {
+      pacer.advance(work);
+      taps.locate(pixel, sources.data());
+      int64_t inside = 0;
+      for (int64_t tap = 0; tap < taps.count(); ++tap) {
+        if (sources[tap] == Taps::kPadding) continue;
+        rows[inside] = input.as<T>() + sources[tap] * channels;
+        weights[inside++] = by_tap.as<T>() + tap * channels;
+      }
+      loops().recurrences.of<T>().weigh_taps(result.as<T>() + pixel * channels, rows.data(),
+                                             weights.data(), inside, channels);
+    }
+  });
 }
 
 // Unfolds a few output pixels at a time into rows, which are multiplied by the weights.

@@ -13,12 +13,17 @@
 namespace lazulite::cpu {
 
 // An extension serves only the dense or the quantized products, and borrows the other loops.
-#define EXTENDED_SET(name, base, dense, quantized)                                              \
-  namespace name {                                                                              \
-  LAZULITE_DECLARE_LOOPS                                                                        \
-  constinit const InstructionSet kSet{                                                          \
-      #name,           base::kElementwiseLoops, base::kReductionLoops,     dense::kMatrixLoops, \
-      base::kRowLoops, base::kAttentionLoops,   quantized::kQuantizedLoops};                    \
+#define EXTENDED_SET(name, base, dense, quantized)                 \
+  namespace name {                                                 \
+  LAZULITE_DECLARE_LOOPS                                           \
+  constinit const InstructionSet kSet{#name,                       \
+                                      base::kElementwiseLoops,     \
+                                      base::kReductionLoops,       \
+                                      dense::kMatrixLoops,         \
+                                      base::kRowLoops,             \
+                                      base::kAttentionLoops,       \
+                                      base::kRecurrenceLoops,      \
+                                      quantized::kQuantizedLoops}; \
   }
 #define INSTRUCTION_SET(name) EXTENDED_SET(name, name, name, name)
 

@@ -154,6 +154,9 @@ struct RowLoops {
 // Defined in cpu/attention_loops.h.
 template <typename T>
 struct AttentionLoops;
+// Defined in cpu/recurrence_loops.h.
+template <typename T>
+struct RecurrenceLoops;
 // Defined in cpu/quantized_loops.h.
 struct QuantizedLoops;
 
@@ -179,6 +182,7 @@ struct InstructionSet {
   const ByPrecision<MatrixLoops>& matrices;
   const ByPrecision<RowLoops>& rows;
   const ByPrecision<AttentionLoops>& attention;
+  const ByPrecision<RecurrenceLoops>& recurrences;
   const QuantizedLoops& quantized;
 };
 
@@ -189,12 +193,13 @@ std::vector<std::string> available_instruction_sets();
 void select_instruction_set(std::string_view name);
 
 // What each instruction set's namespace defines.
-#define LAZULITE_DECLARE_LOOPS                              \
-  extern const ElementwiseLoops kElementwiseLoops;          \
-  extern const ReductionLoops kReductionLoops;              \
-  extern const ByPrecision<MatrixLoops> kMatrixLoops;       \
-  extern const ByPrecision<RowLoops> kRowLoops;             \
-  extern const ByPrecision<AttentionLoops> kAttentionLoops; \
+#define LAZULITE_DECLARE_LOOPS                                \
+  extern const ElementwiseLoops kElementwiseLoops;            \
+  extern const ReductionLoops kReductionLoops;                \
+  extern const ByPrecision<MatrixLoops> kMatrixLoops;         \
+  extern const ByPrecision<RowLoops> kRowLoops;               \
+  extern const ByPrecision<AttentionLoops> kAttentionLoops;   \
+  extern const ByPrecision<RecurrenceLoops> kRecurrenceLoops; \
   extern const QuantizedLoops kQuantizedLoops;
 
 }  // namespace lazulite::cpu

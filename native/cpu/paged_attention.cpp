@@ -25,7 +25,7 @@ class PagedProblem : public Operands<T> {
   PagedProblem(const Call& call, const args::PagedAttention& settings)
       : Operands<T>(tokens_as_steps(call.input(0)), slots_as_steps(call.input(1)),
                     slots_as_steps(call.input(2)), settings.has_sinks ? &call.input(6) : nullptr,
-                    settings.scale),
+                    settings.scale, settings.softcap),
         pages_(call.input(3)),
         rows_(call.input(4)),
         positions_(call.input(5)),

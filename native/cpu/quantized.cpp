@@ -14,7 +14,7 @@ namespace {
 class Weights {
  public:
   explicit Weights(const Call& call) : blocks(row_major(call.input(1))) {
-    if (call.op == Op::BlockMatmul) {
+    if (call.op == Op::BlockMatmul || call.op == Op::GatherBlockMm) {
       const auto& settings = call.arguments<args::BlockMatmul>();
       format_ = quant::gguf_format(settings.type);
       transpose = settings.transpose, activation_bits_ = settings.activation_bits;
@@ -138,24 +138,39 @@ void quantized_matmul(const Call& call) {
 
 void block_matmul(const Call& call) { quantized_matmul(call); }
 
+void gather_qmm(const Call& call) {
+  if (try_products_together({&call, 1})) return;
+  const Weights weights(call);
+  multiply_by_groups(call, weights.blocks.size(0),
+                     [&](const Matrix& c, const Matrix& x, int64_t i) {
+                       multiply_expanding(c, x, weights.product(c, 0).w.in_stack(i));
+                     });
+}
+
+void gather_block_mm(const Call& call) { gather_qmm(call); }
+
 bool try_products_together(std::span<const Call> calls) {
+  const bool is_gathered = calls[0].op == Op::GatherQmm || calls[0].op == Op::GatherBlockMm;
   std::optional<Weights> weights[Backend::kMostTogether];
   for (size_t i = 0; i < calls.size(); ++i) {
     const Tensor& blocks = calls[i].input(1);
-    if (blocks.rank() != 2 || blocks.size() == 0 || calls[i].input(0).size() == 0) return false;
+    if (blocks.size() == 0 || calls[i].output().size() == 0) return false;
+    if (is_gathered ? blocks.size(0) != calls[0].input(1).size(0) : blocks.rank() != 2)
+      return false;
     if (!weights[i].emplace(calls[i]).transpose) return false;
   }
   const Tensor x = row_major(calls[0].input(0));
-  const auto as_rows = [](const Tensor& tensor) {
-    const int64_t width = tensor.size(-1);
-    return Matrix{tensor.data, tensor.dtype, tensor.size() / width, width, width, 1};
-  };
   QuantizedProduct products[Backend::kMostTogether];
   for (size_t i = 0; i < calls.size(); ++i) {
     calls[i].output().allocate();
     products[i] = weights[i]->product(as_rows(calls[i].output()), 0);
   }
-  multiply_transposed({products, calls.size()}, as_rows(x));
+  if (is_gathered) {
+    const Routes routes(calls[0], calls[0].input(1).size(0), Activations::kMostInTiles);
+    multiply_gathered({products, calls.size()}, as_rows(x), routes);
+  } else {
+    multiply_transposed({products, calls.size()}, as_rows(x));
+  }
   return true;
 }
 

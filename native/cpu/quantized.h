@@ -3,6 +3,7 @@
 #include <span>
 
 #include "cpu/quantized_loops.h"
+#include "cpu/routes.h"
 #include "runtime/backend.h"
 
 namespace lazulite::cpu {
@@ -16,6 +17,10 @@ struct QuantizedProduct {
 
 // On the pool, with the activations rounded to integers. At most Backend::kMostTogether.
 void multiply_transposed(std::span<const QuantizedProduct> products, const Matrix& x);
+
+// The same, where each `w` starts a stack. No group may be higher than Activations::kMostInTiles.
+void multiply_gathered(std::span<const QuantizedProduct> products, const Matrix& x,
+                       const Routes& routes);
 
 // c = x w on the pool, with `w` expanded to float a piece at a time.
 void multiply_expanding(const Matrix& c, const Matrix& x, const Quantized& w);

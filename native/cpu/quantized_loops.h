@@ -19,6 +19,15 @@ struct Quantized {
   int64_t block_bytes() const { return format->bytes_of(columns); }
   int64_t scale_bytes() const { return scales ? block_count() * size_of(scale_dtype) : 0; }
   int64_t row_bytes() const { return block_bytes() + scale_bytes() * (biases ? 2 : 1); }
+
+  // Of a stack of such matrices, which this one starts.
+  Quantized in_stack(int64_t index) const {
+    Quantized later = *this;
+    later.blocks += index * rows * block_bytes();
+    if (scales) later.scales += index * rows * scale_bytes();
+    if (biases) later.biases += index * rows * scale_bytes();
+    return later;
+  }
 };
 
 // Rows of activations, rounded to integers of 8 or 16 bits, in the order in which the kernels read
@@ -59,6 +68,8 @@ struct QuantizedLoops {
   // How many words a row of activations takes.
   int64_t (*prepared_words)(const Quantized& w, int64_t bits);
   void (*prepare)(const Activations& target, int64_t row, const float* x, const Quantized& w);
+  // Makes strips as high as a tile out of rows that were prepared in strips of one.
+  void (*interleave)(const Activations& target, const int32_t* const* rows, const Quantized& w);
 
   // c[i, j] is x[i] times row `first_row + j` of `w`, and `c` may have any floating dtype. The
   // first takes a few rows in strips of one, and the second strips as high as a tile.

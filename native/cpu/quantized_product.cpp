@@ -17,14 +17,26 @@ const StreamLoops* streams_for(const Quantized& w, int64_t rows) {
   return suits ? loops().quantized.streams : nullptr;
 }
 
+// A low tile may be an eighth slower, but may save more than that in padding.
+int64_t strip_height(int64_t rows) {
+  const int64_t low = Activations::kLowTile, best = loops().quantized.tile_rows;
+  if (rows <= QuantizedLoops::kFewRows) return 1;
+  return round_up(rows, low) * 9 < round_up(rows, best) * 8 + low ? low : best;
+}
+
+// How rows are laid out: in blocks, made of strips. A kernel is given at most `together` of them.
+struct Arrangement {
+  int64_t block_rows, height, together;
+};
+
 // Rows of activations as one product's kernel takes them, in blocks that each pass all the weights.
 class PreparedRows {
  public:
-  PreparedRows(const Matrix& x, const QuantizedProduct& product, int64_t block_rows)
-      : streams_(streams_for(product.w, x.rows)),
-        height_(strip_height(x.rows)),
+  PreparedRows(const Matrix& x, const QuantizedProduct& product, const Arrangement& arrangement)
+      : streams_(streams_for(product.w, arrangement.together)),
+        height_(arrangement.height),
         rows_(round_up(x.rows, height_)),
-        block_rows_(block_rows),
+        block_rows_(arrangement.block_rows),
         bits_(product.activation_bits),
         row_words_((streams_ ? streams_->prepared_words : loops().quantized.prepared_words)(
             product.w, bits_)),
@@ -49,12 +61,8 @@ class PreparedRows {
     });
   }
 
-  // A low tile may be an eighth slower, but may save more than that in padding.
-  static int64_t strip_height(int64_t rows) {
-    const int64_t low = Activations::kLowTile, best = loops().quantized.tile_rows;
-    if (rows <= QuantizedLoops::kFewRows) return 1;
-    return round_up(rows, low) * 9 < round_up(rows, best) * 8 + low ? low : best;
-  }
+  const StreamLoops* streams() const { return streams_; }
+  int64_t row_words() const { return row_words_; }
 
   Activations block(int64_t index) const {
     const int64_t first = index * block_rows_;
@@ -70,14 +78,15 @@ class PreparedRows {
 // The activations of each product. Those whose weights have one format share them.
 class SharedRows {
  public:
-  SharedRows(std::span<const QuantizedProduct> products, const Matrix& x, int64_t block_rows) {
+  SharedRows(std::span<const QuantizedProduct> products, const Matrix& x,
+             const Arrangement& arrangement) {
     const auto kind = [&](size_t i) {
       return std::pair(products[i].w.format, products[i].activation_bits);
     };
     for (size_t i = 0; i < products.size(); ++i) {
       size_t first = 0;
       while (kind(first) != kind(i)) ++first;
-      if (first == i) owned_[i].emplace(x, products[i], block_rows);
+      if (first == i) owned_[i].emplace(x, products[i], arrangement);
       rows_[i] = &*owned_[first];
     }
   }
@@ -145,9 +154,15 @@ void dot_in_streams(const StreamLoops& streams, const Matrix& c, const Activatio
   for (int64_t i = 0; i < c.rows; ++i) deliver(c.at(i, 0), c.columns, sums.at(i, 0));
 }
 
+void dot_few_rows(const StreamLoops* streams, const Matrix& c, const Activations& x,
+                  const Quantized& w, int64_t first_row) {
+  if (streams) return dot_in_streams(*streams, c, x, w, first_row);
+  loops().quantized.dot_rows(c, x, w, first_row);
+}
+
 // The threads share out the bytes of all the matrices as if these were one.
 void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix& x) {
-  const SharedRows rows(products, x, x.rows);
+  const SharedRows rows(products, x, {x.rows, 1, x.rows});
   int64_t bytes = 0;
   for (const QuantizedProduct& product : products) bytes += product.w.rows * product.w.row_bytes();
 
@@ -167,11 +182,7 @@ void multiply_few_rows(std::span<const QuantizedProduct> products, const Matrix&
       stop_if_interrupted();
       note_rows_read(w, begin, end - begin);
       const Matrix c = products[i].c.column_block(begin, end - begin);
-      if (const StreamLoops* streams = streams_for(w, x.rows)) {
-        dot_in_streams(*streams, c, rows[i].block(0), w, begin);
-      } else {
-        loops().quantized.dot_rows(c, rows[i].block(0), w, begin);
-      }
+      dot_few_rows(rows[i].streams(), c, rows[i].block(0), w, begin);
     }
   });
 }
@@ -180,9 +191,8 @@ void multiply_many_rows(std::span<const QuantizedProduct> products, const Matrix
                         int64_t first_row) {
   const QuantizedLoops& kernels = loops().quantized;
   // Each block of rows decodes the weights again.
-  const int64_t height =
-      even_block(x.rows, Activations::kMostInTiles, PreparedRows::strip_height(x.rows));
-  const SharedRows rows(products, x, height);
+  const int64_t height = even_block(x.rows, Activations::kMostInTiles, strip_height(x.rows));
+  const SharedRows rows(products, x, {height, strip_height(x.rows), x.rows});
   for (size_t i = 0; i < products.size(); ++i) {
     const Quantized& w = products[i].w;
     const Matrix c = products[i].c.row_block(first_row, x.rows);
@@ -199,7 +209,77 @@ void multiply_many_rows(std::span<const QuantizedProduct> products, const Matrix
   }
 }
 
+// The rows of one group times some rows of its matrix.
+struct Share {
+  const Routes::Group* group;
+  size_t product;
+  int64_t first, count;
+};
+
+// A matrix is cut only if there would be too few shares for the threads to finish together.
+std::vector<Share> shares_of(std::span<const QuantizedProduct> products, const Routes& routes) {
+  const auto work_of = [](const Routes::Group& group, const Quantized& w) {
+    return ceil_div(group.size(), Activations::kLowTile) * w.rows * w.row_bytes();
+  };
+  int64_t work = 0;
+  for (const Routes::Group& group : routes.groups()) {
+    for (const QuantizedProduct& product : products) work += work_of(group, product.w);
+  }
+  const int64_t most = ceil_div(work, std::min<int64_t>(piece_count(work, 1), 4 * thread_count()));
+  const int64_t width = std::max(loops().quantized.panel_width, QuantizedLoops::kBand);
+  std::vector<Share> shares;
+  shares.reserve(routes.groups().size() * products.size());
+  for (const Routes::Group& group : routes.groups()) {
+    for (size_t i = 0; i < products.size(); ++i) {
+      const Quantized& w = products[i].w;
+      const int64_t step = round_up(ceil_div(w.rows, ceil_div(work_of(group, w), most)), width);
+      for (int64_t first = 0; first < w.rows; first += step)
+        shares.push_back({&group, i, first, std::min(step, w.rows - first)});
+    }
+  }
+  return shares;
+}
+
+// `all` has every row of the left operand, in strips of one.
+void multiply_share(const Share& share, const QuantizedProduct& product, const PreparedRows& all) {
+  const Routes::Group& group = *share.group;
+  const Quantized w = product.w.in_stack(group.matrix);
+  const Matrix result = product.c.column_block(share.first, share.count);
+  const int64_t bits = product.activation_bits, words = all.row_words();
+  const auto source = [&](int64_t i) { return all.block(0).words + group.rows[i].source * words; };
+  if (group.size() == 1) {
+    const Matrix c = result.row_block(group.rows[0].target, 1);
+    return dot_few_rows(all.streams(), c, {source(0), 1, 1, bits}, w, share.first);
+  }
+
+  const int64_t height = strip_height(group.size()), rows = round_up(group.size(), height);
+  const Scratch<int32_t> memory(rows * words);
+  const Activations x{memory.data(), rows, height, bits};
+  const Tensor c = Tensor::allocated(result.dtype, {group.size(), share.count});
+  if (height == 1) {
+    for (int64_t i = 0; i < rows; ++i) std::copy_n(source(i), words, x.words + i * words);
+    dot_few_rows(all.streams(), as_rows(c), x, w, share.first);
+  } else {
+    const int32_t* sources[Activations::kMostInTiles];
+    for (int64_t i = 0; i < rows; ++i) sources[i] = source(std::min(i, group.size() - 1));
+    loops().quantized.interleave(x, sources, w);
+    loops().quantized.multiply_tiles(as_rows(c), x, w, share.first);
+  }
+  group.deliver(result, as_rows(c));
+}
+
 }  // namespace
+
+void multiply_gathered(std::span<const QuantizedProduct> products, const Matrix& x,
+                       const Routes& routes) {
+  // A token is rounded once, however many matrices it goes to.
+  const SharedRows rows(products, x, {x.rows, 1, routes.groups()[0].size()});
+  const std::vector<Share> shares = shares_of(products, routes);
+  parallel_for(shares.size(), [&](int64_t i) {
+    stop_if_interrupted();
+    multiply_share(shares[i], products[shares[i].product], rows[shares[i].product]);
+  });
+}
 
 void multiply_transposed(std::span<const QuantizedProduct> products, const Matrix& x) {
   if (x.rows <= QuantizedLoops::kFewRows) return multiply_few_rows(products, x);

@@ -114,6 +114,11 @@ struct Bits {
   LAZULITE_FIELDS(bits)
 };
 
+struct Count {
+  int64_t count;
+  LAZULITE_FIELDS(count)
+};
+
 struct QuantizedMatmul {
   bool transpose;
   int64_t group_size, bits, activation_bits;
@@ -162,8 +167,9 @@ struct Attention {
   double scale;
   bool causal;
   int64_t window;
+  double softcap;
   bool has_mask, has_sinks, has_length;
-  LAZULITE_FIELDS(scale, causal, window, has_mask, has_sinks, has_length)
+  LAZULITE_FIELDS(scale, causal, window, softcap, has_mask, has_sinks, has_length)
 
   // The optional inputs come last, in this order; an absent one is null.
   template <typename T>
@@ -181,8 +187,9 @@ struct Attention {
 struct PagedAttention {
   double scale;
   int64_t page_size, window;
+  double softcap;
   bool has_sinks;
-  LAZULITE_FIELDS(scale, page_size, window, has_sinks)
+  LAZULITE_FIELDS(scale, page_size, window, softcap, has_sinks)
 };
 
 }  // namespace lazulite::args

@@ -30,6 +30,7 @@ Dispatch over_heads(Pipeline& pipeline, const Call& call) {
   settings.value_width = v.size(3);
   settings.window = given.window;
   settings.scale = static_cast<float>(given.scale);
+  settings.softcap = static_cast<float>(given.softcap);
   settings.is_causal = given.causal;
   settings.has_sinks = given.has_sinks;
   settings.has_lengths = given.has_length;
@@ -95,6 +96,8 @@ void paged_attention(const Call& call) {
   settings.group = q.size(1) / k.size(0);
   settings.width = q.size(2);
   settings.value_width = call.output().size(2);
+  const bool has_two_runs = k.size(2) - settings.width > v.size(2) - settings.value_width;
+  if (has_two_runs) settings.lead = settings.width - settings.value_width;
   settings.window = given.window;
   settings.row_count = pages.size(0);
   settings.pages_per_row = pages.size(1);
@@ -104,6 +107,7 @@ void paged_attention(const Call& call) {
   settings.k = {0, k.stride(0), k.stride(1), k.stride(2)};
   settings.v = {0, v.stride(0), v.stride(1), v.stride(2)};
   settings.scale = static_cast<float>(given.scale);
+  settings.softcap = static_cast<float>(given.softcap);
   settings.has_sinks = given.has_sinks;
   if (sinks) settings.sink_stride = sinks->stride(0);
   const auto refuse = [settings](int64_t index, uint32_t which) {

@@ -20,7 +20,15 @@ bool has_too_wide_heads(const Call& call) {
   return std::max(call.input(1).size(-1), call.input(2).size(-1)) > kWidestHead;
 }
 
+// A threadgroup's registers hold whole columns of a state.
+bool has_too_tall_state(const Call& call) {
+  constexpr int64_t kMostFeatures = 1024;
+  return (call.op == Op::Recurrence || call.op == Op::RecurrenceBackward) &&
+         call.input(0).size(-1) > kMostFeatures;
+}
+
 bool suits_its_kernel(const Call& call) {
+  if (has_too_tall_state(call)) return false;
   if (call.op == Op::PagedAttention && has_too_wide_heads(call)) return false;
   if (only_moves_elements(call.op)) return true;
   if (call.op == Op::Arange && !is_whole_progression(call.arguments<args::Arange>())) return false;

@@ -11,16 +11,9 @@ Tensor offsets_of_picks(const Call& call, std::span<const Tensor* const> indices
   const Tensor picks = Tensor::allocated(Dtype::Int64, {product(shape)});
   if (indices.empty()) *picks.as<int64_t>() = 0;
   for (size_t i = 0; i < indices.size(); ++i) {
-    const int64_t axis = call.arguments<args::Gather>().axes[i], size = call.input(0).shape[axis];
-    Dispatch(builtin("add_offsets"))
-        .read(*indices[i])
-        .write(picks)
-        .table(walk(shape, {indices[i]->strides_as(shape)}))
-        .value(IndexedAxis{index_type(*indices[i]), size, strides[axis], i == 0})
-        .fault([op = call.op, axis, size](int64_t index, uint32_t) {
-          refuse_index(op, index, axis, size);
-        })
-        .run_each(picks.size());
+    const int64_t axis = call.arguments<args::Gather>().axes[i];
+    add_offsets(picks, shape, *indices[i],
+                {call.op, axis, call.input(0).shape[axis], strides[axis]}, i == 0);
   }
   return picks;
 }
@@ -33,6 +26,17 @@ Dispatch& add_selection(Dispatch& dispatch, const Tensor& picks, const SelectedA
 }
 
 }  // namespace
+
+void add_offsets(const Tensor& picks, const Dims& shape, const Tensor& index, PickedAxis axis,
+                 bool is_first) {
+  Dispatch(builtin("add_offsets"))
+      .read(index)
+      .write(picks)
+      .table(walk(shape, {index.strides_as(shape)}))
+      .value(IndexedAxis{index_type(index), axis.size, axis.stride, is_first})
+      .fault([axis](int64_t bad, uint32_t) { refuse_index(axis.op, bad, axis.number, axis.size); })
+      .run_each(picks.size());
+}
 
 void gather(const Call& call) {
   const Tensor& source = call.input(0);

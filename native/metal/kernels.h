@@ -46,6 +46,16 @@ std::string operation_of(Op op);
 // Sums the rows of a row-major matrix into `result`, which has its memory.
 void sum_rows_into(const Tensor& result, const Tensor& matrix);
 
+struct PickedAxis {
+  Op op;
+  int64_t number, size, stride;
+};
+
+// Checks `index`, broadcast to `shape`, and adds the offsets that it stands for to the int64
+// `picks`.
+void add_offsets(const Tensor& picks, const Dims& shape, const Tensor& index, PickedAxis axis,
+                 bool is_first);
+
 // The uint32 places that sort each row of a row-major tensor, stably.
 Tensor sorting_places(const Tensor& rows);
 

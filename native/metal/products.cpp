@@ -10,41 +10,85 @@ namespace {
 constexpr int64_t kFewRows = 4;
 constexpr int64_t kRowColumns = int64_t{kColumnsTogether} * kMostSimdGroups;
 
-// A product's operands as batches of lines. The right one need have no memory.
-struct Operands {
-  Tensor left;
-  Product product;
-  std::vector<int64_t> batches;
+// The offset of the matrix that the last input of a call chooses for each row of this shape.
+Tensor picks_of(const Call& call, const Dims& shape, int64_t count, int64_t stride) {
+  const Tensor picks = Tensor::allocated(Dtype::Int64, {product(shape)});
+  add_offsets(picks, shape, *call.inputs.back(), {call.op, 0, count, stride}, true);
+  return picks;
+}
 
-  Operands(const Type& result, Tensor a, const Tensor& b) : left(std::move(a)) {
-    Dims batch = without_last(result.shape, 2);
-    // With one matrix on the right, the batch is just more rows.
-    if (lazulite::product(b.shape, 0, b.rank() - 2) == 1 && left.is_row_major()) {
-      const int64_t rows = lazulite::product(batch) * left.size(-2);
-      left = left.view({rows, left.size(-1)}, {left.size(-1), 1});
-      std::ranges::fill(batch, 1);
-    }
-    const auto batch_strides = [&](const Tensor& operand) {
-      return operand.view(without_last(operand.shape, 2), without_last(operand.strides, 2))
-          .strides_as(batch);
-    };
-    batches = walk(batch, {batch_strides(left), batch_strides(b)});
-    product = {{left.size(-2), left.stride(-2), left.stride(-1)},
-               {b.size(-1), b.stride(-1), b.stride(-2)},
-               left.size(-1)};
+// A product's operands as batches of lines. The right one need have no memory.
+class Operands {
+ public:
+  Operands(const Call& call, Tensor a, const Tensor& b) : left(std::move(a)) {
+    const bool is_gathered =
+        call.op == Op::GatherMm || call.op == Op::GatherQmm || call.op == Op::GatherBlockMm;
+    is_gathered ? lay_out_rows(call, b) : lay_out_matrices(call.output(), b);
+    product_.right = {b.size(-1), b.stride(-1), b.stride(-2)};
+    product_.depth = left.size(-1);
   }
 
-  bool has_few_rows() const { return product.left.count <= kFewRows; }
+  Tensor left;
 
-  void run_tiles(Dispatch& dispatch) const { run(dispatch, kTileRows, kTileColumns, kTileThreads); }
-  void run_rows(Dispatch& dispatch, int64_t width) const { run(dispatch, 1, width, kMostThreads); }
+  // Which member of a family of kernels suits them. `row` is that for one row.
+  std::string kernel(const std::string& family, const char* row) const {
+    return family + (order_ ? "sorted_tiles" : has_few_rows() ? row : "tiles");
+  }
+
+  // `row_width` is how many results a threadgroup of the kernel for one row computes.
+  void run(Dispatch& dispatch, int64_t row_width) const {
+    if (!has_matrices_) return;
+    const int64_t rows = product_.left.count, columns = product_.right.count, count = batches_[0];
+    const int64_t across = ceil_div(columns, kTileColumns);
+    dispatch.table(batches_).value(product_);
+    if (order_) {
+      dispatch.read(*picks_).read(*order_);
+      dispatch.run_groups(ceil_div(count, kTileRows) * across, kTileThreads);
+    } else if (has_few_rows()) {
+      dispatch.read(picks_ ? &*picks_ : nullptr);
+      dispatch.run_groups(count * rows * ceil_div(columns, row_width), kMostThreads);
+    } else {
+      dispatch.run_groups(count * ceil_div(rows, kTileRows) * across, kTileThreads);
+    }
+  }
 
  private:
-  void run(Dispatch& dispatch, int64_t height, int64_t width, int64_t threads) const {
-    const int64_t pieces =
-        ceil_div(product.left.count, height) * ceil_div(product.right.count, width);
-    dispatch.table(batches).value(product).run_groups(batches[0] * pieces, threads);
+  bool has_few_rows() const { return product_.left.count <= kFewRows; }
+
+  static Dims strides_in(const Dims& batch, const Tensor& operand, int64_t own_axes) {
+    return operand
+        .view(without_last(operand.shape, own_axes), without_last(operand.strides, own_axes))
+        .strides_as(batch);
   }
+
+  void lay_out_matrices(const Type& result, const Tensor& b) {
+    Dims batch = without_last(result.shape, 2);
+    // With one matrix on the right, the batch is just more rows.
+    if (product(b.shape, 0, b.rank() - 2) == 1 && left.is_row_major()) {
+      left = left.view({product(batch) * left.size(-2), left.size(-1)}, {left.size(-1), 1});
+      std::ranges::fill(batch, 1);
+    }
+    batches_ = walk(batch, {strides_in(batch, left, 2), strides_in(batch, b, 2)});
+    product_.left = {left.size(-2), left.stride(-2), left.stride(-1)};
+  }
+
+  // Each row is a product of its own, unless a matrix gets enough of them to sort them into tiles.
+  void lay_out_rows(const Call& call, const Tensor& stack) {
+    if (left.stride(-1) != 1) left = row_major(left);
+    const Dims batch = without_last(call.output().shape, 1);
+    batches_ = walk(batch, {strides_in(batch, left, 1), Dims(batch.size())});
+    product_.left = {1, 0, 1};
+    product_.has_picks = true;
+    picks_ = picks_of(call, batch, stack.size(0), stack.stride(0));
+    has_matrices_ = stack.size(0) > 0;
+    if (picks_->size() > kFewRows * stack.size(0) && picks_->size() <= UINT32_MAX)
+      order_ = sorting_places(*picks_);
+  }
+
+  Product product_{};
+  std::vector<int64_t> batches_;
+  std::optional<Tensor> picks_, order_;
+  bool has_matrices_ = true;
 };
 
 static_assert(std::ranges::all_of(quant::kFormats, [](const quant::Format& format) {
@@ -79,15 +123,13 @@ void multiply_packed(const Call& call, const quant::Format& format, bool transpo
   weights.strides = row_major_strides(weights.shape);
   if (transpose) weights = with_axis_last(weights, weights.rank() - 2);
   const Tensor& left = call.input(0);
-  const Operands operands(result, left.stride(-1) == 1 ? left : row_major(left), weights);
+  const Operands operands(call, left.stride(-1) == 1 ? left : row_major(left), weights);
 
-  const char* row_kernel = transpose ? "multiply_packed_row_along" : "multiply_packed_row_across";
-  Dispatch dispatch(builtin(operands.has_few_rows() ? row_kernel : "multiply_packed_tiles",
-                            {result.dtype, packed.scales.dtype, decoder_of(format)}));
+  Dispatch dispatch(
+      builtin(operands.kernel("multiply_packed_", transpose ? "row_along" : "row_across"),
+              {result.dtype, packed.scales.dtype, decoder_of(format)}));
   dispatch.read(operands.left).read(packed.blocks).read(packed.scales).read(packed.biases);
-  dispatch.write(result);
-  if (!operands.has_few_rows()) return operands.run_tiles(dispatch);
-  operands.run_rows(dispatch, transpose ? kRowColumns : int64_t{kColumnsAcross});
+  operands.run(dispatch.write(result), transpose ? kRowColumns : int64_t{kColumnsAcross});
 }
 
 void repack(const char* kernel, const Call& call, int64_t code_count) {
@@ -105,14 +147,34 @@ void matmul(const Call& call) {
   const Tensor& right = call.input(1);
   Tensor& result = call.output();
   result.allocate();
-  const Operands operands(result, call.input(0), right);
+  const Operands operands(call, call.input(0), right);
   const bool is_along = right.stride(-2) == 1;
-  const char* row_kernel = is_along ? "multiply_row_along" : "multiply_row_across";
-  Dispatch dispatch(builtin(operands.has_few_rows() ? row_kernel : "multiply_tiles",
+  Dispatch dispatch(builtin(operands.kernel("multiply_", is_along ? "row_along" : "row_across"),
                             {result.dtype, right.dtype}));
   dispatch.read(operands.left).read(right).write(result);
-  if (!operands.has_few_rows()) return operands.run_tiles(dispatch);
-  operands.run_rows(dispatch, is_along ? kRowColumns : int64_t{kSimdWidth});
+  operands.run(dispatch, is_along ? kRowColumns : int64_t{kSimdWidth});
+}
+
+void gather_mm(const Call& call) { matmul(call); }
+void gather_qmm(const Call& call) { quantized_matmul(call); }
+void gather_block_mm(const Call& call) { block_matmul(call); }
+
+void gather_mm_backward(const Call& call) {
+  Tensor& sums = call.output();
+  const int64_t rows = call.input(0).size(0), height = sums.size(1), width = sums.size(2);
+  if (rows > UINT32_MAX) fail(name_of(call.op), "The GPU takes fewer than 2^32 rows. Use the CPU.");
+  const Tensor picks = picks_of(call, {rows}, sums.size(0), 1);
+  const Tensor order = rows ? sorting_places(picks) : picks;
+  sums.allocate();
+  Dispatch(builtin("pool_outer_products", {sums.dtype}))
+      .read(row_major(call.input(0)))
+      .read(row_major(call.input(1)))
+      .write(sums)
+      .value(Product{{height, 1, height}, {width, 1, width}, rows, true})
+      .read(picks)
+      .read(order)
+      .run_groups(sums.size(0) * ceil_div(height, kTileRows) * ceil_div(width, kTileColumns),
+                  kTileThreads);
 }
 
 void quantized_matmul(const Call& call) {

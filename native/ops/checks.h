@@ -31,4 +31,7 @@ inline void require_shape(const Query& query, const Type& type, const Dims& shap
   }
 }
 
+// The product of each row of the first input with the matrix that the last input chooses for it.
+Types gathered_product(const Query& query, const Dims& stack);
+
 }  // namespace lazulite::infer

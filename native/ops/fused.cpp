@@ -57,7 +57,10 @@ void check_heads(const Query& query, int64_t rank, int64_t trailer = 0) {
   };
   require(q.rank() == rank && k.rank() == rank && v.rank() == rank,
           rank == 4 ? "Expected four dimensions" : "Expected three dimensions");
-  require(q.size(-1) + trailer == k.size(-1) && v.size(-1) >= trailer,
+  // Codes may come in two runs, of which the second is as wide as a value.
+  const bool has_two_runs =
+      q.size(-1) + 2 * trailer == k.size(-1) && v.size(-1) - trailer < q.size(-1);
+  require((q.size(-1) + trailer == k.size(-1) || has_two_runs) && v.size(-1) >= trailer,
           trailer ? "Keys and values of uint8 must have the head size and four more bytes"
                   : "Queries and keys must have one head size");
   require(without_last(k.shape, 1) == without_last(v.shape, 1), "Each key needs one value");
@@ -80,7 +83,8 @@ bool widens_in_place(const Array& q, const Array& k, const Array& v) {
 }
 
 Arrays apply_attention(Op op, Arrays operands, const MaybeArray& mask, const MaybeArray& sinks,
-                       const MaybeArray& length, double scale, bool causal, int64_t window) {
+                       const MaybeArray& length, double scale, bool causal, int64_t window,
+                       double softcap) {
   Arrays inputs = ops::promoted(std::move(operands));
   const Dtype dtype = inputs[0].dtype();
   if (mask) {
@@ -89,7 +93,7 @@ Arrays apply_attention(Op op, Arrays operands, const MaybeArray& mask, const May
   if (sinks) inputs.push_back(as_scores(op, *sinks, dtype, "array of sinks"));
   if (length) inputs.push_back(*length);
   const args::Attention arguments{
-      scale, causal, window, mask.has_value(), sinks.has_value(), length.has_value()};
+      scale, causal, window, softcap, mask.has_value(), sinks.has_value(), length.has_value()};
   return apply_multiple(op, std::move(inputs), make_attributes(arguments));
 }
 
@@ -183,8 +187,9 @@ Types infer::rope(const Query& query) {
 
 Array ops::attention(const Array& q, const Array& k, const Array& v, const MaybeArray& mask,
                      const MaybeArray& sinks, const MaybeArray& length, double scale, bool causal,
-                     int64_t window) {
-  return apply_attention(Op::Attention, {q, k, v}, mask, sinks, length, scale, causal, window)[0];
+                     int64_t window, double softcap) {
+  return apply_attention(Op::Attention, {q, k, v}, mask, sinks, length, scale, causal, window,
+                         softcap)[0];
 }
 
 Types infer::attention(const Query& query) {
@@ -207,9 +212,9 @@ Types infer::attention(const Query& query) {
 Arrays ops::attention_backward(const Array& q, const Array& k, const Array& v,
                                const Array& cotangent, const MaybeArray& mask,
                                const MaybeArray& sinks, const MaybeArray& length, double scale,
-                               bool causal, int64_t window) {
+                               bool causal, int64_t window, double softcap) {
   return apply_attention(Op::AttentionBackward, {q, k, v, cotangent}, mask, sinks, length, scale,
-                         causal, window);
+                         causal, window, softcap);
 }
 
 Types infer::attention_backward(const Query& query) {
@@ -219,14 +224,14 @@ Types infer::attention_backward(const Query& query) {
 
 Array ops::paged_attention(const Array& q, const Array& k, const Array& v, const Array& pages,
                            const Array& rows, const Array& positions, const MaybeArray& sinks,
-                           double scale, int64_t page_size, int64_t window) {
+                           double scale, int64_t page_size, int64_t window, double softcap) {
   Arrays inputs = with_present(widens_in_place(q, k, v) ? Arrays{q, k, v} : promoted({q, k, v}),
                                {pages, rows, positions});
   if (sinks) {
     inputs.push_back(as_scores(Op::PagedAttention, *sinks, inputs[0].dtype(), "array of sinks"));
   }
   return apply(Op::PagedAttention, std::move(inputs),
-               args::PagedAttention{scale, page_size, window, sinks.has_value()});
+               args::PagedAttention{scale, page_size, window, softcap, sinks.has_value()});
 }
 
 Types infer::paged_attention(const Query& query) {

@@ -50,6 +50,8 @@ Array sort(Op op, const Array& a, int64_t axis);
 Array partition(Op op, const Array& a, int64_t kth, int64_t axis);
 
 Array matmul(const Array& a, const Array& b);
+Array gather_mm(const Array& x, const Array& matrices, const Array& index);
+Array gather_mm_backward(const Array& left, const Array& right, const Array& index, int64_t count);
 Array convolution(const Array& input, const Array& weight, args::Convolution arguments);
 Arrays lu_factor(const Array& a);
 Array solve_triangular(const Array& a, const Array& b, bool upper, bool unit_diagonal);
@@ -58,10 +60,10 @@ Array pack_bits(const Array& codes, int64_t bits);
 Array unpack_bits(const Array& words, int64_t bits);
 Array quantized_matmul(const Array& x, const Array& words, const Array& scales, const Array& biases,
                        bool transpose, int64_t group_size, int64_t bits,
-                       int64_t activation_bits = 16);
+                       int64_t activation_bits = 16, const MaybeArray& index = {});
 // `blocks` holds the bytes of GGUF's blocks of the type with that number, by rows.
 Array block_matmul(const Array& x, const Array& blocks, int64_t type, bool transpose,
-                   int64_t activation_bits = 16);
+                   int64_t activation_bits = 16, const MaybeArray& index = {});
 Array expand_blocks(const Array& blocks, int64_t type);
 
 Array softmax(const Array& a);
@@ -76,13 +78,20 @@ Array rope(const Array& x, const Array& positions, const Array& frequencies, int
            bool traditional, double scale);
 Array attention(const Array& q, const Array& k, const Array& v, const MaybeArray& mask,
                 const MaybeArray& sinks, const MaybeArray& length, double scale, bool causal,
-                int64_t window);
+                int64_t window, double softcap = 0);
 Arrays attention_backward(const Array& q, const Array& k, const Array& v, const Array& cotangent,
                           const MaybeArray& mask, const MaybeArray& sinks, const MaybeArray& length,
-                          double scale, bool causal, int64_t window);
+                          double scale, bool causal, int64_t window, double softcap = 0);
 Array paged_attention(const Array& q, const Array& k, const Array& v, const Array& pages,
                       const Array& rows, const Array& positions, const MaybeArray& sinks,
-                      double scale, int64_t page_size, int64_t window);
+                      double scale, int64_t page_size, int64_t window, double softcap = 0);
+
+Arrays recurrence(const Array& q, const Array& k, const Array& v, const Array& decay,
+                  const Array& state, const MaybeArray& rate);
+Arrays recurrence_backward(const Array& q, const Array& k, const Array& v, const Array& decay,
+                           const Array& state, const Array& cotangent, const Array& state_cotangent,
+                           const MaybeArray& rate);
+Arrays causal_convolution(const Array& x, const Array& taps, const Array& state);
 
 // Casts the arrays to the dtype that they promote to.
 Arrays promoted(Arrays arrays);

@@ -80,6 +80,53 @@ Types infer::matmul(const Query& query) {
   return {{a.dtype, shape}};
 }
 
+Types infer::gathered_product(const Query& query, const Dims& stack) {
+  const Type &x = query.input(0), &index = *query.inputs.back();
+  require_rank(query, x, 1);
+  require_floating(query, x);
+  require_integer(query, index, "indices");
+  if (stack.size() != 3 || x.size(-1) != stack[1])
+    fail(query.name, "Cannot multiply rows of ", x.shape, " by a stack of matrices ", stack, ".");
+  Dims shape = broadcast_shapes(query.name, without_last(x.shape, 1), index.shape);
+  shape.push_back(stack[2]);
+  return {{x.dtype, shape}};
+}
+
+Array ops::gather_mm(const Array& x, const Array& matrices, const Array& index) {
+  // The kernels widen halves as they read them, and so only the chosen matrices.
+  if (x.dtype() == compute_type(matrices.dtype())) return apply(Op::GatherMm, {x, matrices, index});
+  const Arrays operands = promoted({x, matrices});
+  return apply(Op::GatherMm, {operands[0], operands[1], index});
+}
+
+Types infer::gather_mm(const Query& query) {
+  const Dtype left = query.input(0).dtype, right = query.input(1).dtype;
+  if (left != right && left != compute_type(right))
+    fail(query.name, "Cannot multiply ", left, " by ", right, ".");
+  return gathered_product(query, query.input(1).shape);
+}
+
+Array ops::gather_mm_backward(const Array& left, const Array& right, const Array& index,
+                              int64_t count) {
+  const Arrays operands = promoted({left, right});
+  return apply(Op::GatherMmBackward, {operands[0], operands[1], index}, args::Count{count});
+}
+
+Types infer::gather_mm_backward(const Query& query) {
+  const Type &left = query.input(0), &right = query.input(1), &index = query.input(2);
+  require_floating(query, left);
+  require_integer(query, index, "indices");
+  if (left.rank() != 2 || right.rank() != 2 || left.size(0) != right.size(0) ||
+      left.dtype != right.dtype) {
+    fail(query.name, "Expected two matrices of one dtype and as many rows, not ", left.shape,
+         " and ", right.shape, ".");
+  }
+  require_shape(query, index, {left.size(0)}, "indices");
+  const Dims shape{query.arguments<args::Count>().count, left.size(1), right.size(1)};
+  check_shape(query.name, shape);
+  return {{left.dtype, shape}};
+}
+
 Array ops::convolution(const Array& input, const Array& weight, args::Convolution arguments) {
   return apply(Op::Convolution, promoted({input, weight}), std::move(arguments));
 }

@@ -80,6 +80,8 @@ Types product_with(const Query& query, Dims shape, bool transpose, int64_t activ
     fail(query.name, "Activations are rounded to 8 or 16 bits, not ", activation_bits, ".");
   require_narrow_float(query, query.input(0), "activations");
   if (transpose) std::swap(shape[shape.size() - 2], shape.back());
+  if (query.op == Op::GatherQmm || query.op == Op::GatherBlockMm)
+    return infer::gathered_product(query, shape);
   const Type weights{query.input(0).dtype, std::move(shape)};
   const Type* operands[] = {&query.input(0), &weights};
   return infer::matmul({query.op, query.name, nullptr, operands});
@@ -107,10 +109,13 @@ Types infer::unpack_bits(const Query& query) {
 
 Array ops::quantized_matmul(const Array& x, const Array& words, const Array& scales,
                             const Array& biases, bool transpose, int64_t group_size, int64_t bits,
-                            int64_t activation_bits) {
-  return apply(Op::QuantizedMatmul, {x, words, scales, biases},
-               args::QuantizedMatmul{transpose, group_size, bits, activation_bits});
+                            int64_t activation_bits, const MaybeArray& index) {
+  const args::QuantizedMatmul settings{transpose, group_size, bits, activation_bits};
+  if (index) return apply(Op::GatherQmm, {x, words, scales, biases, *index}, settings);
+  return apply(Op::QuantizedMatmul, {x, words, scales, biases}, settings);
 }
+
+Types infer::gather_qmm(const Query& query) { return quantized_matmul(query); }
 
 Types infer::quantized_matmul(const Query& query) {
   const auto [transpose, group_size, bits, activation_bits] =
@@ -119,9 +124,13 @@ Types infer::quantized_matmul(const Query& query) {
 }
 
 Array ops::block_matmul(const Array& x, const Array& blocks, int64_t type, bool transpose,
-                        int64_t activation_bits) {
-  return apply(Op::BlockMatmul, {x, blocks}, args::BlockMatmul{type, transpose, activation_bits});
+                        int64_t activation_bits, const MaybeArray& index) {
+  const args::BlockMatmul settings{type, transpose, activation_bits};
+  if (index) return apply(Op::GatherBlockMm, {x, blocks, *index}, settings);
+  return apply(Op::BlockMatmul, {x, blocks}, settings);
 }
+
+Types infer::gather_block_mm(const Query& query) { return block_matmul(query); }
 
 Types infer::block_matmul(const Query& query) {
   const auto [type, transpose, activation_bits] = query.arguments<args::BlockMatmul>();

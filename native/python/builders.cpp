@@ -58,6 +58,8 @@ void bind_reductions(nb::module_& m) {
 
 void bind_products(nb::module_& m) {
   m.def("matmul", &ops::matmul, "a"_a, "b"_a);
+  m.def("gather_mm", &ops::gather_mm, "x"_a, "matrices"_a, "index"_a);
+  m.def("gather_mm_backward", &ops::gather_mm_backward, "left"_a, "right"_a, "index"_a, "count"_a);
   m.def(
       "convolution",
       [](const Array& input, const Array& weight, Dims stride, Dims low, Dims high,
@@ -70,9 +72,9 @@ void bind_products(nb::module_& m) {
   m.def("pack_bits", &ops::pack_bits, "codes"_a, "bits"_a);
   m.def("unpack_bits", &ops::unpack_bits, "words"_a, "bits"_a);
   m.def("quantized_matmul", &ops::quantized_matmul, "x"_a, "words"_a, "scales"_a, "biases"_a,
-        "transpose"_a, "group_size"_a, "bits"_a, "activation_bits"_a = 16);
+        "transpose"_a, "group_size"_a, "bits"_a, "activation_bits"_a = 16, "index"_a = nb::none());
   m.def("block_matmul", &ops::block_matmul, "x"_a, "blocks"_a, "type"_a, "transpose"_a,
-        "activation_bits"_a = 16);
+        "activation_bits"_a = 16, "index"_a = nb::none());
   m.def("expand_blocks", &ops::expand_blocks, "blocks"_a, "type"_a);
   m.def("block_formats", [] {
     nb::list rows;
@@ -99,11 +101,19 @@ void bind_fused(nb::module_& m) {
   m.def("rope", &ops::rope, "x"_a, "positions"_a, "frequencies"_a, "dims"_a, "traditional"_a,
         "scale"_a);
   m.def("attention", &ops::attention, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "sinks"_a.none(),
-        "length"_a.none(), "scale"_a, "causal"_a, "window"_a);
+        "length"_a.none(), "scale"_a, "causal"_a, "window"_a, "softcap"_a = 0);
   m.def("attention_backward", &ops::attention_backward, "q"_a, "k"_a, "v"_a, "cotangent"_a,
-        "mask"_a.none(), "sinks"_a.none(), "length"_a.none(), "scale"_a, "causal"_a, "window"_a);
+        "mask"_a.none(), "sinks"_a.none(), "length"_a.none(), "scale"_a, "causal"_a, "window"_a,
+        "softcap"_a = 0);
   m.def("paged_attention", &ops::paged_attention, "q"_a, "k"_a, "v"_a, "pages"_a, "rows"_a,
-        "positions"_a, "sinks"_a.none(), "scale"_a, "page_size"_a, "window"_a);
+        "positions"_a, "sinks"_a.none(), "scale"_a, "page_size"_a, "window"_a, "softcap"_a = 0);
+}
+
+void bind_recurrences(nb::module_& m) {
+  m.def("recurrence", &ops::recurrence, "q"_a, "k"_a, "v"_a, "decay"_a, "state"_a, "rate"_a.none());
+  m.def("recurrence_backward", &ops::recurrence_backward, "q"_a, "k"_a, "v"_a, "decay"_a, "state"_a,
+        "cotangent"_a, "state_cotangent"_a, "rate"_a.none());
+  m.def("causal_convolution", &ops::causal_convolution, "x"_a, "taps"_a, "state"_a);
 }
 
 }  // namespace
@@ -124,6 +134,7 @@ void bind_builders(nb::module_& module) {
   bind_reductions(module);
   bind_products(module);
   bind_fused(module);
+  bind_recurrences(module);
   module.def("arange", &ops::arange, "start"_a, "step"_a, "count"_a, "dtype"_a);
   module.def("random_bits", &ops::random_bits, "key"_a, "shape"_a, "width"_a);
 }

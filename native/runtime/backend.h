@@ -106,7 +106,8 @@ class Backend {
   virtual void run(const Call& call) = 0;
   virtual void run(const Program& program, const Call& call) = 0;
   static constexpr size_t kMostTogether = 4;
-  // Quantized products with one left operand, none of which needs another's result.
+  // Quantized products with one left operand, none of which needs another's result. Either none
+  // is gathered, or all are, by the same indices.
   virtual void run_together(std::span<const Call> calls) {
     for (const Call& call : calls) run(call);
   }

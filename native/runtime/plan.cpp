@@ -130,27 +130,36 @@ void Plan::merge_reshapes() {
 
 // A product of a few rows is over so soon that starting it counts. Those with the same left
 // operand, as a layer's queries, keys and values have, move up beside the first and start as one.
+// So do gathered products with the same indices too, which then group their rows once.
 void Plan::group_sibling_products() {
   constexpr int64_t kFewRows = 8;
   const auto is_short_product = [&](const Step& step) {
-    if (step.op != Op::QuantizedMatmul && step.op != Op::BlockMatmul) return false;
     const Tensor& left = initial_slots_[step.inputs[0]];
     return left.size() <= kFewRows * left.size(-1);
+  };
+  const auto is_gathered = [](const Step& step) {
+    return step.op == Op::GatherQmm || step.op == Op::GatherBlockMm;
+  };
+  const auto may_have_siblings = [&](const Step& step) {
+    const bool is_plain = step.op == Op::QuantizedMatmul || step.op == Op::BlockMatmul;
+    return is_gathered(step) || (is_plain && is_short_product(step));
   };
   std::vector<SmallVector<size_t, Backend::kMostTogether>> groups;
   std::unordered_map<size_t, size_t> group_by_left_slot;
   std::vector<size_t> first_group_to_see(initial_slots_.size());
   const auto can_join = [&](const Step& step, size_t group) {
     const auto is_ready = [&](size_t slot) { return first_group_to_see[slot] <= group; };
-    return groups[group].size() < Backend::kMostTogether &&
-           steps_[groups[group][0]].device == step.device &&
+    const Step& first = steps_[groups[group][0]];
+    return groups[group].size() < Backend::kMostTogether && first.device == step.device &&
+           is_gathered(first) == is_gathered(step) &&
+           (!is_gathered(step) || first.inputs.back() == step.inputs.back()) &&
            std::ranges::all_of(step.inputs, is_ready);
   };
 
   for (size_t index = 0; index < steps_.size(); ++index) {
     const Step& step = steps_[index];
     size_t group = groups.size();
-    if (is_short_product(step)) {
+    if (may_have_siblings(step)) {
       size_t& known = group_by_left_slot.try_emplace(step.inputs[0], group).first->second;
       if (known != group && can_join(step, known)) group = known;
       known = group;

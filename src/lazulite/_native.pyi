@@ -481,6 +481,7 @@ def quantized_matmul(
     group_size: int,
     bits: int,
     activation_bits: int = 16,
+    index: array | None = None,
 ) -> array:
     """ "quantized_matmul" [x, words, scales, biases]: `x @ w.T`, or `x @ w` without `transpose`.
 
@@ -491,6 +492,8 @@ def quantized_matmul(
 
     With `transpose`, the CPU rounds x to integers of `activation_bits` (8 or 16), with a scale for
     each group. Affine weights of 8 bits take 16 whatever is asked, and mxfp8 takes x as it is.
+
+    With an `index` as a last input it is "gather_qmm", whose shapes are those of `gather_mm`.
     """
 
 def block_formats() -> list[tuple[str, int, int, int]]:
@@ -500,11 +503,28 @@ def expand_blocks(blocks: array, type_id: int, /) -> array:
     """ "expand_blocks" [uint8 blocks (..., bytes of whole blocks)]: their float32 values."""
 
 def block_matmul(
-    x: array, blocks: array, type_id: int, transpose: bool, activation_bits: int, /
+    x: array,
+    blocks: array,
+    type: int,
+    transpose: bool,
+    activation_bits: int,
+    index: array | None = None,
 ) -> array:
     """ "block_matmul" [x, blocks]: `quantized_matmul` with w as `expand_blocks` gives it.
 
-    The rounded x has a scale for each block.
+    The rounded x has a scale for each block. With an `index`, it is "gather_block_mm".
+    """
+
+def gather_mm(x: array, matrices: array, index: array) -> array:
+    """ "gather_mm" [x (..., K), matrices (count, K, N), index (...)]: each row times its matrix.
+
+    The leading axes of x broadcast against the index. Half matrices may meet a float32 x.
+    """
+
+def gather_mm_backward(left: array, right: array, index: array, count: int) -> array:
+    """ "gather_mm_backward" [left (n, K), right (n, N), index (n,)]: (count, K, N).
+
+    Matrix i is the sum of the outer products of the rows whose index is i.
     """
 
 def random_bits(key: array, shape: _Dims, width: int) -> array:
@@ -595,6 +615,30 @@ def cross_entropy(logits: array, targets: array) -> array:
     """ "cross_entropy" [logits (..., V), integer targets (...)]: float32, or float64 for it."""
 
 def cross_entropy_backward(logits: array, targets: array, cotangent: array) -> array: ...
+
+def recurrence(
+    q: array, k: array, v: array, decay: array, state: array, rate: array | None
+) -> list[array]:
+    """ "recurrence" [q, k (B, T, Hk, Dk), v (B, T, H, Dv), decay (B, T, H, Dk or 1), ...].
+
+    Gives the outputs and the next `state` (B, H, Dk, Dv). With a `rate` (B, T, H) it is the delta
+    rule, and without one a step adds `outer(k, v)`. All are float32, or all float64.
+    """
+
+def recurrence_backward(
+    q: array,
+    k: array,
+    v: array,
+    decay: array,
+    state: array,
+    cotangent: array,
+    state_cotangent: array,
+    rate: array | None,
+) -> list[array]:
+    """ "recurrence_backward": each input's cotangent. Those of q and k have a share for each head."""
+
+def causal_convolution(x: array, taps: array, state: array) -> list[array]:
+    """ "causal_convolution" [x (B, T, C), taps (W, C), state (B, W - 1, C)]: outputs and state."""
 
 class HostRoutine(Protocol):
     """Python code that runs, with the GIL, when its node is evaluated."""

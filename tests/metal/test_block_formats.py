@@ -78,6 +78,37 @@ def check_each_kernel(rng, multiply, weights):
             check_product(lambda x, transpose=transpose: multiply(x, transpose), x, right)
 
 
+def check_gathered(rng, multiply, stack):
+    """Two rows go one by one, and forty are sorted into tiles that span several matrices."""
+    for rows, transpose in [(2, True), (2, False), (40, True), (40, False)]:
+        chosen = rng.integers(-len(stack), len(stack), rows)
+        right = (stack.mT if transpose else stack)[chosen]
+        x = mx.array(rng.standard_normal((rows, 1, right.shape[1]), np.float32))
+        options = {"rhs_indices": mx.array(chosen), "transpose": transpose}
+        check_product(lambda x, options=options: multiply(x, **options), x, right)
+
+
+@pytest.mark.parametrize("name", ["dense", *CHOSEN])
+def test_gathered_products(name, rng):
+    shape = (3, OUTPUTS, 256)
+    stack = mx.array(rng.standard_normal(shape, np.float32))
+    if name == "dense":
+        return check_gathered(
+            rng,
+            lambda x, transpose, **chosen: mx.gather_mm(
+                x, stack.mT if transpose else stack, **chosen
+            ),
+            np.array(stack),
+        )
+    if name in BLOCKS:
+        parts, layout = [mx.array(random_blocks(rng, name, *shape))], {"mode": name}
+    else:
+        layout = dict(zip(("mode", "bits", "group_size"), MODES[name], strict=True))
+        parts = mx.quantize(stack, **layout)
+    values = np.array(mx.dequantize(*parts, **layout, dtype=mx.float32))
+    check_gathered(rng, lambda x, **options: mx.gather_qmm(x, *parts, **layout, **options), values)
+
+
 @contextmanager
 def before_a_guard_page(blocks):
     """As an array whose last byte is followed by memory that cannot be read."""

@@ -20,7 +20,7 @@ pytestmark = [
 
 # As docs/metal.md lists them.
 ON_THE_CPU = ("fft.", "linalg.", "arange", "linspace", "bartlett", "blackman", "hamming", "hanning")
-ROUTED_BY_THE_CPU = ("gather_mm", "gather_qmm", "gather_qqmm", "segmented_mm")
+ROUTED_BY_THE_CPU = ("segmented_mm",)
 CPU_DTYPES = {"float64", "complex64"}
 # The emulator compiles each kernel anew for each dtype, which takes most of its time.
 DTYPES = os.environ.get("LAZULITE_METAL_DTYPES", "").split() or ALL

@@ -120,11 +120,11 @@ def test_float32_products_have_float32_accuracy(mode):
     assert mx.array_equal(back, product(x))
 
 
-def test_a_profile_counts_a_gathered_product_once():
-    x, w = mx.ones((2, 128, 256)), mx.ones((3, 256, 256))
+def test_a_profile_counts_the_products_of_a_host_node_once():
+    x, w = mx.ones((128, 256)), mx.ones((256, 256))
     mx.eval(x, w)
     with mx.profile() as profile:
-        mx.eval(mx.gather_mm(x, w, rhs_indices=mx.array([2, 0])))
+        mx.eval(mx.segmented_mm(x, w, mx.array([[0, 100], [100, 256]])))
     assert profile.costs["matmul"].calls == 2 and profile.costs["host"].bytes == 0
     assert sum(cost.seconds for cost in profile.costs.values()) <= profile.seconds
 

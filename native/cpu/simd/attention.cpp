@@ -250,6 +250,13 @@ void score(T* scores, const T* queries, int64_t rows, const Scattered& keys) {
   });
 }
 
+template <typename T>
+void cap(T* scores, int64_t count, T limit) {
+  const T reciprocal = 1 / limit;
+  LAZULITE_INDEPENDENT
+  for (int64_t i = 0; i < count; ++i) scores[i] = limit * math::tanh(scores[i] * reciprocal);
+}
+
 // Weights.
 
 // exp(score - shift) for `Count` vectors, where no score is above the shift. Each stage takes all
@@ -395,7 +402,7 @@ void merge(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part) {
 
 template <typename T>
 constexpr AttentionLoops<T> loops_with(const CodedLoops* coded) {
-  return {kLanes<T>, score<T>, exponentiate<T>, weigh<T>, merge<T>, coded};
+  return {kLanes<T>, score<T>, cap<T>, exponentiate<T>, weigh<T>, merge<T>, coded};
 }
 
 }  // namespace

@@ -66,8 +66,8 @@ constexpr int64_t kTileRows = kVectorBytes == 32 ? Activations::kLowTile : Activ
 
 }  // namespace
 
-constinit const QuantizedLoops kQuantizedLoops{Panel::kWidth, kTileRows,      unpack,
-                                               expand,        prepared_words, prepare,
-                                               dot_rows,      multiply_tiles, kStreamsIfAny};
+constinit const QuantizedLoops kQuantizedLoops{Panel::kWidth,  kTileRows,    unpack,     expand,
+                                               prepared_words, prepare,      interleave, dot_rows,
+                                               multiply_tiles, kStreamsIfAny};
 
 }  // namespace lazulite::cpu::LAZULITE_ISA

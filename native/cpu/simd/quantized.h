@@ -25,6 +25,7 @@ struct Panel {
 void expand(const Matrix& out, const Quantized& w, int64_t first_row, int64_t first_column);
 int64_t prepared_words(const Quantized& w, int64_t bits);
 void prepare(const Activations& target, int64_t row, const float* x, const Quantized& w);
+void interleave(const Activations& target, const int32_t* const* rows, const Quantized& w);
 void dot_rows(const Matrix& c, const Activations& x, const Quantized& w, int64_t first_row);
 void multiply_tiles(const Matrix& c, const Activations& x, const Quantized& w, int64_t first_row);
 #ifdef LAZULITE_FOLDS_LANES

@@ -81,6 +81,22 @@ Preparation preparation_for(const quant::Format& format, int64_t bits) {
   return {put, Records(format, parts)};
 }
 
+// Neighbouring rows go as pairs of words, since compilers interleave two or three vectors, not six.
+template <int Height>
+void interleave_strip(int32_t* __restrict out, const int32_t* const* rows, int64_t first,
+                      int64_t count) {
+  const uint32_t* from[Height];
+  for (int i = 0; i < Height; ++i) from[i] = reinterpret_cast<const uint32_t*>(rows[i] + first);
+  LAZULITE_INDEPENDENT
+  for (int64_t word = 0; word < count; ++word) {
+    LAZULITE_UNROLL
+    for (int i = 0; i < Height; i += 2) {
+      const uint64_t pair = from[i][word] | uint64_t{from[i + 1][word]} << 32;
+      std::memcpy(out + word * Height + i, &pair, sizeof pair);
+    }
+  }
+}
+
 }  // namespace
 
 int64_t prepared_words(const Quantized& w, int64_t bits) {
@@ -98,6 +114,20 @@ void prepare(const Activations& target, int64_t row, const float* x, const Quant
     put({target.words + before * records.block_words + row % height, height},
         x + first * w.format->values, count, *w.format,
         takes_bytes(*w.format, target.bits) ? 127 : 32767);
+  }
+}
+
+void interleave(const Activations& target, const int32_t* const* rows, const Quantized& w) {
+  const Records records = preparation_for(*w.format, target.bits).records;
+  const int64_t words = w.block_count() * records.block_words, height = target.height;
+  const int64_t depth = records.blocks_in_panel * records.block_words;
+  const auto put = height == Activations::kLowTile ? interleave_strip<Activations::kLowTile>
+                                                   : interleave_strip<Activations::kHighTile>;
+  for (int64_t row = 0; row < target.rows; row += height) {
+    for (int64_t first = 0; first < words; first += depth) {
+      const int64_t count = std::min(depth, words - first);
+      put(target.words + first * target.rows + count * row, rows + row, first, count);
+    }
   }
 }
 

@@ -39,13 +39,27 @@ inline int64_t offset_in(constant HeadStrides& strides, Sight sight, int64_t hea
   return sight.sequence * strides.sequence + head * strides.head + step * strides.step;
 }
 
+// The product of a query and a key, scaled and then capped. A cap of 0 is none.
+template <typename Settings>
+inline float unmasked_score(float product, constant Settings& settings) {
+  const float score = product * settings.scale, cap = settings.softcap;
+  return cap == 0.0f ? score : cap * precise::tanh(score / cap);
+}
+
+// The derivative of that with respect to the product.
+inline float score_slope(float product, constant Attention& settings) {
+  if (settings.softcap == 0.0f) return settings.scale;
+  const float share = unmasked_score(product, settings) / settings.softcap;
+  return settings.scale * (1.0f - share * share);
+}
+
 // The score that the product of a query and a key makes.
 template <typename T>
 inline float score_of(float product, Sight sight, int64_t head, int64_t step, int64_t key) {
   constant Attention& settings = *sight.settings;
   const Span seen = keys_seen(sight, step, step);
   if (step >= settings.steps || key < seen.begin || key >= seen.end) return -INFINITY;
-  const float score = product * settings.scale;
+  const float score = unmasked_score(product, settings);
   if (settings.mask_kind == kNoMask) return score;
   const int64_t offset = offset_in(settings.mask, sight, head, step) + key * settings.mask.feature;
   if (settings.mask_kind == kAdditiveMask) return score + widen(item_at<T>(sight.mask, offset));

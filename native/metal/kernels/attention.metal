@@ -56,7 +56,8 @@ kernel void attend_tiles(device const T* q [[buffer(0)]],
 
 // Every kSimdWidth-th feature of a line, starting at the lane's own.
 template <int Count, typename T>
-inline void read_features(thread float* features, Dense<T> lines, int64_t line, uint lane) {
+inline void read_features(thread float* features, Dense<T> lines, int64_t line, uint lane,
+                          int64_t) {
   for (int i = 0; i < Count; ++i) {
     const uint feature = lane + kSimdWidth * i;
     const int64_t offset = line * lines.stride + feature * lines.depth_stride;
@@ -68,18 +69,31 @@ inline float bfloat_in(device const uchar* bytes, int64_t stride) {
   return as_type<float>(uint(bytes[0]) << 16 | uint(bytes[stride]) << 24);
 }
 
-// The same for a line of codes, which its scale and its bias follow.
+// Sets those of the lane's features that lie from `begin` to `end`, where their scale and bias are.
 template <int Count>
-inline void read_features(thread float* features, Dense<uchar> lines, int64_t line, uint lane) {
-  const int64_t step = lines.depth_stride;
-  device const uchar* codes = lines.data + line * lines.stride;
-  const float scale = bfloat_in(codes + lines.depth * step, step);
-  const float bias = bfloat_in(codes + (lines.depth + 2) * step, step);
+inline void read_run(thread float* features, device const uchar* codes, int64_t step, int64_t begin,
+                     int64_t end, uint lane) {
+  const float scale = bfloat_in(codes + end * step, step);
+  const float bias = bfloat_in(codes + (end + 2) * step, step);
   for (int i = 0; i < Count; ++i) {
     const uint feature = lane + kSimdWidth * i;
-    features[i] =
-        feature < lines.depth ? metal::fma(float(codes[feature * step]), scale, bias) : 0.0f;
+    if (feature < begin || feature >= end) continue;
+    features[i] = metal::fma(float(codes[feature * step]), scale, bias);
   }
+}
+
+// The same for a line of codes. Its first `lead` features, if any, are a run of their own.
+template <int Count>
+inline void read_features(thread float* features, Dense<uchar> lines, int64_t line, uint lane,
+                          int64_t lead) {
+  const int64_t step = lines.depth_stride;
+  device const uchar* codes = lines.data + line * lines.stride;
+  for (int i = 0; i < Count; ++i) features[i] = 0.0f;
+  if (lead > 0) {
+    read_run<Count>(features, codes, step, 0, lead, lane);
+    codes += 4 * step;
+  }
+  read_run<Count>(features, codes, step, lead, lines.depth, lane);
 }
 
 // The keys of one query that lie in order, in slots numbered by their positions.
@@ -116,7 +130,7 @@ inline int64_t slot_of(KeysInPages keys, int64_t key) {
 
 template <typename T>
 inline float score_of(float product, KeysInPages keys, int64_t) {
-  return product * keys.settings->scale;
+  return unmasked_score(product, *keys.settings);
 }
 
 // One query, and all the slots of its key head.
@@ -124,6 +138,7 @@ template <typename T, typename Stored>
 struct QueryOperands {
   Dense<T> query;
   Dense<Stored> keys, values;
+  int64_t lead;
 };
 
 // A threadgroup takes one query. Its SIMD groups share out the keys, and each lane holds `Count`
@@ -134,19 +149,19 @@ inline void attend_as_team(device T* result, QueryOperands<T, Stored> operands, 
                            uint member) {
   const uint lane = lane_of(member), share = simd_group_of(member);
   float query[Count], features[Count], totals[Count] = {};
-  read_features<Count>(query, operands.query, 0, lane);
+  read_features<Count>(query, operands.query, 0, lane, 0);
   Running running = {-INFINITY, 0.0f};
   if (share == 0) running = initial;
   for (int64_t key = keys.seen.begin + share; key < keys.seen.end; key += kMostSimdGroups) {
     const int64_t slot = slot_of(keys, key);
     if (slot < 0) break;
-    read_features<Count>(features, operands.keys, slot, lane);
+    read_features<Count>(features, operands.keys, slot, lane, operands.lead);
     float product = 0.0f;
     for (int i = 0; i < Count; ++i) product = metal::fma(query[i], features[i], product);
     const float score = score_of<T>(metal::simd_sum(product), keys, key);
     const float factor = raise_shift(running, score), weight = exp_below(score, running.shift);
     running.sum += weight;
-    read_features<Count>(features, operands.values, slot, lane);
+    read_features<Count>(features, operands.values, slot, lane, 0);
     for (int i = 0; i < Count; ++i) totals[i] = metal::fma(weight, features[i], totals[i] * factor);
   }
 
@@ -185,7 +200,7 @@ kernel void attend_row(device const T* q [[buffer(0)]],
   const QueryOperands<T, T> operands = {
       steps_of(q, settings.q, sight, head, Span{step, step + 1}, settings.width),
       steps_of(k, settings.k, sight, key_head, all, settings.width),
-      steps_of(v, settings.v, sight, key_head, all, settings.value_width)};
+      steps_of(v, settings.v, sight, key_head, all, settings.value_width), 0};
   attend_as_team<Count>(result + group * settings.value_width, operands,
                         KeysInOrder{keys_seen(sight, step, step), sight, head, step},
                         before_any_key(settings, sinks, head), shares, scratch, member);
@@ -228,7 +243,7 @@ kernel void attend_pages(device const T* q [[buffer(0)]],
   const QueryOperands<T, Stored> operands = {
       lines_of(q, settings.q, head, token, 1, settings.width),
       lines_of(k, settings.k, key_head, 0, slots, settings.width),
-      lines_of(v, settings.v, key_head, 0, slots, settings.value_width)};
+      lines_of(v, settings.v, key_head, 0, slots, settings.value_width), settings.lead};
   attend_as_team<Count>(result + group * settings.value_width, operands,
                         KeysInPages{seen, &settings, pages + row * settings.pages_per_row, fault},
                         before_any_key(settings, sinks, head), shares, scratch, member);

@@ -58,6 +58,10 @@ kernel void query_gradients(device const T* q [[buffer(0)]],
       const Dense<T> key_lines = steps_of(k, settings.k, sight, key_head, keys, width);
       multiply(weights, steps_of(q, settings.q, sight, head, steps, width), key_lines, width,
                panels, member);
+      float slopes[kOwnColumns];
+      for (int i = 0; i < kOwnColumns; ++i) {
+        slopes[i] = score_slope(weights[own_cell(member, i)], settings);
+      }
       const float factor = exponentiate<T>(weights, running, sight, queries, first, member);
       multiply(panels, steps_of(cotangent, settings.cotangent, sight, head, steps, value_width),
                steps_of(v, settings.v, sight, key_head, keys, value_width), value_width, panels,
@@ -66,7 +70,7 @@ kernel void query_gradients(device const T* q [[buffer(0)]],
       for (int i = 0; i < kOwnColumns; ++i) {
         const uint cell = own_cell(member, i);
         terms = metal::fma(weights[cell], panels[cell], terms);
-        weights[cell] *= reciprocal * (panels[cell] - expected) * settings.scale;
+        weights[cell] *= reciprocal * (panels[cell] - expected) * slopes[i];
       }
       if (pass == 0) {
         expected = metal::fma(expected, factor, row_sum(terms));
@@ -140,8 +144,9 @@ kernel void key_gradients(device const T* q [[buffer(0)]],
         if (step < steps.end) summary = summaries[query_number(settings, sequence, head, step)];
         const float score =
             score_of<T>(weights[cell], sight, head, step, first_key + own_row(member));
+        const float slope = score_slope(weights[cell], settings);
         weights[cell] = exp_below(score, summary.shift) * summary.reciprocal;
-        gradients[cell] = weights[cell] * (gradients[cell] - summary.expected) * settings.scale;
+        gradients[cell] = weights[cell] * (gradients[cell] - summary.expected) * slope;
       }
       add_weighted<Tiles>(key_sums, gradients, queries, panels, member);
       add_weighted<ValueTiles>(value_sums, weights, cotangents, panels, member);

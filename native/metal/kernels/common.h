@@ -78,6 +78,9 @@ inline int64_t index_at(device const uchar* bytes, constant IndexType& type, int
   return is_signed || index >= 0 ? index : int64_t(~uint64_t(0) >> 1);
 }
 
+// The offset of a pick that is out of range.
+inline int64_t nowhere() { return int64_t(uint64_t(1) << 63); }
+
 inline int64_t index_in(device const uchar* bytes, constant IndexList& list, int64_t place) {
   return index_at(bytes, list.type, place * list.stride);
 }

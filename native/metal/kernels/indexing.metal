@@ -2,9 +2,6 @@
 
 #include "operations.h"
 
-// The offset of a pick that is out of range.
-inline int64_t nowhere() { return lowest<int64_t>(); }
-
 kernel void add_offsets(device const uchar* indices [[buffer(0)]],
                         device int64_t* picks [[buffer(1)]],
                         constant int64_t* walk [[buffer(2)]],

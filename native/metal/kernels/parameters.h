@@ -92,7 +92,7 @@ struct Lines {
 
 struct Product {
   Lines left, right;
-  int64_t depth;
+  int64_t depth, has_picks;
 };
 
 struct ConvolutionAxis {
@@ -114,7 +114,7 @@ struct Attention {
   int64_t heads, group, steps, keys, width, value_width, window, sink_stride;
   HeadStrides q, k, v, cotangent, mask;
   IndexList lengths;
-  float scale;
+  float scale, softcap;
   int32_t is_causal, mask_kind, has_sinks, has_lengths;
 };
 
@@ -122,9 +122,22 @@ struct Attention {
 struct PagedAttention {
   int64_t heads, group, width, value_width, window, sink_stride;
   int64_t row_count, pages_per_row, page_count, page_shift;
+  // How many features the first of a key's two runs of codes has, or 0 if it has one run.
+  int64_t lead;
   HeadStrides q, k, v;
-  float scale;
+  float scale, softcap;
   int32_t has_sinks;
+};
+
+// Each key head serves `group` heads, whose states are `features` by `width`.
+struct Recurrence {
+  int64_t steps, heads, group, features, width;
+  HeadStrides q, k, v, decay, rate;
+  int32_t has_rate, decays_by_feature;
+};
+
+struct CausalConvolution {
+  int64_t sequences, steps, channels, taps;
 };
 
 // Which kind of index paged attention found out of range.

@@ -2,7 +2,7 @@
 // Neighbouring threads decode neighbouring runs of a row of weights, and so read the same blocks.
 
 #include "blocks.h"
-#include "tiles.h"
+#include "routes.h"
 
 template <typename Format>
 kernel void expand_packed(device const uchar* blocks [[buffer(0)]],
@@ -77,6 +77,33 @@ kernel void multiply_packed_tiles(device const T* left [[buffer(0)]],
   write_tile(target_at(result, product, corner), panels, member);
 }
 
+template <typename T, typename Scale, typename Format>
+kernel void multiply_packed_sorted_tiles(device const T* left [[buffer(0)]],
+                                         device const uchar* blocks [[buffer(1)]],
+                                         device const Scale* scales [[buffer(2)]],
+                                         device const Scale* biases [[buffer(3)]],
+                                         device T* result [[buffer(4)]],
+                                         constant int64_t* batches [[buffer(5)]],
+                                         constant Product& product [[buffer(6)]],
+                                         device const int64_t* picks [[buffer(7)]],
+                                         device const uint* order [[buffer(8)]],
+                                         uint group [[threadgroup_position_in_grid]],
+                                         uint member [[thread_index_in_threadgroup]]) {
+  threadgroup float panels[kPanelsSize];
+  threadgroup int64_t sources[kTileRows];
+  const int64_t width = product.right.count, depth = product.depth;
+  const Corner corner = corner_of(group, count_of(batches), width, kTileRows, kTileColumns);
+  const SortedRows rows = sorted_rows(sources, batches, picks, order, corner.row, member);
+  const Weights<Format, Scale> weights = {blocks, scales, biases};
+  for (int64_t first = 0, end = 0; first < rows.count; first = end) {
+    end = end_of_run(rows, first);
+    multiply(panels, Listed<T>{left, sources + first, end - first, depth},
+             packed_lines(weights, product, matrix_of(rows, first), corner.column), depth, panels,
+             member);
+    scatter_tile(result, rows.order + first, end - first, width, corner.column, panels, member);
+  }
+}
+
 // One contiguous row times transposed weights. A lane takes a run at a time, and multiplies its
 // levels as they are: the scale and the bias apply to the run's sums.
 template <typename T, typename Scale, typename Format>
@@ -87,11 +114,12 @@ kernel void multiply_packed_row_along(device const T* left [[buffer(0)]],
                                       device T* result [[buffer(4)]],
                                       constant int64_t* batches [[buffer(5)]],
                                       constant Product& product [[buffer(6)]],
+                                      device const int64_t* picks [[buffer(7)]],
                                       uint group [[threadgroup_position_in_grid]],
                                       uint member [[thread_index_in_threadgroup]]) {
   const Corner corner = simd_corner_of(group, member, product);
   if (corner.column >= product.right.count) return;
-  const Offsets<2> offsets = locate<2>(batches, corner.batch);
+  const Offsets<2> offsets = operands_of(batches, picks, product, corner.batch);
   left += offsets.of[0] + corner.row * product.left.stride;
   const Weights<Format, Scale> weights = {blocks, scales, biases};
   const Packed<Format, Scale> lines = packed_lines(weights, product, offsets.of[1], corner.column);
@@ -126,12 +154,13 @@ kernel void multiply_packed_row_across(device const T* left [[buffer(0)]],
                                        device T* result [[buffer(4)]],
                                        constant int64_t* batches [[buffer(5)]],
                                        constant Product& product [[buffer(6)]],
+                                       device const int64_t* picks [[buffer(7)]],
                                        uint group [[threadgroup_position_in_grid]],
                                        uint member [[thread_index_in_threadgroup]]) {
   threadgroup float shares[kMostThreads * kRunLength];
   const uint team_size = kColumnsAcross / kRunLength, teams = kMostThreads / team_size;
   const Corner corner = corner_of(group, product, 1, kColumnsAcross);
-  const Offsets<2> offsets = locate<2>(batches, corner.batch);
+  const Offsets<2> offsets = operands_of(batches, picks, product, corner.batch);
   left += offsets.of[0] + corner.row * product.left.stride;
   const Weights<Format, Scale> weights = {blocks, scales, biases};
   const Packed<Format, Scale> lines = packed_lines(weights, product, offsets.of[1], corner.column);

@@ -46,6 +46,10 @@ def _attend_to_pages(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     return mx.fast.paged_attention(q, k, v, pages, rows, positions, scale=0.3, page_size=8)
 
 
+def _delta_rule(q: mx.array, v: mx.array, rate: mx.array) -> mx.array:
+    return mx.fast.gated_delta_update(q / 4, q[..., ::-1] / 4, v, 1 - rate * rate, rate)[0]
+
+
 def _random_blocks(rows: int, columns: int) -> list[tuple[mx.array, int]]:
     """Weights and their GGUF type, in a K type and in one with a grid."""
     found = []
@@ -84,6 +88,19 @@ def _quantized_products(x: mx.array, weight: mx.array, transpose: bool = True) -
     return _at_unit_peak(products)
 
 
+def _gathered(x: mx.array, stack: mx.array) -> mx.array:
+    """Both with enough rows to be sorted into tiles, and with two."""
+    chosen = _classes(len(x)) % len(stack)
+    products = (mx.gather_mm(x[:n], stack, None, chosen[:n]) for n in (len(x), 2))
+    return mx.concatenate(list(products))
+
+
+def _gathered_quantized(x: mx.array, stack: mx.array) -> mx.array:
+    parts, chosen = mx.quantize(stack, 32, 4, stream=mx.cpu), _classes(len(x)) % len(stack)
+    products = (mx.gather_qmm(x[:n], *parts, None, chosen[:n], True, 32) for n in (len(x), 2))
+    return _at_unit_peak([mx.concatenate(list(products))])
+
+
 def _repacked(x: mx.array) -> mx.array:
     # Whole levels, so that a last bit's difference in a scale moves no code.
     levels = mx.round(3.49 * x + 3.5)
@@ -101,6 +118,7 @@ def _layer_norm(x: mx.array, weight: mx.array, bias: mx.array) -> mx.array:
 
 _HEADS = [(1, 4, 37, 24), (1, 2, 70, 24), (1, 2, 70, 72)]
 _ATTENTION_GRADIENTS = Case(partial(_cotangents, _attend), [*_HEADS, (1, 4, 37, 72)])
+_STEPS = [(2, 7, 1, 35), (2, 7, 2, 37), (2, 7, 2)]
 _GATHER = Case(lambda x: x[:, _classes(40)], [(3, 29, 5)], _ORDERED)
 _LONG_SORT = Case(mx.argsort, [(2, 2500)], _ORDERED)
 _REPACKING = Case(_repacked, [(5, 64)], (mx.float32,))
@@ -137,6 +155,10 @@ KERNEL_CASES = {
     "multiply_tiles": Case(lambda a, b: a @ b.T, [(2, 37, 45), (70, 45)]),
     "multiply_row_along": Case(lambda a, b: a @ b.T, [(1, 131), (70, 131)]),
     "multiply_row_across": Case(mx.matmul, [(1, 131), (131, 70)]),
+    "multiply_sorted_tiles": Case(_gathered, [(37, 1, 45), (3, 45, 70)]),
+    "pool_outer_products": Case(
+        partial(_cotangents, _gathered), [(37, 1, 45), (3, 45, 70), (39, 1, 70)]
+    ),
     "pack_codes": _REPACKING,
     "unpack_codes": _REPACKING,
     "expand_packed": Case(_expansions, [()], (mx.float32,)),
@@ -145,6 +167,7 @@ KERNEL_CASES = {
         partial(_quantized_products, transpose=False), [(1, 37), (37, 256)]
     ),
     "multiply_packed_tiles": Case(_quantized_products, [(9, 256), (70, 256)]),
+    "multiply_packed_sorted_tiles": Case(_gathered_quantized, [(37, 1, 64), (3, 70, 64)]),
     "convolve_tiles": Case(partial(mx.conv2d, padding=1), [(2, 6, 7, 5), (9, 3, 3, 5)]),
     "convolve_directly": Case(partial(mx.conv1d, stride=2, groups=6), [(2, 30, 6), (6, 4, 1)]),
     "attend_tiles": Case(_attend, _HEADS),
@@ -152,6 +175,15 @@ KERNEL_CASES = {
     "attend_pages": Case(_attend_to_pages, [(3, 4, 24), (2, 40, 24), (2, 40, 36)]),
     "query_gradients": _ATTENTION_GRADIENTS,
     "key_gradients": _ATTENTION_GRADIENTS,
+    "advance_states": Case(_delta_rule, _STEPS, (mx.float32,)),
+    "pull_back_states": Case(
+        partial(_cotangents, _delta_rule), [*_STEPS, _STEPS[1]], (mx.float32,)
+    ),
+    "convolve_causally": Case(
+        lambda x, weight: mx.concatenate(mx.fast.causal_conv1d(x, weight), axis=1),
+        [(2, 5, 37), (37, 4)],
+        (mx.float32,),
+    ),
 }
 
 

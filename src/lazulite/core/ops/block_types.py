@@ -58,12 +58,18 @@ class BlockType(NamedTuple):
         return _native.expand_blocks(parts[0], self.code)
 
     def multiply(
-        self, x: array, parts: Sequence[array], transpose: bool, rounding: Rounding
+        self,
+        x: array,
+        parts: Sequence[array],
+        index: array | None = None,
+        *,
+        transpose: bool,
+        rounding: Rounding,
     ) -> array:
-        """The product of `x` and the matrix or its transpose, in the dtype of `x`."""
+        """As `packing.Layout.multiply`."""
 
         def multiply(rows: array) -> array:
-            return _native.block_matmul(rows, parts[0], self.code, transpose, rounding.bits)
+            return _native.block_matmul(rows, parts[0], self.code, transpose, rounding.bits, index)
 
         return rounding.product(multiply, x, self.group_size if transpose else None, self.bits)
 

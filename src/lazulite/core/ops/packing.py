@@ -211,9 +211,18 @@ class Layout(NamedTuple):
         return _native.flatten(BLOCK_FORMATS[self.mode].decode(codes, parts[1], boost), -2, -1)
 
     def multiply(
-        self, x: array, parts: Sequence[array], transpose: bool, rounding: Rounding
+        self,
+        x: array,
+        parts: Sequence[array],
+        index: array | None = None,
+        *,
+        transpose: bool,
+        rounding: Rounding,
     ) -> array:
-        """The product of `x` and the matrix or its transpose, in the dtype of `x`."""
+        """The product of `x` and the matrix or its transpose, in the dtype of `x`.
+
+        With an `index`, the parts are stacks, from which it chooses a matrix for each row.
+        """
         # The primitive takes scales that are bytes in place of the biases too.
         words, scales, biases, bits = parts[0], parts[1], parts[-1], self.bits
         if bits == 1:
@@ -221,7 +230,7 @@ class Layout(NamedTuple):
         settings = transpose, self.group_size, bits, rounding.bits
 
         def multiply(rows: array) -> array:
-            return _native.quantized_matmul(rows, words, scales, biases, *settings)
+            return _native.quantized_matmul(rows, words, scales, biases, *settings, index)
 
         is_rounded = transpose and self.mode != "mxfp8"
         return rounding.product(multiply, x, self.group_size if is_rounded else None, bits)

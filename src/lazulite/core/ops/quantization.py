@@ -1,6 +1,7 @@
 """Quantizing matrices, and multiplying by them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from lazulite import _native
 from lazulite._native import (
@@ -12,9 +13,9 @@ from lazulite._native import (
     uint32,
 )
 from lazulite.core.kit.op import StreamOrDevice, op
-from lazulite.core.ops.packing import Layout, read_any_layout, require_activations
+from lazulite.core.ops.packing import AnyLayout, Layout, read_any_layout, require_activations
 from lazulite.core.ops.rounding import Rounding, set_quantized_activation_bits
-from lazulite.core.ops.routing import Dense, Quantized, picked, route
+from lazulite.core.ops.routing import Product, dense_product, picked, route
 
 __all__ = [
     "dequantize",
@@ -87,6 +88,10 @@ def dequantize(
     return _native.cast(layout.decode(parts, boost), dtype)
 
 
+def _product(layout: AnyLayout, transpose: bool) -> Product:
+    return partial(layout.multiply, transpose=bool(transpose), rounding=Rounding.of_op())
+
+
 def _activations(x: array, parts: Sequence[array]) -> array:
     """`x` in the dtype of the product, which only the scales of the affine mode can widen."""
     x = as_array(x)
@@ -121,7 +126,7 @@ def quantized_matmul(
     parts = layout.parts("quantized_matmul", w, scales, biases)
     if mode != "affine":  # The affine mode's builder checks them.
         layout.check("quantized_matmul", parts)
-    return layout.multiply(_activations(x, parts), parts, bool(transpose), Rounding.of_op())
+    return _product(layout, transpose)(_activations(x, parts), parts, None)
 
 
 def _unboosted(product: array, boost: array | None, indices: array | None) -> array:
@@ -163,8 +168,8 @@ def gather_qmm(
     x = _activations(x, parts)
     require_activations("gather_qmm", x)
     wide = x if boost is None else _native.cast(x, float32)
-    weights = Quantized(layout, bool(transpose), Rounding.of_op())
-    product = route("gather_qmm", weights, wide, parts, lhs_indices, rhs_indices)
+    multiply = _product(layout, transpose)
+    product = route("gather_qmm", multiply, wide, parts, lhs_indices, rhs_indices)
     return _native.cast(_unboosted(product, boost, rhs_indices), x.dtype)
 
 
@@ -198,10 +203,10 @@ def _both_quantized(
     rows = _rounded(name, layout, x, layout.boost(name, global_scales[0]))
     if scales is None:
         weights = _rounded(name, layout, w, boost).swapaxes(-1, -2)
-        return _native.cast(route(name, Dense(), rows, [weights], *indices), x.dtype)
+        return _native.cast(route(name, dense_product, rows, [weights], *indices), x.dtype)
     parts = layout.parts(name, w, scales, None)
     layout.check(name, parts)
-    product = route(name, Quantized(layout, True, Rounding.of_op()), rows, parts, *indices)
+    product = route(name, _product(layout, True), rows, parts, *indices)
     return _native.cast(_unboosted(product, boost, indices[1]), x.dtype)
 
 

@@ -8,7 +8,7 @@ from lazulite._native import Dtype, Node, array, as_array, bool_
 from lazulite.core.kit.host import ArrayType, HostRoutine, Tangents
 from lazulite.core.kit.op import StreamOrDevice, op
 from lazulite.core.ops.elementwise import where
-from lazulite.core.ops.routing import Dense, route
+from lazulite.core.ops.routing import dense_product, route
 from lazulite.core.transforms.building import all_batched, iota, total
 
 __all__ = ["block_masked_mm", "gather_mm", "segmented_mm"]
@@ -53,9 +53,10 @@ def gather_mm(
     a, b, added = _as_matrices(a, b)
     if rhs_indices is None:
         a, b = a.swapaxes(-1, -2), _native.cast(b, dtype).swapaxes(-1, -2)
-        product = route("gather_mm", Dense(), b, [a], None, lhs_indices).swapaxes(-1, -2)
+        product = route("gather_mm", dense_product, b, [a], None, lhs_indices).swapaxes(-1, -2)
     else:
-        product = route("gather_mm", Dense(), _native.cast(a, dtype), [b], lhs_indices, rhs_indices)
+        a = _native.cast(a, dtype)
+        product = route("gather_mm", dense_product, a, [b], lhs_indices, rhs_indices)
     return _native.squeeze(product, added) if added else product
 
 

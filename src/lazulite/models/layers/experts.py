@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.core.ops import routing
 from lazulite.core.ops.block_types import BLOCK_TYPES, block_type
 from lazulite.core.ops.packing import AnyLayout, Layout
 from lazulite.core.ops.rounding import Rounding
@@ -126,9 +125,9 @@ class QuantizedExpertLinear(nn.Module):
         )
 
     def __call__(self, x: mx.array, chosen: mx.array) -> mx.array:
-        matrices = routing.Quantized(self._layout(), True, Rounding.of_layer(self._activation_bits))
         parts = [self[name] for name in _PARTS if name in self]
-        y = routing.route("gather_qmm", matrices, x[..., None, :], parts, None, chosen).squeeze(-2)
+        rounding = Rounding.of_layer(self._activation_bits)
+        y = self._layout().multiply(x, parts, chosen, transpose=True, rounding=rounding)
         return y + self.bias[chosen] if "bias" in self else y
 
 
@@ -140,9 +139,8 @@ def top_experts(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
 
 def mixed(outputs: mx.array, weights: mx.array) -> mx.array:
     """The sum of the experts' `outputs` (..., k, dims), each times its weight (..., k)."""
-    # One after the other: a reduction may order its sum by the number of tokens.
-    total, *terms = mx.unstack(outputs * weights[..., None], axis=-2)
-    return sum(terms, total).astype(outputs.dtype)
+    # Unlike a reduction, a product adds in the same order for any number of tokens.
+    return (weights[..., None, :] @ outputs).squeeze(-2).astype(outputs.dtype)
 
 
 class Experts(nn.Module):

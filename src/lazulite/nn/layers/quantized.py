@@ -81,7 +81,7 @@ class _Packed(Module):
         if self.mode == "affine" and self._scales_promote and x.dtype is not self.scales.dtype:
             x = x.astype(mx.result_type(x, self.scales))
         rounding = Rounding.of_layer(self._activation_bits)
-        return self._layout().multiply(x, self._parts(), True, rounding)
+        return self._layout().multiply(x, self._parts(), transpose=True, rounding=rounding)
 
 
 class QuantizedLinear(_Packed):

@@ -19,7 +19,7 @@ from lazulite.core.transforms.registry import Tangents, register
 from lazulite.core.transforms.rules.patterns import bilinear, broadcasting, stacked
 
 
-def _is_transposed(a: array) -> bool:
+def is_transposed(a: array) -> bool:
     node = native.producer(a)
     return node is not None and node.op == "transpose" and node.attributes["axes"][-1] != a.ndim - 1
 
@@ -43,7 +43,7 @@ def contract(left: array, right: array, like: array) -> array:
             return native.reshape(native.transpose(a, [*kept, *summed, rank - 2, rank - 1]), shape)
 
         left, right = fold(left), fold(right)
-    if _is_transposed(like):
+    if is_transposed(like):
         result = matmul(right.swapaxes(-1, -2), left).swapaxes(-1, -2)
     else:
         result = matmul(left.swapaxes(-1, -2), right)

@@ -16,6 +16,7 @@ from lazulite.core.transforms.building import (
     widen,
 )
 from lazulite.core.transforms.registry import Tangents, register, register_flat
+from lazulite.core.transforms.rules.gathered import gathered_vmap, pooled
 from lazulite.core.transforms.rules.matrices import contract
 from lazulite.core.transforms.rules.patterns import broadcasting, stacked
 
@@ -24,9 +25,17 @@ register_flat("unpack_bits", vmap=stacked)
 register_flat("expand_blocks", vmap=stacked)
 
 
+def _index(node: Node) -> array | None:
+    return node.inputs[-1] if node.op in ("gather_qmm", "gather_block_mm") else None
+
+
+def _parts(node: Node) -> list[array]:
+    return node.inputs[1 : 2 if "type" in node.attributes else 4]
+
+
 def _layout(node: Node) -> AnyLayout:
     given = node.attributes
-    if node.op == "block_matmul":
+    if "type" in given:
         return BLOCK_TYPES_BY_CODE[given["type"]]
     group_size, bits = given["group_size"], given["bits"]
     if node.inputs[2].dtype is not uint8:
@@ -37,40 +46,46 @@ def _layout(node: Node) -> AnyLayout:
 def _times_weights(node: Node, a: array, transpose: bool) -> array:
     """The product of `a` with the node's weights, which stay packed."""
     rounding = Rounding(node.attributes["activation_bits"], refine=True)
-    return _layout(node).multiply(a, node.inputs[1:], transpose, rounding)
+    parts, index = _parts(node), _index(node)
+    return _layout(node).multiply(a, parts, index, transpose=transpose, rounding=rounding)
 
 
-def _input_cotangent(node: Node, g: array) -> array:
-    return unbroadcast(_times_weights(node, g, not node.attributes["transpose"]), node.inputs[0])
+def _affine_cotangents(node: Node, g: array) -> list[array]:
+    """Those of the scales and of the biases."""
+    x, words, scales = node.inputs[:3]
+    given, index = node.attributes, _index(node)
+    codes = native.unpack_bits(words, given["bits"])
+    x, g = broadcast_to(widen(x), (*g.shape[:-1], x.shape[-1])), widen(g)
+    left, right = (g, x) if given["transpose"] else (x, g)
+    dense = contract(left, right, codes) if index is None else pooled(left, right, index, codes)
+
+    def by_group(a: array) -> array:
+        groups = native.unflatten(a, -1, (scales.shape[-1], given["group_size"]))
+        return native.cast(native.reduce("sum", groups, -1, False), scales.dtype)
+
+    return [by_group(dense * codes), by_group(dense)]
 
 
 def _vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
-    (x, words, scales, _), (g,) = node.inputs, cotangents
-    given = node.attributes
-    transpose, group_size, bits = given["transpose"], given["group_size"], given["bits"]
-    dx, dscales, dbiases = _input_cotangent(node, g) if needed[0] else None, None, None
-    if (needed[2] or needed[3]) and scales.dtype.kind == "f":
-        codes = native.unpack_bits(words, bits)
-        x, g = broadcast_to(widen(x), (*g.shape[:-1], x.shape[-1])), widen(g)
-        dense = contract(g, x, codes) if transpose else contract(x, g, codes)
-
-        def by_group(a: array) -> array:
-            groups = native.unflatten(a, -1, (scales.shape[-1], group_size))
-            return native.cast(native.reduce("sum", groups, -1, False), scales.dtype)
-
-        dscales = by_group(dense * codes) if needed[2] else None
-        dbiases = by_group(dense) if needed[3] else None
-    return [dx, None, dscales, dbiases]
+    (g,) = cotangents
+    found: list[array | None] = [None] * len(needed)
+    if needed[0]:
+        dx = _times_weights(node, g, not node.attributes["transpose"])
+        found[0] = unbroadcast(dx, node.inputs[0])
+    if _layout(node).mode == "affine" and (needed[2] or needed[3]):
+        found[2:4] = _affine_cotangents(node, g)
+    return found
 
 
 def _jvp(node: Node, tangents: list[Any]) -> Tangents:
     # The product is linear in the activations, and in the scales and the biases together.
-    (x, words, scales, biases), (dx, _, dscales, dbiases) = node.inputs, tangents
     terms = []
-    if dx is not None:
-        terms.append(_times_weights(node, dx, node.attributes["transpose"]))
-    if (dscales is not None or dbiases is not None) and scales.dtype.kind == "f":
-        terms += node.with_inputs([x, words, or_zeros(dscales, scales), or_zeros(dbiases, biases)])
+    if tangents[0] is not None:
+        terms.append(_times_weights(node, tangents[0], node.attributes["transpose"]))
+    if _layout(node).mode == "affine" and any(each is not None for each in tangents[2:4]):
+        inputs = node.inputs
+        inputs[2:4] = map(or_zeros, tangents[2:4], inputs[2:4])
+        terms += node.with_inputs(inputs)
     return [total(terms)]
 
 
@@ -85,15 +100,6 @@ def _vmap(node: Node, inputs: list[array], batched: list[bool]) -> list[array]:
 
 
 register("quantized_matmul", vjp=_vjp, jvp=_jvp, vmap=_vmap)
-
-
-def _block_vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
-    return [_input_cotangent(node, cotangents[0]) if needed[0] else None, None]
-
-
-def _block_jvp(node: Node, tangents: list[Any]) -> Tangents:
-    dx = tangents[0]
-    return [None if dx is None else _times_weights(node, dx, node.attributes["transpose"])]
-
-
-register("block_matmul", vjp=_block_vjp, jvp=_block_jvp, vmap=broadcasting)
+register("block_matmul", vjp=_vjp, jvp=_jvp, vmap=broadcasting)
+register("gather_qmm", vjp=_vjp, jvp=_jvp, vmap=gathered_vmap)
+register("gather_block_mm", vjp=_vjp, jvp=_jvp, vmap=gathered_vmap)
