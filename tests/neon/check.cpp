@@ -152,6 +152,7 @@ int main(int count, char** arguments) {
     check::matrices();
     check::rows();
     check::attention();
+    check::recurrences();
     check::quantized();
     check::narrowing();
   } else {

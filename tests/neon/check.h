@@ -75,6 +75,7 @@ void reductions();
 void matrices();
 void rows();
 void attention();
+void recurrences();
 void quantized();
 void narrowing();
 

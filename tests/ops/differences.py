@@ -102,6 +102,10 @@ DIFFERENCES = [
     Difference("More inputs", "(gather|block_masked)_mm", lambda s: s.dtype in OTHER_REALS),
     Difference("More inputs", "(gather_)?qqmm", lambda s: not s.case.error),
     Difference("More inputs", "hadamard_transform", lambda s: s.dtype in ("float64", "complex64")),
+    Difference("Recurrences", r"fast\.(selective_scan|causal_conv1d)"),
+    Difference(
+        "Recurrences", r"fast\.gated.*", lambda s: s.dtype == "complex64" or not s.values[0].size
+    ),
     Difference("Attention", r"fast\.scaled.*", lambda s: "length" in s.case.kwargs),
     Difference("Attention", r"fast\.paged_attention"),
     values("Attention", r"fast\.scaled.*", lambda s: has_mask(s) and not s.values[3].any(-1).all()),

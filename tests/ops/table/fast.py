@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from ops.dtypes import EXACT, FLOATS, FULL, HALVES
+from ops.dtypes import EXACT, FLOATS, FULL
 from ops.inputs import Given, Index, Input, Mask, X, between
 from ops.pytorch import F
 from ops.rows import BadIndex, Row, case
@@ -12,22 +12,6 @@ from ops.rows import BadIndex, Row, case
 def rms_norm(x, weight, eps):
     normal = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps)
     return normal if weight is None else normal * weight
-
-
-def gated_delta_update(q, k, v, gamma, beta, initial_state=None, mask=None):
-    q, k = (np.repeat(a, v.shape[2] // a.shape[2], 2) for a in (q, k))
-    state = np.zeros((len(v), *v.shape[2:], k.shape[-1])) + (
-        0 if initial_state is None else initial_state
-    )
-    y = np.zeros_like(v)
-    for b, t, h in np.ndindex(v.shape[:3]):
-        if mask is None or mask[b, t]:
-            state[b, h] *= gamma[b, t, h]
-            state[b, h] += beta[b, t, h] * np.outer(
-                v[b, t, h] - state[b, h] @ k[b, t, h], k[b, t, h]
-            )
-            y[b, t, h] = state[b, h] @ q[b, t, h]
-    return y, state
 
 
 def layer_norm(x, weight, bias, eps):
@@ -216,25 +200,6 @@ ROWS = [
         differentiable=False,
         mappable=False,
         **FUSED,
-    ),
-    Row(
-        "fast.gated_delta_update",
-        gated_delta_update,
-        [
-            case(X(1, 3, 2, 4), X(1, 3, 2, 4), X(1, 3, 2, 3), X(1, 3, 2), X(1, 3, 2)),
-            case(
-                *(X(2, 2, 2, 3), X(2, 2, 2, 3), X(2, 2, 4, 2), X(2, 2, 4, 3), X(2, 2, 4)),
-                initial_state=X(2, 4, 2, 3),
-                mask=Mask(2, 2),
-            ),
-            case(X(1, 1, 2, 2), X(1, 1, 2, 2), X(1, 1, 3, 2), X(1, 1, 3), X(1, 1, 3)).raises(),
-            case(X(1, 1, 1, 2), X(1, 1, 1, 2), X(1, 1, 1, 2), X(1, 1, 1, 3), X(1, 1, 1)).raises(),
-        ],
-        dtypes=("float32", *HALVES),
-        out=(lambda dtype: dtype, "float32"),
-        fill=between(-1, 1),
-        ulps=16,
-        scale="largest",
     ),
     Row(
         "fast.cross_entropy",

@@ -30,24 +30,6 @@ def _masked(mask: array, a: array, neutral: float) -> array:
     return where(_native.expand_dims(_native.cast(mask, bool_), range(2, a.ndim)), a, neutral)
 
 
-def _recurrence(
-    q: array, k: array, v: array, decay: array, rate: array | None, state: array
-) -> list[array]:
-    heads, key_heads = v.shape[2], q.shape[2]
-    if heads != key_heads:
-        shared = _native.arange(0, 1, heads, _native.int32) // (heads // key_heads)
-        q, k = q[:, :, shared], k[:, :, shared]
-    outputs = []
-    for t in range(q.shape[1]):
-        key, update = k[:, t, :, None], v[:, t, :, None]
-        state = state * decay[:, t, :, None]
-        if rate is not None:
-            update = (update - key @ state.swapaxes(-1, -2)) * rate[:, t, :, None, None]
-        state = state + update.swapaxes(-1, -2) * key
-        outputs.append(q[:, t, :, None] @ state.swapaxes(-1, -2))
-    return [_native.concatenate(outputs, 2).swapaxes(1, 2) if outputs else v, state]
-
-
 def _scan(
     q: array,
     k: array,
@@ -62,7 +44,10 @@ def _scan(
     if mask is not None:
         q, k, v = (_masked(mask, a, 0) for a in (q, k, v))
         decay, rate = _masked(mask, decay, 1), None if rate is None else _masked(mask, rate, 0)
-    return _recurrence(q, k, v, decay if decay.ndim == 4 else decay[..., None], rate, state)
+    decay = decay if decay.ndim == 4 else decay[..., None]
+    # The kernels keep the state transposed. Users get a view of it, so the next call copies nothing.
+    y, state = _native.recurrence(q, k, v, decay, state.swapaxes(2, 3), rate)
+    return [y, state.swapaxes(2, 3)]
 
 
 @op
@@ -201,11 +186,10 @@ def causal_conv1d(
 
     dtype = _result_dtype(name, x, weight, bias, initial_state)
     wide = accumulation_dtype(dtype)
+    # A compiled function arranges constant weights once.
+    taps = _native.contiguous(_native.cast(weight, wide).T)
     past = _state(initial_state, state_shape, wide)
-    seen, length = _native.concatenate([past, _native.cast(x, wide)], 1), x.shape[1]
-    taps = _native.cast(weight, wide)
-    first, *others = (taps[:, i] * seen[:, i : i + length] for i in range(taps.shape[1]))
-    y, state = sum(others, first), seen[:, length:]
+    y, state = _native.causal_convolution(_native.cast(x, wide), taps, past)
     if bias is not None:
         y = y + _native.cast(bias, wide)
     return [_native.cast(y, dtype), state]
