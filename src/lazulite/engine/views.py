@@ -15,6 +15,8 @@ from lazulite.engine.pages import PAGE
 from lazulite.engine.precision import narrowed, widened
 from lazulite.models.state import FixedCache, KVCache, RecurrentState
 
+_MOST_BYTES_JOINED = 2**14
+
 
 class NeedsRectangle(Exception):
     """The model reads its keys itself, so the rows of a pass must have one length."""
@@ -32,7 +34,7 @@ class Batch:
     """The rows of one pass over the model.
 
     Attributes:
-        lengths: How many tokens each row has.
+        lengths: How many tokens each row has. It is empty in a plan that leaves that to `rows`.
         rows, positions: Of each token, (tokens,).
         offset, end: The position of each first token of the model's input, and that after the last.
     """
@@ -46,7 +48,7 @@ class Batch:
     @property
     def is_rectangle(self) -> bool:
         """Whether the input's first axis has one entry for each row."""
-        return len(self.lengths) == 1 or max(self.lengths) == 1
+        return len(self.lengths) == 1 or set(self.lengths) == {1}
 
     def spans(self) -> list[slice]:
         """Each row's entries along the input's first axis."""
@@ -139,18 +141,23 @@ class RecurrentRows(RecurrentState):
         states = [
             held[0] if held else mx.zeros((1, *self.shape), self.dtype) for held in self.owned
         ]
-        # The leading rows of one token make one rectangle, and each other row is one by itself.
+        # The leading rows of one token make one rectangle, unless joining their states costs more
+        # than a call for each. Every other row is a rectangle by itself.
         singles = next((row for row, length in enumerate(lengths) if length > 1), len(lengths))
+        joined = singles if singles > 1 and states[0].nbytes <= _MOST_BYTES_JOINED else 0
         outputs, results = [], []
-        if singles:
-            output, state = step(_joined(states[:singles]), *(x[:singles] for x in inputs))
+        if joined:
+            output, state = step(mx.concatenate(states[:joined]), *(x[:joined] for x in inputs))
             outputs.append(output)
-            results += [state] if singles == 1 else [_copied(state, row) for row in range(singles)]
-        for span, state in zip(spans[singles:], states[singles:], strict=True):
-            turn = (0, 0) if self._batch.is_rectangle else (0, 1)
-            output, state = step(state, *(x[span].swapaxes(*turn) for x in inputs))
+            results += [_copied(state, row) for row in range(joined)]
+        turn = (0, 0) if self._batch.is_rectangle else (0, 1)
+        for span, state in zip(spans[joined:], states[joined:], strict=True):
+            own = [x[span].swapaxes(*turn) for x in inputs]
+            output, state = step(state, *own)
             outputs.append(output.swapaxes(*turn))
-            results.append(_copied(state, 0))
+            # A state that is a view of the inputs can keep no more memory alive than they have.
+            is_dwarfed = own[0].shape[1] > 1 and sum(x.nbytes for x in own) > state.nbytes
+            results.append(_copied(state, 0) if is_dwarfed else state)
         self.owned = [(state.astype(self.dtype),) for state in results]
         return _joined(outputs)
 
