@@ -5,10 +5,12 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.metadata import Distribution, DistributionFinder
 from pathlib import Path
 from types import ModuleType
+
+from lazulite.compat._mlx_lm import REPLACED, ReplacingLoader
 
 MLX_VERSION = "0.32.5"
 PATH_ENTRY = str(Path(__file__).parent / "_path")
@@ -24,6 +26,8 @@ class Finder(DistributionFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if fullname in REPLACED:
+            return _with_our_kernels(fullname, path)
         package, *parts = fullname.split(".")
         if package != "mlx":
             return None
@@ -45,6 +49,13 @@ class Finder(DistributionFinder):
         context = context or DistributionFinder.Context()
         if (context.name or "mlx").lower() == "mlx" and PATH_ENTRY in context.path:
             yield _Metadata()
+
+
+def _with_our_kernels(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    spec = PathFinder.find_spec(name, path)
+    if spec and isinstance(spec.loader, SourceFileLoader):
+        spec.loader = ReplacingLoader(name, spec.loader.path)
+    return spec
 
 
 def _alias(name: str, ours: str) -> ModuleSpec | None:
