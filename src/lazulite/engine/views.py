@@ -122,6 +122,47 @@ class PagedCache(KVCache):
         )
         return attended.reshape(batch, length, heads, -1).swapaxes(1, 2)
 
+    def _attention_among(
+        self, chosen: mx.array, is_seen: mx.array, *operands: mx.array, scale: float
+    ) -> mx.array:
+        """Each token is a row of its own, whose pages are the single slots that it chose."""
+        queries, keys, values = operands
+        batch, heads, length, _ = queries.shape
+        attended = mx.fast.paged_attention(
+            queries.swapaxes(1, 2).flatten(0, 1),
+            keys,
+            values,
+            self._slots_of(self._batch.rows[:, None], chosen.flatten(0, 1)),
+            mx.arange(batch * length),
+            is_seen.sum(-1).flatten() - 1,
+            scale=scale,
+            page_size=1,
+        )
+        return attended.reshape(batch, length, heads, -1).swapaxes(1, 2)
+
+    def _searched(
+        self, choose: Callable[..., mx.array], queries: mx.array, positions: mx.array, stride: int
+    ) -> mx.array:
+        rows, pages = self._where.table.shape
+        slots = self._slots_of(
+            mx.arange(rows)[:, None], mx.arange(stride - 1, pages * PAGE, stride)
+        )
+
+        def kept(slots: mx.array) -> mx.array:
+            return widened(self.state[0][0][slots], queries.dtype)
+
+        if self._batch.is_rectangle:
+            return choose(queries, kept(slots), positions)
+        # As many queries of one sequence, since they see the same keys.
+        results = [
+            choose(queries[span].swapaxes(0, 2), kept(slots[row : row + 1]), positions[span].T)
+            for row, span in enumerate(self._batch.spans())
+        ]
+        return mx.concatenate(results, axis=1).swapaxes(0, 1)
+
+    def _slots_of(self, rows: mx.array, positions: mx.array) -> mx.array:
+        return self._where.table[rows, positions // PAGE] * PAGE + positions % PAGE
+
     def _gathered(self, buffer: mx.array) -> mx.array:
         """A copy of each row's pages, (rows, heads, positions, head_dim)."""
         heads, _, width = buffer.shape
