@@ -165,7 +165,7 @@ def scaled_dot_product_attention(
     window = _window("scaled_dot_product_attention", window_size)
     lengths = filled_length(k) if length is None else as_array(length)
     cap = _cap("scaled_dot_product_attention", softcap)
-    return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window, *[cap][: bool(cap)])
+    return _native.attention(q, k, v, mask, sinks, lengths, scale, causal, window, cap)
 
 
 @op
@@ -211,5 +211,5 @@ def paged_attention(
     """
     window, cap = _window("paged_attention", window_size), _cap("paged_attention", softcap)
     return _native.paged_attention(
-        q, k, v, pages, rows, positions, sinks, scale, page_size, window, *[cap][: bool(cap)]
+        q, k, v, pages, rows, positions, sinks, scale, page_size, window, cap
     )

@@ -35,7 +35,8 @@ VARIANTS = {
     },
     "gemma, no windows": GEMMA
     | {"sliding_window_pattern": 1, "rope_scaling": YARN, "max_position_embeddings": 512},
-    "gemma, own scale": GEMMA | {"query_pre_attn_scalar": 11, "attention_bias": True},
+    "gemma, own scale": GEMMA
+    | {"query_pre_attn_scalar": 11, "attention_bias": True, "hidden_activation": "gelu"},
     "gemma, both scaled": GEMMA
     | {
         "max_position_embeddings": 512,
@@ -48,7 +49,7 @@ VARIANTS = {
 REFUSED = [
     (GEMMA, "attn_logit_softcapping", 50.0),
     (GEMMA, "use_bidirectional_attention", True),
-    (GEMMA, "hidden_activation", "gelu"),
+    (GEMMA, "hidden_activation", "prelu"),
     (GEMMA, "layer_types", [FULL]),
     (GEMMA, "layer_types", [SLIDING, "conv"]),
     (GEMMA, "sliding_window", 0),

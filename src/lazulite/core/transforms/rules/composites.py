@@ -46,7 +46,7 @@ def attention(
     scale: float,
     causal: bool,
     window: int,
-    softcap: float = 0,
+    softcap: float,
 ) -> array:
     batch, heads, queries, _ = q.shape
     key_heads, keys = k.shape[1:3]
