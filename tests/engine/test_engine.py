@@ -1,53 +1,18 @@
 import gc
 import itertools
-import random
 
 import numpy as np
 import pytest
 from engine import toys
+from engine.toys import finish, recorded, text, whole_logits
 from generation import tiny
 
 import lazulite
 import lazulite.core as mx
 from lazulite.engine import Engine, Request, Sampling
-from lazulite.models import FixedCache, RingCache
+from lazulite.models import RingCache
 from lazulite.models.lora import add_lora
 from lazulite.utils import tree_map
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(toys.VOCABULARY), k=length)
-
-
-def recorded(prompt, max_tokens=6, **options):
-    """A request that keeps the logits of each of its tokens."""
-    request = Request(prompt, max_tokens=max_tokens, **options)
-    request.logits, choose = [], request.sampler.choose
-
-    def recording(logits):
-        request.logits.append(np.array(logits.astype(mx.float32)))
-        return choose(logits)
-
-    request.sampler.choose = recording
-    return request
-
-
-def finish(engine, *requests):
-    for request in requests:
-        engine.add(request)
-    while engine.busy:
-        engine.step()
-    return requests
-
-
-def whole_logits(model, request):
-    """From one call on the whole text, which no page or step has a part in."""
-    cache = model.make_cache()
-    for state in cache:
-        if isinstance(state, FixedCache):
-            state.fill(request.encoded[None])
-    logits = model(mx.array([request.prompt + request.tokens[:-1]]), cache)
-    return np.array(logits[0, len(request.prompt) - 1 :])
 
 
 def staggered(engine, requests):
@@ -193,7 +158,7 @@ def test_windows_and_recurrences_stop_growing(kind):
     model, sizes = toys.make(kind), []
     for length in (200, 2000):
         engine, cache = Engine(model, step_tokens=64), model.make_cache()
-        finish(engine, Request(text(length), max_tokens=40))
+        finish(engine, Request(text(length), max_tokens=40, snapshot=False))
         model(mx.array([text(length)]), cache)
         states = [state for kept in cache for state in (kept if kind == "recurrent" else [kept])]
         sizes.append((engine.nbytes, sum(state.nbytes for state in states)))

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from lazulite.engine import Request
+from lazulite.engine.budget import Budget, Footprint
 from lazulite.engine.memory import Memory, shared_length
 from lazulite.engine.pages import PAGE, pages_for
 from lazulite.engine.scheduler import Scheduler
@@ -22,10 +23,23 @@ KINDS = {
 class Bench:
     """Plays the runner's part, and checks that each token finds its own past."""
 
-    def __init__(self, kind="full", max_rows=4, step_tokens=64, context=4096):
+    def __init__(self, kind="full", max_rows=4, step_tokens=64, context=4096, max_memory=None):
         windows, self.is_recurrent = KINDS[kind]
-        self.memory = Memory(windows, is_recurrent=self.is_recurrent, max_prefixes=4 * max_rows)
-        self.scheduler = Scheduler(self.memory, context, max_rows=max_rows, step_tokens=step_tokens)
+        self.budget = budget = Budget.usual(max_rows, context)
+        self.max_memory, self.guess = max_memory, None
+        if max_memory:
+            # A page takes one byte, and so does a recurrent state.
+            footprint = Footprint(dict.fromkeys(windows, 1), int(self.is_recurrent))
+            self.budget = budget = budget.within(max_memory, footprint, step_tokens)
+        self.memory = Memory(
+            windows,
+            is_recurrent=self.is_recurrent,
+            max_prefixes=budget.prefixes,
+            limits=budget.pages,
+        )
+        self.scheduler = Scheduler(
+            self.memory, budget.context, max_rows=budget.rows, step_tokens=step_tokens
+        )
         self.slots = [{} for _ in windows]
         self.computed = 0
         self._marks = {}
@@ -35,7 +49,8 @@ class Bench:
         return request
 
     def step(self):
-        spans = self.scheduler.schedule()
+        spans = self.scheduler.schedule(self.guess)
+        marks = {span.row: self.marks(span) for span in spans}
         for index, (pool, slots) in enumerate(zip(self.memory.pools, self.slots, strict=True)):
             for source, target in pool.copies:
                 slots |= {target * PAGE + i: slots.get(source * PAGE + i) for i in range(PAGE)}
@@ -43,20 +58,24 @@ class Bench:
             for span in spans:
                 places = span.row.sequence.pages[index].slots(span.start, span.end)
                 assert max(places) < pool.capacity * PAGE
-                slots |= zip(places, self.marks(span.row)[span.start : span.end], strict=True)
+                slots |= zip(places, marks[span.row][span.start :], strict=True)
             for span in spans:
                 first = max(span.start + 1 - pool.window, 0) if pool.window else 0
                 found = [slots[at] for at in span.row.sequence.pages[index].slots(first, span.end)]
-                assert found == self.marks(span.row)[first : span.end]
+                assert found == marks[span.row][first:]
         for span in spans:
-            owned = ()
+            row, owned, ending, end = span.row, (), None, span.end
             if self.is_recurrent:
-                assert span.row.sequence.owned == tuple(span.row.tokens[: span.start])
-                owned = tuple(span.row.tokens[: span.end])
-            self.scheduler.advance(span, owned)
-            self.computed += span.end - span.start
-        for span in [span for span in spans if span.wants_logits]:
-            self.scheduler.extend(span.row, self.marks(span.row)[-1] % 3)
+                assert row.sequence.owned == tuple(row.tokens[: span.start])
+                owned = (*row.sequence.owned, *span.tokens)
+            for end in range(len(row.tokens), span.end + 1):
+                ending = self.scheduler.extend(row, token := marks[row][end - 1] % 3)
+                if ending or span.tokens[end - span.start :][:1] != [token]:
+                    break
+            self.scheduler.advance(span, owned, end)
+            self.computed += len(span.tokens)
+            if ending:
+                self.scheduler.finish(row.request, ending)
         self.check_accounts()
         return spans
 
@@ -73,11 +92,15 @@ class Bench:
             users = Counter(page for pages in tables for page in pages.table[pages.first :])
             assert pool.free_pages == pool.capacity - len(users)
             assert all(pool.is_shared(page) == (count > 1) for page, count in users.items())
+        if self.max_memory:
+            states = self.is_recurrent * (len(held) + len(self.scheduler.rows))
+            assert states + sum(pool.capacity for pool in self.memory.pools) <= self.max_memory
 
-    def marks(self, row):
-        """For each position, a hash of the tokens up to it."""
-        found = self._marks.setdefault(row, [])
-        for token in row.tokens[len(found) :]:
+    def marks(self, span):
+        """For each position up to the span's end, a hash of the tokens up to it."""
+        found = self._marks.setdefault(span.row, [])
+        del found[span.start :]
+        for token in (span.row.tokens[: span.start] + span.tokens)[len(found) :]:
             found.append(hash((found[-1] if found else 0, token)))
         return found
 
@@ -86,12 +109,69 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(1000), k=length)
 
 
+def guesser(chance):
+    def guess(rows):
+        counts = {row: min(chance.randrange(5), row.limit - len(row.tokens) - 1) for row in rows}
+        return {row: chance.choices(range(3), k=n) for row, n in counts.items() if not row.unread}
+
+    return guess
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(5))
+def test_a_memory_limit_is_kept_and_changes_no_reply(kind, seed):
+    chance = random.Random(seed)
+    tight = Bench(kind, 6, chance.choice([7, 64]), max_memory=chance.choice([4, 12, 30, 50]))
+    tight.guess, context = guesser(chance), min(tight.budget.context, 300)
+    free, pairs = Bench(kind, context=tight.budget.context), []
+    for _ in range(10):
+        prompt = text(chance.randrange(context - 3), chance.randrange(2)) + text(2, chance.random())
+        max_tokens = chance.randint(1, 90)
+        pairs.append([bench.add(prompt, max_tokens) for bench in (tight, free)])
+    tight.run()
+    free.run()
+    assert all(first.tokens == second.tokens for first, second in pairs)
+
+
+def test_the_youngest_row_gives_way_and_then_goes_on():
+    bench = Bench(max_rows=32, max_memory=12)
+    old, young = bench.add(text(20, 1), 150), bench.add(text(20, 2), 150)
+    while not old.finish_reason:
+        bench.step()
+    assert 0 < len(young.tokens) < 150
+    bench.run()
+    assert (len(young.tokens), bench.scheduler.counters.preemptions) == (150, 1)
+
+
+def test_with_a_limit_the_pools_grow_to_keep_prefixes():
+    bench = Bench(max_rows=1, step_tokens=512, max_memory=1000)
+    cached = []
+    for seed in (1, 2, 1, 2):
+        request = bench.add(text(1000, seed))
+        bench.run()
+        cached.append(request.cached_tokens)
+    assert cached == [0, 0, 999, 999]
+
+
+def test_a_long_conversation_keeps_an_early_snapshot_for_a_template_that_rewrites_it():
+    bench, prompt = Bench("hybrid", max_rows=1, step_tokens=512), text(1500)
+    for turn in range(8):
+        request = bench.add(prompt, 20)
+        bench.run()
+        prompt = prompt + request.tokens + text(30, turn)
+    rewritten = bench.add(text(1497) + text(100, 9))
+    bench.run()
+    assert rewritten.cached_tokens >= 1372
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(4))
 def test_every_token_finds_its_own_past_whatever_joins_and_leaves(kind, seed):
     chance = random.Random(seed)
     bench = Bench(kind, max_rows=chance.choice([1, 3, 8]), step_tokens=chance.choice([7, 64]))
     requests = [bench.add(text(200))]
+    if seed % 2:
+        bench.guess = guesser(chance)
     for _ in range(200):
         if chance.random() < 0.25:
             earlier = chance.choice(requests)
@@ -171,7 +251,7 @@ def test_a_conversation_is_reused_with_or_without_its_last_reply(kind):
 def test_a_recurrent_model_learns_where_prompts_part():
     bench, cached = Bench("hybrid", max_rows=1), []
     for seed in (1, 2, 3):
-        request = bench.add(text(100) + text(9, seed))
+        request = bench.add(text(100) + text(40, seed))
         bench.run()
         cached.append(request.cached_tokens)
     assert cached == [0, 0, 100]

@@ -1,9 +1,13 @@
-"""Small models that keep each kind of state."""
+"""Small models that keep each kind of state, and ways to run them."""
 
+import random
 from types import SimpleNamespace
+
+import numpy as np
 
 import lazulite.core as mx
 from lazulite import nn
+from lazulite.engine import Request
 from lazulite.models import FixedCache, KVCache, LanguageModel, RecurrentState
 from lazulite.models.layers.attention import Attention, join_heads, split_heads
 from lazulite.models.layers.rope import Rope
@@ -128,3 +132,38 @@ def make(kind):
     model = MODELS[kind]().eval()
     mx.eval(model.parameters())
     return model
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+def recorded(prompt, max_tokens=6, **options):
+    """A request that keeps the logits of each of its tokens."""
+    request = Request(prompt, max_tokens=max_tokens, **options)
+    request.logits, choose = [], request.sampler.choose
+
+    def recording(logits):
+        request.logits.append(np.array(logits.astype(mx.float32)))
+        return choose(logits)
+
+    request.sampler.choose = recording
+    return request
+
+
+def finish(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        engine.step()
+    return requests
+
+
+def whole_logits(model, request):
+    """From one call on the whole text, which no page or step has a part in."""
+    cache = model.make_cache()
+    for state in cache:
+        if isinstance(state, FixedCache):
+            state.fill(request.encoded[None])
+    logits = model(mx.array([request.prompt + request.tokens[:-1]]), cache)
+    return np.array(logits[0, len(request.prompt) - 1 :])

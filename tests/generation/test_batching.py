@@ -120,6 +120,7 @@ def test_the_command_answers_a_file_in_order(run, folder, tmp_path):
 
     printed = json.loads(run(*command, "--prompts-file", path, "--json").stdout)
     fields = ("text", "tokens", "prompt_tokens", "finish_reason")
+    assert all(result.pop("accepted_tokens") >= 0 for result in printed["results"])
     assert printed["results"] == [{name: one[name] for name in fields} for one in singles]
     assert printed["generation_tps"] > 0
 

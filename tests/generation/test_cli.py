@@ -81,6 +81,7 @@ def test_json_has_the_documented_fields(generate, loaded):
         "tokens": expected_tokens(loaded, [USER]),
         "prompt_tokens": len(loaded[1].apply_chat_template([USER])),
         "finish_reason": "length",
+        "accepted_tokens": 0,
     }
 
 

@@ -97,7 +97,7 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_cut():
         expected = text if end is None else text[:end].removesuffix(stops[text[end - 1] == "b"])
         matcher = StopStrings(stops)
         assert "".join(map(matcher.add, pieces)) + matcher.finish() == expected
-        assert matcher.found == (end is not None)
+        assert bool(matcher.found) == (end is not None)
 
 
 def test_generation_ends_with_the_context(tmp_path):
@@ -198,7 +198,7 @@ def test_a_cache_survives_an_interruption_between_layers(interrupted_call, loade
 def test_decoding_runs_the_models_code_again_only_when_the_cache_grows(loaded, monkeypatch):
     original, calls = Llama.__call__, []
     monkeypatch.setattr(Llama, "__call__", lambda *given: calls.append(1) or original(*given))
-    tokens = tokens_of(loaded, LONG_PROMPT[:250], max_tokens=600)
+    tokens = tokens_of(loaded, LONG_PROMPT[:250], max_tokens=600, speculate="off")
     assert len(calls) == 3  # the prompt, and a trace for each capacity
     logits = loaded[0](mx.array([LONG_PROMPT[:250] + tokens[:-1]]))[0, 249:]
     chosen = logits[mx.arange(600), mx.array(tokens)]

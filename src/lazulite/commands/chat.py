@@ -75,7 +75,7 @@ def chat(**flags: Any) -> None:
             note(_HELP)
         elif command:
             try:
-                request.note_ending(print_reply(conversation.stream(turn)))
+                request.note_ending(print_reply(conversation.stream(turn), tokenizer))
             except KeyboardInterrupt:
                 if not interactive:
                     raise

@@ -15,6 +15,7 @@ from lazulite.commands.help import Command
 from lazulite.commands.prompting import (
     Request,
     Text,
+    logprobs_fields,
     print_reply,
     prompting_options,
     read_stdin,
@@ -64,6 +65,8 @@ def generate(
     if [prompt, request.messages, prompts_file].count(None) != 2:
         raise click.UsageError("Give either --prompt or --messages, or else --prompts-file.")
     if prompts_file is not None:
+        if request.logprobs is not None and not as_json:
+            raise click.UsageError("With --prompts-file, --logprobs needs --json.")
         return _answer_many(request, prompts_file, batch_size, as_json)
     if prompt == "-":
         # The last line's end comes from `echo` or the editor, and is not meant for the model.
@@ -101,8 +104,8 @@ def _answer_one(request: Request, prompt: str | None, as_json: bool) -> None:
             "generation_tps": round(pieces[-1].generation_tps, 3),
             "peak_memory_mb": round(peak_memory_mb(), 1),
         }
-        return print_json(_fields(pieces) | figures)
-    last = print_reply(stream)
+        return print_json(_fields(pieces, tokenizer) | figures)
+    last = print_reply(stream, tokenizer)
     request.note_ending(last)
     note(
         f"Prompt: {last.prompt_tokens} tokens, {last.prompt_tps:.0f}/s. "
@@ -137,7 +140,7 @@ def _answer_many(request: Request, path: str, batch_size: int, as_json: bool) ->
     for index, piece in stream:
         under_way.setdefault(index, []).append(piece)
         if piece.finish_reason:
-            finished[index] = _fields(under_way.pop(index))
+            finished[index] = _fields(under_way.pop(index), tokenizer)
         while not as_json and printed in finished:
             note(f"Reply {printed + 1} of {len(prompts)}:")
             print(finished[printed]["text"], flush=True)
@@ -168,10 +171,12 @@ def _tokens(
     return tokenizer.apply_chat_template([*opening, *prompt], **variables)
 
 
-def _fields(pieces: Sequence[Piece]) -> dict[str, Any]:
+def _fields(pieces: Sequence[Piece], tokenizer: Tokenizer) -> dict[str, Any]:
+    scored = [logprobs_fields(piece.logprobs, tokenizer) for piece in pieces if piece.logprobs]
     return {
         "text": "".join(piece.text for piece in pieces),
         "tokens": [piece.token for piece in pieces],
         "prompt_tokens": pieces[-1].prompt_tokens,
         "finish_reason": pieces[-1].finish_reason,
-    }
+        "accepted_tokens": pieces[-1].accepted_tokens,
+    } | ({"logprobs": scored} if scored else {})

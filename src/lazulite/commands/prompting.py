@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -29,6 +30,7 @@ from lazulite.commands.progress import progress_bar
 from lazulite.commands.reporting import note
 
 if TYPE_CHECKING:
+    from lazulite.engine import Logprobs
     from lazulite.models import LanguageModel
     from lazulite.text import Piece, Tokenizer
     from lazulite.text.generation import Options
@@ -80,6 +82,32 @@ def _stop_strings(_: click.Context, __: click.Parameter, stops: tuple[str, ...])
     return stops
 
 
+def _file_or_text(
+    *marks: str,
+) -> Callable[[click.Context, click.Parameter, str | None], str | None]:
+    """Reads a file, unless there is none of that name and it has a mark of the text itself."""
+
+    def read(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
+        if given is None or (any(mark in given for mark in marks) and not os.path.exists(given)):
+            return given
+        from lazulite.files.text import read_text
+
+        return read_text(Path(given).expanduser())
+
+    return read
+
+
+def _logit_bias(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[int, float]:
+    biases = {}
+    for pair in pairs:
+        token, _equals, bias = pair.partition("=")
+        try:
+            biases[int(token)] = float(bias)
+        except ValueError:
+            raise click.BadParameter(f"{pair!r} is not like 198=-5.") from None
+    return biases
+
+
 def _sampling_option(
     flag: str, kind: click.ParamType[Any], neutral: int, meaning: str
 ) -> Decorator:
@@ -125,6 +153,15 @@ prompting_options = options(
         1,
         "Above 1, discourages the tokens that came before.",
     ),
+    setting("--presence-penalty", Number(), "0", "Lowers the logit of each token in the reply."),
+    setting("--frequency-penalty", Number(), "0", "The same, for each time that it came."),
+    click.option(
+        "--logit-bias",
+        multiple=True,
+        metavar="ID=BIAS",
+        callback=_logit_bias,
+        help="Add to the logit of a token; -inf bans it. May be repeated.",
+    ),
     setting("--seed", SEED, "random", "Makes sampling repeatable."),
     click.option(
         "--stop",
@@ -136,6 +173,38 @@ prompting_options = options(
         help="End the reply before this text. May be repeated.",
     ),
     click.option("--ignore-eos", is_flag=True, help="Go on past the model's end tokens."),
+    click.option(
+        "--json-schema",
+        type=Text(),
+        metavar="FILE_OR_JSON",
+        callback=_file_or_text("{"),
+        help="Hold the reply to a JSON schema.",
+    ),
+    click.option("--regex", type=Text(), help="Hold the reply to a regular expression."),
+    click.option(
+        "--grammar",
+        type=Text(),
+        metavar="FILE_OR_TEXT",
+        callback=_file_or_text("::=", "start:", "start :"),
+        help="Hold the reply to a grammar in Lark or GBNF.",
+    ),
+    click.option(
+        "--logprobs",
+        type=click.IntRange(0, 128),
+        metavar="N",
+        help="Report the log-probability of each token, and of the N best.",
+    ),
+    click.option(
+        "--speculate",
+        type=click.Choice(["auto", "off"]),
+        default="auto",
+        help="Verify several guessed tokens in a step, where that is faster.",
+    ),
+    click.option(
+        "--draft-model",
+        metavar="MODEL",
+        help="A small model with the same vocabulary, to take guesses from.",
+    ),
     model_code_option,
     tokenizer_option,
     dtype_option("The type of the weights and activations."),
@@ -167,9 +236,18 @@ class Request:
     top_k: int | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: dict[int, float]
     seed: int | None
     stop: tuple[str, ...]
     ignore_eos: bool
+    json_schema: str | None
+    regex: str | None
+    grammar: str | None
+    logprobs: int | None
+    speculate: Literal["auto", "off"]
+    draft_model: str | None
     model_code: str | None
     tokenizer: str | None
     dtype: str | None
@@ -179,6 +257,7 @@ class Request:
     threads: int | None
     device: str
     _context_length: int = field(default=0, init=False)
+    _draft: LanguageModel | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if self.ignore_chat_template and self.needs_template:
@@ -186,6 +265,10 @@ class Request:
                 "--messages, --system-prompt and --chat-template-config work through the chat "
                 "template, so they cannot go with --ignore-chat-template."
             )
+        if [self.json_schema, self.regex, self.grammar].count(None) < 2:
+            raise click.UsageError("Give only one of --json-schema, --regex and --grammar.")
+        if self.draft_model is not None and self.speculate == "off":
+            raise click.UsageError("--draft-model cannot go with --speculate off.")
 
     @property
     def needs_template(self) -> bool:
@@ -194,7 +277,7 @@ class Request:
 
     @property
     def options(self) -> Options:
-        """The keywords for `stream_generate`."""
+        """The keywords for `stream_generate`, once `load` has been called."""
         options: Options = {
             "temp": self.temp,
             "top_p": self.top_p,
@@ -205,6 +288,15 @@ class Request:
             "stop": self.stop,
             "ignore_eos": self.ignore_eos,
             "kv_bits": self.kv_bits,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": self.logit_bias,
+            "logprobs": self.logprobs,
+            "json_schema": self.json_schema,
+            "regex": self.regex,
+            "grammar": self.grammar,
+            "speculate": self.speculate,
+            "draft_model": self._draft,
         }
         if self.max_tokens is not None:
             options["max_tokens"] = self.max_tokens
@@ -231,6 +323,7 @@ class Request:
     def load(self) -> tuple[LanguageModel, Tokenizer]:
         """The model and the tokenizer, on the chosen hardware."""
         from lazulite import load
+        from lazulite.text import check_draft
 
         use_hardware(self.threads, self.device)
         with progress_bar("Quantizing") as progress:
@@ -243,6 +336,11 @@ class Request:
                 adapter_path=self.adapter_path,
                 progress=progress,
             )
+            if self.draft_model is not None:
+                self._draft, draft_tokenizer = load(
+                    self.draft_model, quantize=self.quantize, progress=progress
+                )
+                check_draft(tokenizer, draft_tokenizer)
         self._context_length = model.context_length
         filtered = any(value is not None for value in (self.top_p, self.top_k, self.min_p))
         if filtered and self.temp is None and tokenizer.default_sampling.temp == 0:
@@ -271,9 +369,25 @@ def read_stdin() -> str:
     return decode_text(read_stream(sys.stdin.buffer, "stdin"), "stdin")
 
 
-def print_reply(pieces: Iterable[Piece]) -> Piece:
-    """Print text as it comes, end its line, and return the last piece."""
+def print_reply(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Piece:
+    """Print text as it comes, then any log-probabilities, and return the last piece."""
+    scored = []
     for piece in pieces:
         print(piece.text, end="", flush=True)
+        scored += [logprobs_fields(piece.logprobs, tokenizer)] if piece.logprobs else []
     print(flush=True)
+    for entry in scored:
+        best = ", ".join(f"{top['token']!r} {top['logprob']:.3f}" for top in entry["top_logprobs"])
+        note(f"{entry['token']!r:20} {entry['logprob']:8.3f}   {best}".rstrip())
     return piece
+
+
+def logprobs_fields(logprobs: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A token's entry under `--json`."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        text = tokenizer.token_bytes(token).decode(errors="replace")
+        return {"id": token, "token": text, "logprob": logprob}
+
+    best = [entry(*pair) for pair in logprobs.top]
+    return entry(logprobs.token, logprobs.logprob) | {"top_logprobs": best}

@@ -16,14 +16,20 @@ def pages_for(length: int) -> int:
     return -(-length // PAGE)
 
 
+def ring_pages(window: int, step_tokens: int) -> int:
+    """The most pages that one sequence holds of a sliding window, with a step's tokens."""
+    return pages_for(window + min(window, _RING_SLACK) + max(step_tokens, 2 * PAGE)) + 1
+
+
 class Pool:
     """The pages of all the layers that see the last `window` positions, or all of them if it is 0.
 
-    A page has the same number in each of those layers, and may have several users.
+    A page has the same number in each of those layers, and may have several users. The pool grows
+    as pages are taken, up to `limit` of them.
     """
 
-    def __init__(self, window: int = 0) -> None:
-        self.window = window
+    def __init__(self, window: int = 0, limit: int | None = None) -> None:
+        self.window, self.limit = window, limit
         # From and to. They must be made, in this order, before the next write.
         self.copies: list[tuple[int, int]] = []
         self._users: list[int] = []
@@ -39,6 +45,11 @@ class Pool:
         """How many pages can be taken without growing."""
         return len(self._free)
 
+    @property
+    def spare_pages(self) -> int:
+        """The free pages, and those that its limit has set aside for it."""
+        return len(self._free) + (0 if self.limit is None else self.limit - self.capacity)
+
     def is_shared(self, page: int) -> bool:
         """Whether the page has several users."""
         return self._users[page] > 1
@@ -47,6 +58,9 @@ class Pool:
         """The lowest free pages, since attention reads consecutive ones fastest."""
         if (lacking := count - len(self._free)) > 0:
             added = max(lacking, self.capacity // 4, _GROWTH_PAGES)
+            if self.limit is not None:
+                # The memory is there for it, so it grows in fewer and larger steps.
+                added = min(max(added, self.capacity), self.limit - self.capacity)
             self._free += range(self.capacity, self.capacity + added)
             self._users += [0] * added
         pages = [heapq.heappop(self._free) for _ in range(count)]

@@ -1,11 +1,13 @@
 """Runs the model over the spans of a step, and owns the buffers of keys and values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import lazulite.core as mx
+from lazulite.engine import memory as memories
+from lazulite.engine.budget import Footprint
 from lazulite.engine.memory import Memory, Owned
 from lazulite.engine.pages import PAGE, Pool
 from lazulite.engine.precision import usual_kv_bits
@@ -21,7 +23,11 @@ from lazulite.engine.views import (
 from lazulite.models.base import LanguageModel
 from lazulite.models.state import FixedCache, KVCache, RecurrentState, SharedCache, State
 
+if TYPE_CHECKING:
+    from lazulite.models.adapter_switch import AdapterSwitch
+
 _Buffers: TypeAlias = list[tuple[mx.array, ...]]
+_MOST_PLANS = 64
 
 
 class Layout:
@@ -64,61 +70,105 @@ class Layout:
 
 
 class Runner:
-    """Computes steps. One in which every row has one token is compiled, once for each shape.
+    """Computes steps. One that has only replies is compiled, once for each shape.
 
     The weights are constants of the plans, so that a call costs nothing for them. A runner must
-    therefore be dropped when they change.
+    therefore be dropped when they change. With a `switch`, `model` is that switch's.
+
+    Attributes:
+        traces: How many plans it has made.
     """
 
-    def __init__(self, model: LanguageModel, layout: Layout, memory: Memory) -> None:
-        self._model, self._layout, self._pools = model, layout, memory.pools
+    def __init__(
+        self,
+        model: LanguageModel,
+        layout: Layout,
+        memory: Memory,
+        switch: "AdapterSwitch | None" = None,
+    ) -> None:
+        self._model, self._layout, self._switch = model, layout, switch
+        self.memory, self._pools = memory, memory.pools
         self._buffers: _Buffers = [() for _ in layout.paged]
         self._capacities: tuple[int, ...] = ()
-        self._has_grown = False
-        self._eager = partial(_forward, model, layout)
-        self._forget_plans()
+        self._has_grown = self._has_run = False
+        self._eager = partial(_forward, model, layout, switch)
+        self._plans: dict[Hashable, Callable[..., Any]] = {}  # The least recently used first.
+        self.traces = 0
         # Logits for only some rows need `head` by itself.
         self._takes_ragged = type(model).__call__ is LanguageModel.__call__
 
-    @property
-    def nbytes(self) -> int:
-        """The size of the buffers."""
-        return sum(buffer.nbytes for buffers in self._buffers for buffer in buffers)
+    def nbytes(self, running: Iterable[memories.Sequence]) -> int:
+        """The size of the buffers, and of the arrays that these sequences and the prefixes own."""
+        held = [*self.memory.prefixes, *running]
+        owned = {id(a): a.nbytes for sequence in held for arrays in sequence.owned for a in arrays}
+        return sum(owned.values()) + sum(a.nbytes for arrays in self._buffers for a in arrays)
 
     def run(self, spans: Sequence[Span]) -> tuple[mx.array | None, list[Owned]]:
-        """The logits of the spans that want them, and the arrays that each row then owns."""
+        """The logits of each token of the spans that want them, and what each row then owns."""
         self._prepare_buffers()
         if self._takes_ragged:
             try:
                 return self._pass(spans)
             except NeedsRectangle:
                 self._takes_ragged = False
-        # The rows that reply go together, and each piece of a prompt goes alone.
-        groups = groupby(spans, lambda span: span.wants_logits or span.row)
+        # The rows that have one token go together, and each longer span goes alone.
+        groups = groupby(spans, lambda s: (s.wants_logits and len(s.tokens) == 1) or s.row)
         passes = [self._pass(list(group)) for _, group in groups]
-        return passes[0][0], [owned for _, of_rows in passes for owned in of_rows]
+        logits = [of_pass for of_pass, _ in passes if of_pass is not None]
+        owned = [of_row for _, of_rows in passes for of_row in of_rows]
+        return mx.concatenate(logits) if logits else None, owned
 
     def _pass(self, spans: Sequence[Span]) -> tuple[mx.array | None, list[Owned]]:
-        wanted = sum(span.wants_logits for span in spans)
-        is_steady = wanted == len(spans) and all(self._buffers)
+        tokens = [token for span in spans for token in span.tokens]
+        lengths = tuple(len(span.tokens) for span in spans)
+        is_ragged = 1 < len(spans) < len(tokens)
+        is_steady = self._has_run and all(span.is_reply for span in spans)
+        if is_steady and is_ragged:
+            # Guesses can be spread over the rows in too many ways for each to have a plan. One
+            # plan serves them all, unless some state has to be cut into rows.
+            is_steady, lengths = (False, lengths) if self._layout.owned else (True, ())
         if is_steady and self._has_grown:
             # Memory is at a new height, and decoding has no use for a prompt's activations.
             mx.clear_cache()
             self._has_grown = False
-        logits, self._buffers, owned = (self._compiled if is_steady else self._eager)(
-            mx.array([t for span in spans for t in span.row.tokens[span.start : span.end]]),
+        adapters, indices = _adapters(spans)
+        placements = [self._placement(spans, index) for index in range(len(self._pools))]
+        owned = [span.row.sequence.owned or self._first_arrays(span.row) for span in spans]
+        forward = self._eager
+        if is_steady:
+            widths = tuple(table.shape for table, _ in placements)
+            states = tuple(all(of_row) for of_row in owned)
+            forward = self._plan((len(tokens), lengths, adapters, widths, states))
+        logits, self._buffers, owned = forward(
+            mx.array(tokens),
+            mx.array([row for row, span in enumerate(spans) for _ in span.tokens]),
             mx.array([at for span in spans for at in range(span.start, span.end)]),
-            [self._placement(spans, index) for index in range(len(self._pools))],
+            placements,
             self._buffers,
-            [span.row.sequence.owned or self._first_arrays(span.row) for span in spans],
-            lengths=tuple(span.end - span.start for span in spans),
-            start=None if wanted or len(spans) > 1 else spans[0].start,
-            wanted=wanted,
+            owned,
+            indices,
+            lengths=lengths,
+            start=None if is_steady or len(spans) > 1 else spans[0].start,
+            wanted=sum(len(span.tokens) for span in spans if span.wants_logits),
             capacities=self._capacities,
+            adapters=adapters,
         )
+        self._has_run = True
         # With the old buffers let go before the evaluation, the step writes over them.
         mx.eval(logits if is_steady else (logits, self._buffers, owned))
         return logits, owned
+
+    def _plan(self, shape: Hashable) -> Any:
+        """The compiled pass for steps of this shape. Only the latest are kept."""
+        if (plan := self._plans.pop(shape, None)) is None:
+            # A model that is in training may have dropout.
+            random = mx.random.state if getattr(self._model, "training", False) else None
+            plan = mx.compile(self._eager, random, random)
+            self.traces += 1
+            if len(self._plans) == _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+        self._plans[shape] = plan
+        return plan
 
     def _placement(self, spans: Sequence[Span], index: int) -> tuple[mx.array, mx.array]:
         rows = [span.row.sequence.pages[index] for span in spans]
@@ -159,12 +209,41 @@ class Runner:
             mx.eval(buffers)
             mx.clear_cache()
         self._capacities, self._has_grown = capacities, True
-        self._forget_plans()
+        self._plans.clear()
 
-    def _forget_plans(self) -> None:
-        # A model that is in training may have dropout.
-        random = mx.random.state if getattr(self._model, "training", False) else None
-        self._compiled = mx.compile(self._eager, random, random)
+
+def footprint(model: LanguageModel, layout: Layout) -> Footprint:
+    """Only the model knows the shape of its keys, so this builds a pass and does not compute it."""
+    if layout.has_cross_attention:
+        raise ValueError("A memory limit cannot count cross-attention. Leave out --max-memory.")
+    zero = mx.array([0])
+    _, buffers, [owned] = _forward(
+        model,
+        layout,
+        None,
+        *(zero, zero, zero),
+        [(zero[None], zero) for _ in layout.windows],
+        [() for _ in layout.paged],
+        [tuple(() for _ in layout.owned)],
+        None,
+        lengths=(1,),
+        start=0,
+        wanted=0,
+        capacities=(1,) * len(layout.windows),
+        adapters=(None,),
+    )
+    page_bytes = dict.fromkeys(layout.windows, 0)
+    for state, held in zip(layout.paged, buffers, strict=True):
+        page_bytes[state.window] += sum(buffer.nbytes for buffer in held)
+    return Footprint(page_bytes, sum(array.nbytes for arrays in owned for array in arrays))
+
+
+def _adapters(spans: Sequence[Span]) -> tuple[tuple[str | None, ...], mx.array | None]:
+    """The adapters in use, and if there are several, which of them each token has."""
+    names = tuple(sorted({span.row.sequence.adapter for span in spans}, key=repr))
+    if len(names) == 1:
+        return names, None
+    return names, mx.array([names.index(s.row.sequence.adapter) for s in spans for _ in s.tokens])
 
 
 def _table_width(pool: Pool, pages: int) -> int:
@@ -185,27 +264,32 @@ def _updated(buffer: mx.array, pool: Pool) -> mx.array:
 def _forward(
     model: LanguageModel,
     layout: Layout,
+    switch: "AdapterSwitch | None",
     tokens: mx.array,
+    rows: mx.array,
     positions: mx.array,
     placements: list[tuple[mx.array, mx.array]],
     buffers: _Buffers,
     owned: list[Owned],
+    adapter_indices: mx.array | None,
     *,
     lengths: tuple[int, ...],
     start: int | None,
     wanted: int,
     capacities: tuple[int, ...],
+    adapters: tuple[str | None, ...],
 ) -> tuple[mx.array | None, _Buffers, list[Owned]]:
     """One pass: the logits of its first `wanted` tokens, and the new `buffers` and `owned`.
 
-    `start` is given if the pass is a piece of one prompt.
+    `start` is given if the pass is one row's, and is not compiled.
     """
-    rows = mx.array([row for row, length in enumerate(lengths) for _ in range(length)])
+    if switch is not None:
+        switch.selection.names, switch.selection.indices = adapters, adapter_indices
     offset: int | mx.array
-    if start is not None:
-        tokens, offset = tokens[None], start
+    if len(lengths) == 1:
+        tokens, offset = tokens[None], positions[0] if start is None else start
     else:
-        tokens, offset = tokens[:, None], positions[0] if len(lengths) == 1 else positions
+        tokens, offset = tokens[:, None], positions
     batch = Batch(lengths, rows, positions, offset, offset + tokens.shape[1])
 
     paged = []
@@ -223,10 +307,10 @@ def _forward(
     ]
     cache = layout.arranged(iter(paged), iter(by_row))
 
-    if 0 < wanted < len(lengths):
+    if 0 < wanted < tokens.size:
         logits = model.head(model.run_blocks(model.embed(tokens), cache)[:wanted])
     else:
         # Logits that nothing asks for are never computed.
         logits = model(tokens, cache)
-    owned = [tuple(state.owned[row] for state in by_row) for row in range(len(lengths))]
-    return logits[:, 0] if wanted else None, [state.state for state in paged], owned
+    owned = [tuple(state.owned[row] for state in by_row) for row in range(len(owned))]
+    return logits.flatten(0, 1) if wanted else None, [state.state for state in paged], owned

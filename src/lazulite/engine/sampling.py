@@ -2,21 +2,45 @@
 
 import math
 import os
-from collections.abc import Collection, Generator, Sequence
+from collections import Counter
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import lazulite.core as mx
+from lazulite.engine.logprobs import best_tokens
 from lazulite.engine.rules import Referee, Rules
 from lazulite.formats import Settings
 
 # Below this, dividing the logits could overflow, and only the best token has a chance anyway.
 _COLDEST = 1e-6
 _TRANSFORMERS_TOP_K = 50
+# Any logit can take this much many times over without overflowing.
+_LARGEST_BIAS = 1e20
 
 # Yields the arrays whose values it needs next, and returns a token.
 Choice: TypeAlias = Generator[tuple[mx.array, ...], None, int]
+
+
+class Mask(Protocol):
+    """Says which tokens may come next in one reply, as a grammar does."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the reply is whole, and nothing more can follow."""
+
+    def allowed(self, size: int) -> mx.array:
+        """For each of `size` tokens, whether it may come next. It may raise ValueError."""
+
+    def accept(self, token: int) -> None:
+        """Note that `token` came next. It may raise ValueError."""
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of these could come next, one after the other."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +49,9 @@ class Sampling:
 
     Attributes:
         repetition_penalty: Above 1, makes the tokens of the prompt and the output less likely.
+        presence_penalty: Is taken from the logit of each token that the output has.
+        frequency_penalty: The same, for each time that the output has it.
+        logit_bias: What to add to the logits of these token ids. -inf bans a token.
         temp: Divides the logits. At 0 the best token is taken, and the steps below do not apply.
         top_k: Keeps this many of the best tokens.
         top_p: Keeps the fewest of the best tokens whose probabilities add up to this.
@@ -38,6 +65,9 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     rules: Rules = field(default=Rules(), repr=False)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("repetition_penalty", "temp", "top_k", "top_p", "min_p"):
@@ -50,6 +80,17 @@ class Sampling:
             raise ValueError(f"top_k must be a whole number, not {self.top_k}.")
         if self.repetition_penalty == 0:
             raise ValueError("repetition_penalty must be above 0. At 1 it changes nothing.")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not _is_bias(value := getattr(self, name)):
+                raise ValueError(f"{name} must be a finite number, not {value!r}.")
+        if not isinstance(self.logit_bias, Mapping):
+            raise ValueError("logit_bias must map token ids to numbers.")
+        for token, bias in self.logit_bias.items():
+            is_id = isinstance(token, Integral) and int(token) >= 0
+            if not is_id or not (_is_bias(bias) or bias == -math.inf):
+                raise ValueError(
+                    f"logit_bias must map token ids to numbers, not {token!r} to {bias!r}."
+                )
 
     @classmethod
     def from_settings(cls, config: Settings) -> Self:
@@ -77,22 +118,33 @@ class Sampler:
         prompt: Sequence[int],
         seed: int | None,
         end_tokens: Collection[int] = (),
+        mask: Mask | None = None,
     ) -> None:
         rules = sampling.rules
         if refusal := rules.sampling_refusal if sampling.temp >= _COLDEST else rules.refusal:
             raise ValueError(refusal)
-        self._sampling = sampling
+        self._sampling, self.mask = sampling, mask
         self._referee = Referee(rules, prompt, end_tokens)
         self._key = mx.random.key(checked_seed(seed))
         self._unmarked = list(prompt)
         self._seen: mx.array | None = None
+        self._counts: Counter[int] = Counter()
+        self._biases = {int(token): float(bias) for token, bias in sampling.logit_bias.items()}
 
     def choose(self, logits: mx.array) -> Choice:
         """The next token, given the logits (vocab_size,) that follow those accepted so far."""
+        own = logits
         logits = self._penalized(self._referee(logits.astype(mx.float32)))
+        if self._biases:
+            tokens, biases = mx.array(list(self._biases)), mx.array(list(self._biases.values()))
+            logits = logits.at[tokens].add(biases)
+        if self.mask:
+            logits = mx.where(self.mask.allowed(logits.size), logits, -math.inf)
         token = mx.argmax(logits)
         best = logits[token]
         yield token, best
+        if float(best) == -math.inf and math.isfinite(float(own.max())):
+            raise ValueError("No token can come next: the grammar and the bans rule out them all.")
         if not math.isfinite(float(best)):
             raise ValueError(
                 f"The model's logits hold {float(best)}. Its weights are damaged, "
@@ -105,8 +157,15 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         """Note that `token` came next."""
+        if self.mask:
+            self.mask.accept(token)
         self._unmarked = [token]
         self._referee.add(token)
+        sampling = self._sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self._counts[token] += 1
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+            self._biases[token] = float(sampling.logit_bias.get(token, 0) - penalty)
 
     def _penalized(self, logits: mx.array) -> mx.array:
         penalty = self._sampling.repetition_penalty
@@ -124,7 +183,7 @@ class Sampler:
         if not 0 < top_k < scores.size:
             return (yield from self._draw_from_nucleus(scores))
         # Sorted, since each device partitions in its own order and a seed should mean one text.
-        shortlist = mx.sort(mx.argpartition(-scores, top_k - 1)[:top_k])
+        shortlist = mx.sort(best_tokens(scores[None], top_k)[0])
         return int(shortlist[(yield from self._draw_from_nucleus(scores[shortlist]))])
 
     def _draw_from_nucleus(self, scores: mx.array) -> Choice:
@@ -149,7 +208,7 @@ class Sampler:
             scores = mx.where(better, scores, -math.inf)
 
 
-def choose(samplers: Sequence[Sampler], logits: mx.array) -> list[int | ValueError]:
+def choose(samplers: Sequence[Sampler], logits: Sequence[mx.array]) -> list[int | ValueError]:
     """Each sampler's token from its row of the logits, or why it has none.
 
     They go in rounds, each of which is one evaluation for all that are still drawing.
@@ -169,6 +228,10 @@ def choose(samplers: Sequence[Sampler], logits: mx.array) -> list[int | ValueErr
             return [chosen[row] for row in range(len(samplers))]
         drawing = {row: choice for row, choice in drawing.items() if row not in chosen}
         mx.eval(needed)
+
+
+def _is_bias(value: object) -> bool:
+    return isinstance(value, Real) and abs(value) < _LARGEST_BIAS
 
 
 def checked_seed(seed: int | None) -> int:

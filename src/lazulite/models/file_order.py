@@ -28,12 +28,12 @@ def keep_file_order(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str
     for path, layer in model.named_modules():
         if type(layer) is Attention and all(was_reordered(f"{path}.{x}_proj") for x in "qk"):
             layer.rope, layer._in_file_order = _paired(layer.rope, neighbours=True), True
-    return dict(_file_order(model).write(tensors.items()))
+    return dict(file_order(model).write(tensors.items()))
 
 
 def in_model_order(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that `model` holds, with `keep_file_order` undone lazily."""
-    return dict(_file_order(model).read(tensors.items()))
+    return dict(file_order(model).read(tensors.items()))
 
 
 def restore_model_order(layer: Attention) -> None:
@@ -57,7 +57,8 @@ def layers_in_file_order(model: nn.Module) -> dict[str, Attention]:
     }
 
 
-def _file_order(model: nn.Module) -> Interleaved:
+def file_order(model: nn.Module) -> Interleaved:
+    """The rule that takes tensors from the usual order to that in which `model` holds them."""
     paths, every = layers_in_file_order(model), interleaved(model).head_dims
     return Interleaved({p: size for p, size in every.items() if p.rpartition(".")[0] in paths})
 

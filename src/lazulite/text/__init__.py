@@ -5,6 +5,7 @@ from lazulite.text.chat import Chat
 from lazulite.text.generation import Piece, PromptCache, generate, stream_generate
 from lazulite.text.messages import read_messages
 from lazulite.text.prompts import read_prompts
+from lazulite.text.reply import check_draft
 from lazulite.text.tokenizer import Tokenizer
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "PromptCache",
     "Tokenizer",
     "batch_generate",
+    "check_draft",
     "generate",
     "read_messages",
     "read_prompts",

@@ -42,14 +42,21 @@ def stream_batch(
         raise TypeError("prompts must be a list of prompts. For a single one, use `generate`.")
     if not isinstance(batch_size, Integral) or batch_size < 1:
         raise ValueError(f"batch_size must be 1 or more, not {batch_size!r}.")
-    kv_bits, replies = options.pop("kv_bits", None), []
+    kv_bits, draft_model = options.pop("kv_bits", None), options.pop("draft_model", None)
+    replies = []
     for index, prompt in enumerate(prompts):
         try:
             tokens = prompt_tokens(model, tokenizer, prompt)
         except ValueError as error:
             raise ValueError(f"Prompt {index + 1}: {error}") from None
         replies.append(Reply(tokenizer, tokens, index, **options))
-    engine = Engine(model, max_rows=min(batch_size, len(replies) or 1), kv_bits=kv_bits)
+    engine = Engine(
+        model,
+        max_rows=min(batch_size, len(replies) or 1),
+        kv_bits=kv_bits,
+        speculate=options.get("speculate", "auto"),
+        draft_model=draft_model,
+    )
     return _pieces(engine, replies)
 
 
@@ -57,4 +64,5 @@ def _pieces(engine: Engine, replies: list[Reply]) -> Iterator[tuple[int, Piece]]
     indices = {engine.add(reply.request): index for index, reply in enumerate(replies)}
     while engine.busy:
         for request in engine.step():
-            yield indices[request], replies[indices[request]].next_piece(engine)
+            for piece in replies[indices[request]].new_pieces(engine):
+                yield indices[request], piece

@@ -37,7 +37,9 @@ class Chat:
         self._tokenizer = tokenizer
         self._variables = variables_of(messages) | dict(template_variables or {})
         self._options = options
-        self._cache = PromptCache(model, kv_bits=options.get("kv_bits"))
+        self._cache = PromptCache(
+            model, kv_bits=options.get("kv_bits"), draft_model=options.get("draft_model")
+        )
 
     def stream(self, text: str) -> Iterator[Piece]:
         """Say `text`, and yield the reply. One that is broken off is kept as far as it came."""

@@ -96,6 +96,12 @@ class Tokenizer:
         token = self._vocabulary.find(name)
         return token if token in self._special else None
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. A special one's name."""
+        if token in self._special:
+            return self._vocabulary.name(token).encode()
+        return self._vocabulary.spell(token, False) if 0 <= token < self.vocab_size else b""
+
     def render_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
