@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import lazulite.core as mx
 from lazulite.formats import Settings, Tensor
-from lazulite.formats.gguf.keys import ROPE_FACTORS, as_written
+from lazulite.formats.gguf.keys import ROPE_FACTORS
 from lazulite.models.base import LanguageModel
 from lazulite.models.gemma import PATTERN_KEY, GemmaInGGUF
 from lazulite.models.gemma4_config import Gemma4Config, Heads, rope_settings
+from lazulite.models.gguf_rope import read_proportional, slowdowns
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING
 from lazulite.models.spelling import Dropped, Joined, Rule, Tensors
@@ -20,8 +20,6 @@ _EXPERT_KEYS = {
     "top_k_experts": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
-# What a pair is slowed down by, if it does not turn at all.
-_STILL = 1e30
 
 
 class Gemma4InGGUF(GemmaInGGUF):
@@ -76,7 +74,7 @@ class Gemma4InGGUF(GemmaInGGUF):
                 raise keys.error(key, f"only the head size, {dims[SLIDING]}, is supported")
         heads = (Heads(dims[kind], count) for kind, count in zip(kinds, kv_heads, strict=True))
         local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 1e4)}
-        turning = _read_turning(keys, tensors.get(ROPE_FACTORS), dims[FULL] // 2)
+        turning = read_proportional(keys, tensors.get(ROPE_FACTORS), dims[FULL] // 2)
         inputs = "embedding_length_per_layer_input"
         config |= {
             "per_layer_config": {str(layer): own._asdict() for layer, own in enumerate(heads)},
@@ -117,10 +115,8 @@ class Gemma4InGGUF(GemmaInGGUF):
         return Settings(model.settings.origin, {"rope_theta": theta})
 
     def write_tensors(self, model: LanguageModel, tensors: Tensors) -> Tensors:
-        rope = model.config.ropes[FULL]
-        plain = Rope.from_settings(self.rope_settings(model), rope.dims)
-        pairs = zip(plain.frequencies, rope.frequencies, strict=True)
-        yield ROPE_FACTORS, mx.array([usual / own if own else _STILL for usual, own in pairs])
+        head_dim = model.config.ropes[FULL].dims
+        yield ROPE_FACTORS, slowdowns(rope_settings(model.settings)[FULL], head_dim)
         yield from super().write_tensors(model, tensors)
 
     def other_spellings(self, model: LanguageModel) -> Sequence[Rule]:
@@ -139,20 +135,6 @@ def _by_layer(keys: Settings, key: str) -> list[int]:
     if len(sizes) != layers or any(type(size) is not int for size in sizes):
         raise keys.error(key, f"it must have a whole number for each of the {layers} layers")
     return sizes
-
-
-def _read_turning(keys: Settings, factors: Tensor | None, pairs: int) -> dict[str, Any]:
-    """The proportional RoPE whose pairs are slowed down by `factors`."""
-    values = factors.reshape(-1).tolist() if isinstance(factors, mx.array) else []
-    turning = [value for value in values if value < _STILL / 2]
-    if len(values) != pairs or len(set(turning)) != 1 or values[: len(turning)] != turning:
-        raise ValueError(f"{keys.origin} lacks a {ROPE_FACTORS} that describes proportional RoPE.")
-    share = len(turning) / pairs
-    # The number of pairs that turn is rounded down.
-    if int(share * pairs) < len(turning):
-        share = (len(turning) + 0.5) / pairs
-    rope = {"rope_type": "proportional", "partial_rotary_factor": share}
-    return rope if turning[0] == 1 else rope | {"factor": as_written(turning[0])}
 
 
 def _require_llama_cpp_s_layout(config: Gemma4Config, settings: Settings) -> None:

@@ -8,6 +8,9 @@ from lazulite.formats import Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS, as_written
 from lazulite.models.layers.rope import Rope, yarn_gain
 
+# What a pair is slowed down by, if it does not turn at all.
+_STILL = 1e30
+
 
 def read_rope(keys: Settings, head_dim: int, factors: Tensor | None) -> dict[str, Any]:
     """The settings of config.json that say the same as `keys` and the tensor of `factors`."""
@@ -46,13 +49,29 @@ def rope_keys(settings: Settings, head_dim: int) -> dict[str, Any]:
 
 
 def rope_factors(settings: Settings, head_dim: int) -> mx.array | None:
-    """How many times slower each pair turns, for the kind of scaling that has no keys."""
-    _, kind, theta = Rope.parameters(settings)
-    if kind != "llama3":
-        return None
-    rope = _rope(settings, head_dim)
+    """The `slowdowns` of the kind of scaling that has no keys."""
+    return slowdowns(settings, head_dim) if Rope.parameters(settings)[1] == "llama3" else None
+
+
+def slowdowns(settings: Settings, head_dim: int) -> mx.array:
+    """How many times slower each pair turns than it would without any scaling."""
+    theta, rope = Rope.parameters(settings)[2], _rope(settings, head_dim)
     pairs = enumerate(rope.frequencies)
-    return mx.array([theta ** (-2 * i / rope.dims) / slowed for i, slowed in pairs])
+    return mx.array([theta ** (-2 * i / rope.dims) / own if own else _STILL for i, own in pairs])
+
+
+def read_proportional(keys: Settings, factors: Tensor | None, pairs: int) -> dict[str, Any]:
+    """The proportional RoPE whose pairs are slowed down by `factors`."""
+    values = factors.reshape(-1).tolist() if isinstance(factors, mx.array) else []
+    turning = [value for value in values if value < _STILL / 2]
+    if len(values) != pairs or len(set(turning)) != 1 or values[: len(turning)] != turning:
+        raise ValueError(f"{keys.origin} lacks a {ROPE_FACTORS} that describes proportional RoPE.")
+    share = len(turning) / pairs
+    # The number of pairs that turn is rounded down.
+    if int(share * pairs) < len(turning):
+        share = (len(turning) + 0.5) / pairs
+    rope = {"rope_type": "proportional", "partial_rotary_factor": share}
+    return rope if turning[0] == 1 else rope | {"factor": as_written(turning[0])}
 
 
 def require_same_rope(
@@ -91,6 +110,8 @@ def _scaling(
         raise keys.error(
             "rope.scaling.attn_factor", "that is only supported with YaRN or unscaled RoPE"
         )
+    if isinstance(factors, mx.array) and factor == 1 and (factors >= _STILL / 2).any():
+        return read_proportional(keys, factors, config["head_dim"] // 2)
     if isinstance(factors, mx.array):
         scaling = _ramp_scaling(factors.reshape(-1).tolist(), config)
         if scaling is None or factor != 1:
