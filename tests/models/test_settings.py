@@ -1,5 +1,6 @@
 """The settings that are refused, and those that float32 logits of transformers cannot check."""
 
+import numpy as np
 import pytest
 from models.families import REFUSED
 from models.variants.gemma3 import GEMMA
@@ -7,6 +8,7 @@ from models.variants.lfm2 import LFM2
 
 import lazulite.core as mx
 from lazulite.models import Settings, new_model
+from lazulite.models.layers.feed_forward import read_activation
 
 
 def build(settings):
@@ -51,3 +53,18 @@ def test_gemma_s_norms_keep_a_gain_that_bfloat16_would_round_to_one():
     norm = build(GEMMA).model.norm
     norm.weight = mx.full((64,), 2**-10, mx.bfloat16)
     assert mx.allclose(norm(mx.full((64,), 100, mx.bfloat16)), mx.array(1 + 2**-10), rtol=1e-6)
+
+
+def test_each_activation_is_that_of_transformers(reference):
+    torch, theirs = reference("torch"), reference("transformers.activations").ACT2FN
+    x = np.linspace(-12, 12, 97, dtype=np.float32)
+    # These two have parameters.
+    for name in theirs.keys() - {"prelu", "xielu"}:
+        ours = read_activation(Settings("config.json", {"hidden_act": name}))
+        expected = theirs[name](torch.tensor(x)).numpy()
+        np.testing.assert_allclose(ours(mx.array(x)), expected, atol=1e-5, err_msg=name)
+
+
+def test_a_family_that_is_lacking_is_refused_with_the_way_to_add_it():
+    with pytest.raises(ValueError, match=r'model_type to "falcon", but .*gpt_neox.*--model-code'):
+        build({"model_type": "falcon"})

@@ -5,13 +5,14 @@ from dataclasses import replace
 from lazulite.formats.settings import Settings, names
 
 # The tensors show which layers are adapted, and their ranks. The `_config` of an initialization
-# does nothing unless `init_lora_weights` names it.
+# does nothing unless `init_lora_weights` names it. `fan_in_fan_out` describes the base model's
+# matrices, and not the two factors.
 _PEFT = names("""
     peft_type lora_alpha alpha_pattern lora_dropout use_rslora init_lora_weights
     r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern bias
     ensure_weight_tying loftq_config eva_config corda_config astra_config lora_ga_config
     _* *_version task_type auto_mapping base_model_name_or_path revision inference_mode
-    runtime_config qalora_group_size megatron_core merge_weights
+    runtime_config qalora_group_size megatron_core merge_weights fan_in_fan_out
 """)
 # These start the two factors, and leave the base model as it is.
 _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
