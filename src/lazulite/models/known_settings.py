@@ -21,6 +21,7 @@ _ABOUT_TRAINING = names("""
     *dropout *dropout_prob *dropout_rate *_pdrop initializer_* init_std gradient_checkpointing*
     pretraining_tp loss_type tf_legacy_loss neftune_noise_alpha freeze_* fuse_* use_liger*
     finetuning_task problem_type num_labels id2label label2id task_specific_params prefix
+    router_aux_loss_coef router_jitter_noise
 """)
 _ABOUT_RUNNING = names("""
     *attn_implementation *flash_att* use_flash* use_xformers use_memory_efficient_attention
@@ -43,6 +44,21 @@ def refuse_unknown_settings(
 ) -> None:
     """Raise for a setting that is not `known`, harmless to any model, or at its `neutral` value."""
     settings.refuse_unknown(_HARMLESS.union(known), {**_NEUTRAL, **neutral})
+
+
+def refuse_for_training(settings: Settings) -> None:
+    """Raise for a setting with which transformers would train a mixture of experts otherwise.
+
+    It adds the loss that balances the experts only if it is asked for the routers' scores.
+    """
+    if settings.get("output_router_logits") and settings.get("router_aux_loss_coef") != 0:
+        raise settings.error(
+            "output_router_logits",
+            "training has no loss that balances the experts. Set it to false, as transformers "
+            "does by default, or set router_aux_loss_coef to 0",
+        )
+    if settings.get("router_jitter_noise"):
+        raise settings.error("router_jitter_noise", "training adds no such noise. Set it to 0")
 
 
 def refuse_other_models(settings: Settings, published_code: tuple[str, ...] = ()) -> None:

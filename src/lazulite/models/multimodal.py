@@ -27,7 +27,8 @@ class Wrapper:
     """A multimodal `model_type`, whose `text_config` is of `text_type` unless it names another.
 
     `defaults` are those that differ from the text family's, and `ignored` are settings in
-    `text_config` that concern the other parts. `rewrite` has the last word.
+    `text_config` that concern the other parts. `rewrite` has the last word. Its tokenizer is read
+    as one of `tokenizer_type` is, or else as one of `text_type`.
     """
 
     model_type: str
@@ -35,6 +36,7 @@ class Wrapper:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     ignored: Collection[str] = ()
     rewrite: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    tokenizer_type: str = ""
 
     def text_settings(self, whole: Settings) -> Settings:
         """The config.json that the text model would have by itself."""
@@ -122,10 +124,9 @@ _QWEN_SIZES = {"vocab_size": 151_936, "intermediate_size": 22_016, "num_key_valu
 _SIZES_LEFT_OUT: dict[str, dict[str, int]] = {
     "llama": _SIZES_OF_7B | {"vocab_size": 32_000, "intermediate_size": 11_008},
     "mistral": _SIZES_OF_7B
-    | {"vocab_size": 32_000, "intermediate_size": 14_336, "num_key_value_heads": 8}
-    | {"max_position_embeddings": 131_072},
-    "qwen2": _SIZES_OF_7B | _QWEN_SIZES | {"max_position_embeddings": 32_768},
-    "qwen3": _SIZES_OF_7B | _QWEN_SIZES | {"max_position_embeddings": 32_768},
+    | {"vocab_size": 32_000, "intermediate_size": 14_336, "num_key_value_heads": 8},
+    "qwen2": _SIZES_OF_7B | _QWEN_SIZES,
+    "qwen3": _SIZES_OF_7B | _QWEN_SIZES,
 }
 _IDEFICS = (
     *("perceiver_config", "pixel_shuffle_factor", "use_resampler"),
@@ -134,16 +135,23 @@ _IDEFICS = (
 
 # Those that take a text model of any family, or of one that has no other use for them.
 SHARED_WRAPPERS = (
-    Wrapper("llava", "llama"),
-    Wrapper("llava_next", "llama"),
+    Wrapper("llava", "llama", tokenizer_type="mistral"),
+    Wrapper("llava_next", "llama", tokenizer_type="mistral"),
     Wrapper("llava_onevision", "qwen2"),
     Wrapper("internvl", "qwen2"),
     Wrapper("mistral3", "mistral"),
     Wrapper("idefics2", "mistral", ignored=_IDEFICS),
     Wrapper("idefics3", "llama", ignored=_IDEFICS),
-    Wrapper("smolvlm", "llama", ignored=_IDEFICS),
+    Wrapper("smolvlm", "llama", ignored=_IDEFICS, tokenizer_type="mistral"),
     _qwen_vl("qwen2_vl", "qwen2", rope_theta=1e6, rms_norm_eps=1e-5, num_key_value_heads=8),
     _qwen_vl("qwen2_5_vl", "qwen2", rope_theta=1e6, rms_norm_eps=1e-5, num_key_value_heads=8),
     _qwen_vl("qwen3_vl", "qwen3", rope_theta=5e5, max_position_embeddings=128_000),
-    _qwen_vl("qwen3_vl_moe", "qwen3_moe", rope_theta=5e5, norm_topk_prob=True),
+    _qwen_vl(
+        "qwen3_vl_moe",
+        "qwen3_moe",
+        rope_theta=5e5,
+        max_position_embeddings=128_000,
+        num_experts_per_tok=4,
+        norm_topk_prob=True,
+    ),
 )

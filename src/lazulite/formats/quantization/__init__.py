@@ -33,10 +33,16 @@ class Joined(NamedTuple):
     stored_bytes: dict[str, int]
 
 
-def join_quantized(arrays: Mapping[str, mx.array], config: Settings) -> Joined:
+def join_quantized(arrays: Mapping[str, mx.array], config: Settings, *, strict: bool) -> Joined:
     """A folder's arrays, with those of each quantized matrix as one tensor under its name."""
     joining = Joining(arrays, config.origin)
-    if read := reader_for(config):
+    try:
+        read = reader_for(config)
+    except ValueError:
+        if strict:
+            raise
+        read = None
+    if read is not None:
         read(joining)
         config = Settings(config.origin, _without_entries(config.values))
     return Joined(config, joining.tensors, joining.stored_bytes)

@@ -28,6 +28,7 @@ class Attention(nn.Module):
         scale: Multiplies the scores, beside RoPE's own gain. By default, `head_dim**-0.5`.
         window: How many of the last positions a query sees; 0 is all of them.
         softcap: The bound that a tanh puts on the scores.
+        sinks: Whether each head has a learned score that takes weight but has no value.
         head_norm: Makes a norm of the size it is given, for each head's queries and for its keys.
     """
 
@@ -45,6 +46,7 @@ class Attention(nn.Module):
         scale: float | None = None,
         window: int = 0,
         softcap: float | None = None,
+        sinks: bool = False,
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm: Callable[[int], nn.Module] | None = None,
@@ -56,6 +58,8 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(dims, kv_heads * head_dim, bias=qkv_bias)
         self.v_proj = nn.Linear(dims, kv_heads * head_dim, bias=qkv_bias)
         self.o_proj = nn.Linear(heads * head_dim, dims, bias=output_bias)
+        if sinks:
+            self.sinks = mx.zeros((heads,))
         if head_norm is not None:
             self.q_norm, self.k_norm = head_norm(head_dim), head_norm(head_dim)
 
@@ -71,9 +75,8 @@ class Attention(nn.Module):
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         if self.rope:
             queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
-        attended = cache.attend(
-            queries, keys, values, scale=self.scale, window=self.window, softcap=self.softcap
-        )
+        scoring = {"scale": self.scale, "softcap": self.softcap, "sinks": self.get("sinks")}
+        attended = cache.attend(queries, keys, values, window=self.window, **scoring)
         return self.o_proj(join_heads(attended))
 
 

@@ -18,6 +18,7 @@ from lazulite.formats.adapters import Adapter, read_adapter, write_adapter
 from lazulite.formats.sources import Source, read_stored
 from lazulite.loading import load
 from lazulite.models import LanguageModel
+from lazulite.models.known_settings import refuse_for_training
 from lazulite.models.loading import model_tensors
 from lazulite.models.lora import adapter_of, add_lora, apply_adapter
 from lazulite.text import Tokenizer
@@ -332,6 +333,7 @@ def _pretrained(
     network, words = load(
         model, model_code=model_code, tokenizer=tokenizer, dtype=dtype, quantize=quantize
     )
+    refuse_for_training(network.settings)
     if not lora and not all(isinstance(t, mx.array) for t in model_tensors(network).values()):
         raise ValueError(
             f"{model} is quantized, so only an adapter can be trained on it. "
