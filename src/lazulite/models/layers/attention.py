@@ -68,7 +68,11 @@ class Attention(nn.Module):
         return RingCache(self.window) if self.window else KVCache()
 
     def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
-        queries = split_heads(self.q_proj(x), self.head_dim)  # (batch, heads, length, head_dim)
+        return self.o_proj(join_heads(self.attended(x, cache)))
+
+    def attended(self, x: mx.array, cache: KVCache) -> mx.array:
+        """The results of the heads, (batch, heads, length, head_dim)."""
+        queries = split_heads(self.q_proj(x), self.head_dim)
         keys = split_heads(self.k_proj(x), self.head_dim)
         values = split_heads(self.v_proj(x), self.head_dim)
         if "q_norm" in self:
@@ -76,8 +80,7 @@ class Attention(nn.Module):
         if self.rope:
             queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
         scoring = {"scale": self.scale, "softcap": self.softcap, "sinks": self.get("sinks")}
-        attended = cache.attend(queries, keys, values, window=self.window, **scoring)
-        return self.o_proj(join_heads(attended))
+        return cache.attend(queries, keys, values, window=self.window, **scoring)
 
 
 def interleaved(model: nn.Module) -> Interleaved:
