@@ -64,6 +64,6 @@ def file_order(model: nn.Module) -> Interleaved:
 
 
 @lru_cache(16)
-def _paired(rope: Rope, *, neighbours: bool) -> Rope:
+def _paired(rope: Rope | None, *, neighbours: bool) -> Rope | None:
     """Layers that shared a RoPE go on sharing one, and with it the array of its frequencies."""
-    return replace(rope, traditional=neighbours)
+    return rope and replace(rope, traditional=neighbours)
