@@ -96,6 +96,25 @@ activation_bits_option = click.option(
     callback=_choose_activation_bits,
     help="What activations are rounded to, before they are multiplied by quantized weights.",
 )
+kv_bits_option = setting(
+    "--kv-bits",
+    click.Choice([8, 16, 32]),
+    "16 with quantized weights, or else the dtype's",
+    "The most bits for each number of the KV cache. 8 suits long contexts.",
+)
+speculation_options = options(
+    click.option(
+        "--speculate",
+        type=click.Choice(["auto", "off"]),
+        default="auto",
+        help="Verify several guessed tokens in a step, where that is faster.",
+    ),
+    click.option(
+        "--draft-model",
+        metavar="MODEL",
+        help="A small model with the same vocabulary, to take guesses from.",
+    ),
+)
 model_option = click.option(
     "--model", required=True, metavar="MODEL", help="A Hugging Face name, a folder or a file."
 )
