@@ -78,6 +78,12 @@ class GraniteInGGUF(GGUFSpelling):
         return rope_factors(model.settings, model.config.head_dim)
 
 
+class DenseGraniteInGGUF(GraniteInGGUF):
+    """The converter writes Granite 4 so too if it has no Mamba layer, with keys that are idle."""
+
+    harmless_keys = ("ssm.*", "expert_shared_feed_forward_length")
+
+
 class GraniteDecoder(Decoder):
     """The shell of all Granite's families, which scales the embeddings and the logits."""
 
@@ -109,7 +115,7 @@ class Granite(GraniteDecoder):
 
     model_types = ("granite",)
     architecture = "GraniteForCausalLM"
-    gguf = GraniteInGGUF()
+    gguf = DenseGraniteInGGUF()
 
     config: GraniteConfig
 
