@@ -243,6 +243,7 @@ class Engine:
             max_rows=budgets[0].rows,
             step_tokens=self._step_tokens,
             counters=self.counters,
+            short_context=getattr(model, "short_context", 0),
         )
         drafter, self._speculator = None, None
         if draft is not None:

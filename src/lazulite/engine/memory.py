@@ -19,12 +19,14 @@ class Sequence:
         owned: The arrays of each recurrent or fixed state. They are replaced and never changed, so
             a snapshot only has to hold on to them.
         adapter: The name of the adapter with which it was computed.
+        shift: What RoPE adds to its positions. That tells LongRoPE to take its long factors.
     """
 
     pages: list[Pages]
     tokens: list[int] = field(default_factory=list)
     owned: Owned = ()
     adapter: str | None = None
+    shift: int = 0
 
     def extend(self, tokens: list[int], owned: Owned) -> None:
         """Note that the model has read these tokens too, and left it with these arrays."""
@@ -34,7 +36,8 @@ class Sequence:
     def begins_with(self, prefix: "Sequence") -> bool:
         """Whether it has passed through the state of `prefix`."""
         length = len(prefix.tokens)
-        if self.adapter != prefix.adapter or self.tokens[length - 1 : length] != prefix.tokens[-1:]:
+        is_alike = (self.adapter, self.shift) == (prefix.adapter, prefix.shift)
+        if not is_alike or self.tokens[length - 1 : length] != prefix.tokens[-1:]:
             return False
         return self.tokens[:length] == prefix.tokens
 
@@ -47,7 +50,7 @@ class Sequence:
     def fork(self, length: int) -> "Sequence":
         """That state, which takes no memory of its own until one of the two goes on."""
         pages = [pages.fork(length) for pages in self.pages]
-        return Sequence(pages, self.tokens[:length], self.owned, self.adapter)
+        return Sequence(pages, self.tokens[:length], self.owned, self.adapter, self.shift)
 
     def free(self) -> None:
         """Give back its pages."""
@@ -85,18 +88,24 @@ class Memory:
         self._clock = 0
 
     def start(
-        self, tokens: list[int], running: Iterable[Sequence], adapter: str | None = None
+        self,
+        tokens: list[int],
+        running: Iterable[Sequence],
+        adapter: str | None = None,
+        shift: int = 0,
     ) -> tuple[Sequence, int]:
         """The longest start of `tokens` that can be reused, and the longest that was ever read."""
         shared = {
             held: shared_length(held.tokens, tokens)
             for held in (*running, *self.prefixes)
-            if held.adapter == adapter
+            if (held.adapter, held.shift) == (adapter, shift)
         }
         seen = max(shared.values(), default=0)
         usable = [held for held, length in shared.items() if length and held.can_fork(length)]
         if not usable:
-            return Sequence([Pages(pool) for pool in self.pools], adapter=adapter), seen
+            return Sequence(
+                [Pages(pool) for pool in self.pools], adapter=adapter, shift=shift
+            ), seen
         source = max(reversed(usable), key=shared.__getitem__)
         sequence = source.fork(shared[source])
         if source in self.prefixes:

@@ -134,11 +134,12 @@ class Runner:
         adapters, indices = _adapters(spans)
         placements = [self._placement(spans, index) for index in range(len(self._pools))]
         owned = [span.row.sequence.owned or self._first_arrays(span.row) for span in spans]
+        shifts = _shifts(spans)
         forward = self._eager
         if is_steady:
             widths = tuple(table.shape for table, _ in placements)
             states = tuple(all(of_row) for of_row in owned)
-            forward = self._plan((len(tokens), lengths, adapters, widths, states))
+            forward = self._plan((len(tokens), lengths, adapters, widths, states, shifts is None))
         logits, self._buffers, owned = forward(
             mx.array(tokens),
             mx.array([row for row, span in enumerate(spans) for _ in span.tokens]),
@@ -147,6 +148,7 @@ class Runner:
             self._buffers,
             owned,
             indices,
+            shifts,
             lengths=lengths,
             start=None if is_steady or len(spans) > 1 else spans[0].start,
             wanted=sum(len(span.tokens) for span in spans if span.wants_logits),
@@ -246,6 +248,13 @@ def _adapters(spans: Sequence[Span]) -> tuple[tuple[str | None, ...], mx.array |
     return names, mx.array([names.index(s.row.sequence.adapter) for s in spans for _ in s.tokens])
 
 
+def _shifts(spans: Sequence[Span]) -> mx.array | None:
+    """What RoPE adds to each token's position, unless that is nothing."""
+    if not any(span.row.sequence.shift for span in spans):
+        return None
+    return mx.array([span.row.sequence.shift for span in spans for _ in span.tokens])
+
+
 def _table_width(pool: Pool, pages: int) -> int:
     """One of few widths, since each needs its own plan."""
     width = max(2 ** pages.bit_length(), 64)
@@ -272,6 +281,7 @@ def _forward(
     buffers: _Buffers,
     owned: list[Owned],
     adapter_indices: mx.array | None,
+    shifts: mx.array | None = None,
     *,
     lengths: tuple[int, ...],
     start: int | None,
@@ -290,7 +300,10 @@ def _forward(
         tokens, offset = tokens[None], positions[0] if start is None else start
     else:
         tokens, offset = tokens[:, None], positions
-    batch = Batch(lengths, rows, positions, offset, offset + tokens.shape[1])
+    end = offset + tokens.shape[1]
+    if shifts is not None:
+        offset = offset + (shifts[0] if len(lengths) == 1 else shifts)
+    batch = Batch(lengths, rows, positions, offset, end)
 
     paged = []
     for state, held in zip(layout.paged, buffers, strict=True):

@@ -109,6 +109,7 @@ class Scheduler:
 
     A step has the next token of each row that is replying, and as much of the prompts as makes it
     `step_tokens` in all. If the pools run out of pages, the youngest row goes back to the queue.
+    A row that grows past a `short_context` is read again, as LongRoPE needs.
     """
 
     def __init__(
@@ -119,11 +120,13 @@ class Scheduler:
         max_rows: int,
         step_tokens: int,
         counters: Counters | None = None,
+        short_context: int = 0,
     ) -> None:
         self.memory, self.counters = memory, counters or Counters()
         self.waiting: deque[Request] = deque()
         self.rows: list[Row] = []
         self._context, self._max_rows, self._step_tokens = context, max_rows, step_tokens
+        self._short_context = short_context
         self._reply_room = min(max(1024 // max_rows, 2 * PAGE), _SHORT_ROW)
         # After a preemption, nothing starts until some row has ended.
         self._is_crowded = False
@@ -133,6 +136,9 @@ class Scheduler:
 
         A step that reads a prompt has no time to spare, so only others ask for guesses.
         """
+        for row in [row for row in self.rows if row.sequence.shift != self._shift(row.request)]:
+            self._release(row)
+            self._admit(row.request)
         replying = sum(row.is_replying for row in self.rows)
         # However many rows reply, prompts must move too.
         budget = max(self._step_tokens - replying, self._step_tokens // 4, 1)
@@ -185,6 +191,8 @@ class Scheduler:
         for row in self.rows:
             if row.is_replying:
                 tokens = row.tokens[row.length :] + guesses.get(row, [])
+                if len(row.tokens) <= self._short_context:
+                    del tokens[self._short_context - row.length :]
                 replies.append(Span(row, row.length, tokens, True))
             elif budget > 0:
                 pieces.append(piece := self._piece(row, budget))
@@ -258,8 +266,13 @@ class Scheduler:
 
     def _peers(self, request: Request) -> list[Row]:
         """The rows whose state the request could start from."""
-        adapter = request.adapter
-        return [row for row in self.rows if row.is_reusable and row.request.adapter == adapter]
+        way = request.adapter, self._shift(request)
+        alike = (row for row in self.rows if (row.sequence.adapter, row.sequence.shift) == way)
+        return [row for row in alike if row.is_reusable]
+
+    def _shift(self, request: Request) -> int:
+        is_long = len(request.prompt) + len(request.tokens) > self._short_context
+        return self._short_context if is_long else 0
 
     def _awaits_a_prefix(self, request: Request) -> bool:
         """Whether a row is yet to read a page or more that this prompt shares. It will keep it."""
@@ -275,7 +288,9 @@ class Scheduler:
     def _admit(self, request: Request) -> None:
         prompt = request.prompt
         running = [row.sequence for row in self._peers(request)]
-        sequence, seen = self.memory.start(_reusable_tokens(request), running, request.adapter)
+        sequence, seen = self.memory.start(
+            _reusable_tokens(request), running, request.adapter, self._shift(request)
+        )
         limit = min(len(prompt) + (request.max_tokens or self._context), self._context)
         row = Row(request, sequence, prompt + request.tokens, limit)
         row.shared = min(self._shared_with_rows(request), row.length)
