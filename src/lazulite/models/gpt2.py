@@ -18,7 +18,6 @@ from lazulite.models.layers.feed_forward import (
 )
 from lazulite.models.layers.fused_attention import FusedAttention
 from lazulite.models.layers.norms import CentredInputNorm
-from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import Sizes
 from lazulite.models.spelling import Dropped, Renamed, Rule, Tensors
 from lazulite.models.state import KVCache
@@ -101,9 +100,8 @@ class Block(nn.Module):
             scale /= index + 1
         if index == 0:
             self.wpe = Positions(config.max_position_embeddings, dims)
-        no_rope = Rope((), config.max_position_embeddings)
         self.ln_1 = CentredInputNorm(dims, eps)
-        self.attn = FusedAttention(config, no_rope, ("c_attn", "c_proj"), scale=scale, bias=True)
+        self.attn = FusedAttention(config, None, ("c_attn", "c_proj"), scale=scale, bias=True)
         self.ln_2 = CentredInputNorm(dims, eps)
         self.mlp = UngatedFeedForward(
             dims, config.intermediate_size, config.activation, ("c_fc", "c_proj")

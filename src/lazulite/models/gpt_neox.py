@@ -149,7 +149,7 @@ class GPTNeoX(Decoder):
         "layer_norm_eps": 1e-5,
     }
     embedding_name, layers_name, norm_name = "embed_in", "h", "final_layer_norm"
-    harmless_settings = ("rotary_emb_base", "rotary_pct", "*dropout_p")
+    harmless_settings = ("rotary_emb_base", "rotary_pct", "custom_pipelines")
     tied_weights = ("lm_head", "model.embed_in")
     tied_aliases: ClassVar = {
         "embed_out": "lm_head",

@@ -62,7 +62,7 @@ def _all_but_each(interval: int, layers: int) -> tuple[bool, ...]:
 
 
 def _block(config: SmolLM3Config, has_rope: bool, window: int) -> Block:
-    attention = config.attention(config.rope if has_rope else config.rope.none(), window=window)
+    attention = config.attention(config.rope if has_rope else None, window=window)
     return Block(config.hidden_size, config.rms_norm_eps, attention, config.feed_forward())
 
 

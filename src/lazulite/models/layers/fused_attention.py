@@ -14,6 +14,7 @@ class FusedAttention(nn.Module):
     The matrix stays whole, so that its file stays mapped and other programs' adapters fit it.
 
     Args:
+        rope: With None, the layer is told nothing of positions.
         names: Of that layer, and of the one that joins the heads.
         scale: Multiplies the scores, beside RoPE's own gain. By default, `head_dim**-0.5`.
         window: How many of the last positions a query sees; 0 is all of them.
@@ -22,7 +23,7 @@ class FusedAttention(nn.Module):
     def __init__(
         self,
         sizes: Sizes,
-        rope: Rope,
+        rope: Rope | None,
         names: tuple[str, str],
         *,
         scale: float | None = None,
@@ -33,7 +34,7 @@ class FusedAttention(nn.Module):
         heads, kv_heads = sizes.num_attention_heads, sizes.num_key_value_heads
         dims, head_dim = sizes.hidden_size, sizes.head_dim
         self.head_dim, self.rope, self.window = head_dim, rope, window
-        self.scale = rope.score_scale * (scale or head_dim**-0.5)
+        self.scale = (rope.score_scale if rope else 1) * (scale or head_dim**-0.5)
         self._heads, self._kv_heads, (self._input, self._output) = heads, kv_heads, names
         setattr(self, self._input, nn.Linear(dims, (heads + 2 * kv_heads) * head_dim, bias))
         setattr(self, self._output, nn.Linear(heads * head_dim, dims, bias))
@@ -44,7 +45,8 @@ class FusedAttention(nn.Module):
 
     def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
         queries, keys, values = self.split(split_heads(self[self._input](x), self.head_dim))
-        queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
+        if self.rope:
+            queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
         attended = cache.attend(queries, keys, values, scale=self.scale, window=self.window)
         y: mx.array = self[self._output](join_heads(attended))
         return y

@@ -109,8 +109,6 @@ class Rope:
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """Rotate `x` (batch, heads, length, head_dim), whose first position is `offset`."""
-        if not self.frequencies:
-            return x
         short, long = self._positions_per_radian
         is_long = self.short_context and offset + x.shape[2] > self.short_context
         if isinstance(is_long, mx.array):
@@ -119,10 +117,6 @@ class Rope:
         else:
             x = self._turned(x, offset, long if is_long else short)
         return x if self.gain == 1 else (x * self._gains(x.shape[-1])).astype(x.dtype)
-
-    def none(self) -> Self:
-        """For a layer of the same model that turns nothing."""
-        return type(self)((), self.context_length)
 
     def _turned(self, x: mx.array, offset: int | mx.array, periods: mx.array) -> mx.array:
         return mx.fast.rope(
