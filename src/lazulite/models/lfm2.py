@@ -9,52 +9,52 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
-from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.decoder import Decoder
+from lazulite.models.gguf_spelling import GGUFSpelling, refuse_biases, require_full_width
 from lazulite.models.layers.attention import join_heads, split_heads
 from lazulite.models.layers.convolution import ShortConvolution
 from lazulite.models.layers.feed_forward import gated
-from lazulite.models.layers.norms import LayerInputNorm, widened
-from lazulite.models.layers.rope import Rope, with_plain_rope
-from lazulite.models.layers.sizes import Sizes, layer_types
-from lazulite.models.spelling import Changed, Rule
-from lazulite.models.state import KVCache, RecurrentState
+from lazulite.models.layers.norms import LayerInputNorm
+from lazulite.models.layers.rope import Rope
+from lazulite.models.layers.sizes import FULL, Sizes, layer_types
+from lazulite.models.multimodal import Wrapper
+from lazulite.models.recurrent_spelling import taps_in_gguf, taps_in_mlx
+from lazulite.models.spelling import Rule
+from lazulite.models.state import BlockState, KVCache, RecurrentState
 
-_ATTENTION, _CONVOLUTION = "full_attention", "conv"
-# Those of transformers.
-_DEFAULTS = {
-    "vocab_size": 65_536,
-    "hidden_size": 2560,
-    "intermediate_size": 12_288,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
+CONVOLUTION = "conv"
 
 
 @dataclass(frozen=True)
-class Lfm2Config(Sizes):
-    """A model's sizes and options, named as in config.json. `intermediate_size` is adjusted."""
+class LiquidConfig(Sizes):
+    """The sizes and options that LFM2 shares with LFM3, named as in config.json."""
 
     layer_types: tuple[str, ...]
     conv_L_cache: int
     conv_bias: bool
-    rope: Rope
     rms_norm_eps: float
     tie_word_embeddings: bool
+
+
+@dataclass(frozen=True)
+class Lfm2Config(LiquidConfig):
+    """Its `intermediate_size` is the adjusted one."""
+
+    rope: Rope
 
     @classmethod
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json."""
-        sizes = Sizes.read(config.with_defaults(_DEFAULTS))
+        sizes = Sizes.read(config)
         layers = range(sizes.num_hidden_layers)
         attending = config.get("full_attn_idxs", list(layers))
         if not isinstance(attending, list) or any(type(index) is not int for index in attending):
             raise config.error("full_attn_idxs", "it must be a list of layers' numbers")
-        kinds = [_ATTENTION if layer in attending else _CONVOLUTION for layer in layers]
+        kinds = [FULL if layer in attending else CONVOLUTION for layer in layers]
         may_tie = config.flag("tie_embedding", True)
         return cls(
             **vars(sizes) | {"intermediate_size": _adjusted(config, sizes.intermediate_size)},
-            layer_types=layer_types(config, kinds, _ATTENTION, _CONVOLUTION),
+            layer_types=layer_types(config, kinds, FULL, CONVOLUTION),
             conv_L_cache=config.integer("conv_L_cache", 3, most=256),
             conv_bias=config.flag("conv_bias", False),
             rope=Rope.from_settings(_rope_settings(config), sizes.head_dim),
@@ -82,7 +82,7 @@ def _adjusted(config: Settings, intermediate_size: int) -> int:
 
 def _rope_settings(config: Settings) -> Settings:
     theta = config.number("theta", 1_000_000)
-    settings = config.with_defaults({"rope_theta": theta, "max_position_embeddings": 128_000})
+    settings = config.with_defaults({"rope_theta": theta})
     # transformers 4 would go by the one, and transformers 5 by the other.
     if "theta" in config and Rope.parameters(settings)[2] != theta:
         raise config.error("theta", "rope_theta differs from it. Remove the one that is wrong")
@@ -103,6 +103,9 @@ class Attention(nn.Module):
         self.q_layernorm = nn.RMSNorm(head_dim, eps=config.rms_norm_eps)
         self.k_layernorm = nn.RMSNorm(head_dim, eps=config.rms_norm_eps)
 
+    def make_cache(self) -> KVCache:
+        return KVCache()
+
     def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
         queries = split_heads(self.q_proj(x), self.head_dim)  # (batch, heads, length, head_dim)
         keys = split_heads(self.k_proj(x), self.head_dim)
@@ -116,7 +119,7 @@ class Attention(nn.Module):
 class GatedConvolution(nn.Module):
     """A short convolution between two gates, which both depend on the present position."""
 
-    def __init__(self, config: Lfm2Config) -> None:
+    def __init__(self, config: LiquidConfig) -> None:
         super().__init__()
         dims, bias = config.hidden_size, config.conv_bias
         self.in_proj = nn.Linear(dims, 3 * dims, bias=bias)
@@ -145,45 +148,35 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention or a convolution, and then the feed-forward network."""
+    """The given `attention` or else a convolution, and then the feed-forward network."""
 
-    def __init__(self, config: Lfm2Config, kind: str) -> None:
+    def __init__(self, config: LiquidConfig, attention: nn.Module | None) -> None:
         super().__init__()
         dims, eps = config.hidden_size, config.rms_norm_eps
         self.operator_norm = LayerInputNorm(dims, eps=eps)
-        if kind == _ATTENTION:
-            self.self_attn = Attention(config)
-        else:
+        if attention is None:
             self.conv = GatedConvolution(config)
+        else:
+            self.self_attn = attention
         self.ffn_norm = LayerInputNorm(dims, eps=eps)
         self.feed_forward = FeedForward(dims, config.intermediate_size)
 
-    def make_cache(self) -> KVCache | RecurrentState:
-        return self.conv.make_cache() if "conv" in self else KVCache()
+    @property
+    def operator(self) -> nn.Module:
+        return self.conv if "conv" in self else self.self_attn
 
-    def __call__(self, x: mx.array, cache: KVCache | RecurrentState) -> mx.array:
-        if isinstance(cache, KVCache):
-            x = x + self.self_attn(self.operator_norm(x), cache)
-        else:
-            x = x + self.conv(self.operator_norm(x), cache)
+    def make_cache(self) -> BlockState:
+        cache: BlockState = self.operator.make_cache()
+        return cache
+
+    def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
+        x = x + self.operator(self.operator_norm(x), cache)
         return x + self.feed_forward(self.ffn_norm(x))
 
 
-class Decoder(nn.Module):
-    """All but the output matrix, under the names that checkpoints give them."""
-
-    def __init__(self, config: Lfm2Config) -> None:
-        super().__init__()
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [Block(config, kind) for kind in config.layer_types]
-        # Despite its name, it follows the last block.
-        self.embedding_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-
-
-class Lfm2InGGUF(GGUFSpelling):
+class LiquidInGGUF(GGUFSpelling):
     """A block with no heads of keys is a convolution, whose taps are a matrix."""
 
-    architectures: ClassVar = {"lfm2": "lfm2"}
     keys: ClassVar = {"conv_L_cache": "shortconv.l_cache"}
     float32 = ("conv.conv.weight",)
 
@@ -191,90 +184,87 @@ class Lfm2InGGUF(GGUFSpelling):
         config = super().read_settings(keys, tensors)
         config["norm_eps"] = config.pop("rms_norm_eps")
         if isinstance(heads := keys.get("attention.head_count_kv"), list):
-            config["layer_types"] = [_ATTENTION if count else _CONVOLUTION for count in heads]
-        return config | {"block_auto_adjust_ff_dim": False}
+            config["layer_types"] = [FULL if count else CONVOLUTION for count in heads]
+        return config
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config, settings = model.config, model.settings
-        if config.conv_bias:
-            raise settings.error("conv_bias", "llama.cpp's LFM2 has no such biases")
+        refuse_biases(model, "conv_bias")
         if config.conv_L_cache == 1:
             raise settings.error("conv_L_cache", "llama.cpp needs 2 or more")
-        if config.num_attention_heads * config.head_dim != config.hidden_size:
-            raise settings.error("head_dim", "llama.cpp needs the heads to add up to hidden_size")
-        if len(set(config.layer_types)) == 1:
+        convolves = [kind == CONVOLUTION for kind in config.layer_types]
+        if len(set(convolves)) == 1:
             raise ValueError(
-                f"llama.cpp's LFM2 needs layers of both kinds, but all those of {settings.origin} "
-                f"are {config.layer_types[0]}. Convert to a folder instead."
+                f"llama.cpp needs layers of both kinds, but {settings.origin} has no "
+                f"{'attention' if convolves[0] else 'convolution'}. Convert to a folder instead."
             )
-        heads = [config.num_key_value_heads * (kind == _ATTENTION) for kind in config.layer_types]
+        heads = [0 if layer else config.num_key_value_heads for layer in convolves]
         return super().write_settings(model) | {"attention.head_count_kv": heads}
+
+    def rules(self, model: LanguageModel) -> Sequence[Rule]:
+        return [taps_in_gguf()]
+
+
+class Lfm2InGGUF(LiquidInGGUF):
+    """The width of the feed-forward network is the adjusted one."""
+
+    architectures: ClassVar = {"lfm2": "lfm2"}
+
+    def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        return super().read_settings(keys, tensors) | {"block_auto_adjust_ff_dim": False}
+
+    def write_settings(self, model: LanguageModel) -> dict[str, Any]:
+        require_full_width(model)
+        return super().write_settings(model)
 
     def rope_settings(self, model: LanguageModel) -> Settings:
         return _rope_settings(model.settings)
 
-    def rules(self, model: LanguageModel) -> Sequence[Rule]:
-        return [Changed("conv.conv.weight", lambda taps: taps[:, None], lambda taps: taps[:, 0])]
 
-
-class Lfm2(LanguageModel):
+class Lfm2(Decoder):
     """A language model of LFM2's architecture."""
 
     model_types = ("lfm2",)
+    wrappers = (Wrapper("lfm2_vl", "lfm2"),)
+    architecture = "Lfm2ForCausalLM"
+    defaults: ClassVar = {
+        "vocab_size": 65_536,
+        "hidden_size": 2560,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 128_000,
+    }
+    # Despite its name, it follows the last block.
+    norm_name = "embedding_norm"
     # Left by Liquid AI's training code. They restate other settings, or do not change the logits.
     harmless_settings = names("""
         block_dim conv_dim conv_dim_out num_heads block_norm_eps *_init_scale *_use_xavier_init
         block__name_mlp *sequence_parallel_norm_across_tp *ffn_te_autocast *ffn_use_quantized_params
     """)
     neutral_settings: ClassVar = {"block_use_swiglu": True, "use_pos_enc": True}
-    tied_weights = ("lm_head", "model.embed_tokens")
     gguf = Lfm2InGGUF()
 
     config: Lfm2Config
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.config = config = Lfm2Config.from_settings(settings)
-        self.model = Decoder(config)
-        if not config.tie_word_embeddings:
-            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-
-    def embed(self, tokens: mx.array) -> mx.array:
-        return widened(self.model.embed_tokens(tokens))
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self.model.layers
-
-    def head(self, x: mx.array) -> mx.array:
-        output = self.lm_head if "lm_head" in self else self.model.embed_tokens.as_linear
-        return output(self.model.embedding_norm(x))
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a sequence may have."""
-        return self.config.rope.context_length
+        config = Lfm2Config.from_settings(settings)
+        attentions = (Attention(config) if kind == FULL else None for kind in config.layer_types)
+        super().__init__(config, (Block(config, attention) for attention in attentions))
 
     def other_spellings(self) -> Sequence[Rule]:
-        """mlx-lm has the taps as (dims, width, 1)."""
-
-        def upright(taps: mx.array) -> mx.array:
-            return taps.swapaxes(1, 2) if taps.shape[2:] == (1,) else taps
-
-        return [Changed("conv.conv.weight", upright, upright)]
+        return [taps_in_mlx()]
 
     def stored_settings(self) -> dict[str, Any]:
         """With the settings that mlx-lm has no defaults for, and each thing said in one way."""
-        config = self.config
-        stored = Settings(self.settings.origin, super().stored_settings())
-        values = with_plain_rope(_rope_settings(stored))
-        for name in ("theta", "tie_embedding", "full_attn_idxs"):
-            values.pop(name, None)
+        config, restated = self.config, ("theta", "tie_embedding", "full_attn_idxs")
         return {
-            "architectures": ["Lfm2ForCausalLM"],
-            **values,
-            **{name: getattr(config, name) for name in (*_DEFAULTS, "conv_L_cache", "conv_bias")},
+            **{k: v for k, v in super().stored_settings().items() if k not in restated},
+            "rope_theta": Rope.parameters(_rope_settings(self.settings))[2],
             "layer_types": list(config.layer_types),
+            "conv_L_cache": config.conv_L_cache,
+            "conv_bias": config.conv_bias,
             "norm_eps": config.rms_norm_eps,
             "block_dim": config.hidden_size,
             "block_ff_dim": config.intermediate_size,

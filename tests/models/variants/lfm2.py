@@ -1,6 +1,6 @@
 """LFM2."""
 
-from models.variants import FULL, SIZES, SLIDING
+from models.variants import FULL, SIZES, SLIDING, YARN
 
 LFM2 = SIZES | {"model_type": "lfm2", "layer_types": ["conv", FULL], "block_multiple_of": 32}
 
@@ -32,8 +32,10 @@ VARIANTS = {
     "lfm2, defaults": SIZES | {"model_type": "lfm2", "theta": 1e6},
     "lfm2, untied and as wide as stated": LFM2
     | {"tie_embedding": False, "block_auto_adjust_ff_dim": False, "conv_L_cache": 4},
-    "lfm2, biases": LFM2 | {"conv_bias": True},
-    "lfm2, one tap": LFM2 | {"conv_L_cache": 1},
+    "lfm2, biases and YaRN": LFM2
+    | {"conv_bias": True, "max_position_embeddings": 512, "rope_parameters": YARN},
+    "lfm2, one tap and a stated multiplier": LFM2
+    | {"conv_L_cache": 1, "block_ffn_dim_multiplier": 0.7, "block_multiple_of": 10},
 }
 REFUSED = [
     (LFM2, "block_use_swiglu", False),
@@ -45,6 +47,6 @@ REFUSED = [
 ]
 NOT_IN_GGUF = {
     "lfm2, defaults": "needs layers of both kinds",
-    "lfm2, biases": "conv_bias",
-    "lfm2, one tap": "conv_L_cache",
+    "lfm2, biases and YaRN": "conv_bias",
+    "lfm2, one tap and a stated multiplier": "conv_L_cache",
 }
