@@ -1,16 +1,16 @@
 """Qwen 3.5. Most layers have a gated delta net, and every fourth has gated attention."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Checkpoint, Settings, Tensor
+from lazulite.formats import Settings, Tensor
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.layers.attention import join_heads, split_heads
 from lazulite.models.layers.delta_net import DeltaNetSizes, GatedDeltaNet
 from lazulite.models.layers.feed_forward import (
@@ -29,7 +29,7 @@ from lazulite.models.recurrent_spelling import (
     taps_in_gguf,
     taps_in_mlx,
 )
-from lazulite.models.spelling import Changed, Dropped, Joined, Rule, Tensors, read_by
+from lazulite.models.spelling import Changed, Dropped, Joined, Rule, Tensors
 from lazulite.models.state import BlockState, KVCache
 
 LINEAR = "linear_attention"
@@ -139,10 +139,20 @@ class Qwen35InGGUF(GGUFSpelling):
     """
 
     architectures: ClassVar = {"qwen35": "qwen3_5_text"}
-    names: ClassVar = {
-        "model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
-        "model.layers.{}.linear_attn.A_log": "blk.{}.ssm_a",
-        "model.layers.{}.linear_attn.dt_bias": "blk.{}.ssm_dt.bias",
+    names: ClassVar[Mapping[str, str]] = DECODER_NAMES | {
+        f"model.layers.{{}}.{own}": f"blk.{{}}.{theirs}"
+        for own, theirs in [
+            ("post_attention_layernorm", "post_attention_norm"),
+            ("linear_attn.in_proj_qkv", "attn_qkv"),
+            ("linear_attn.in_proj_z", "attn_gate"),
+            ("linear_attn.in_proj_a", "ssm_alpha"),
+            ("linear_attn.in_proj_b", "ssm_beta"),
+            ("linear_attn.conv1d", "ssm_conv1d"),
+            ("linear_attn.A_log", "ssm_a"),
+            ("linear_attn.dt_bias", "ssm_dt.bias"),
+            ("linear_attn.norm", "ssm_norm"),
+            ("linear_attn.out_proj", "ssm_out"),
+        ]
     }
     float32: ClassVar[tuple[str, ...]] = ("conv1d.weight",)
     partial_rope = True
@@ -175,8 +185,7 @@ class Qwen35InGGUF(GGUFSpelling):
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config, settings, sizes = model.config, model.settings, model.config.delta_net
         require_activation(settings, "silu")
-        if config.attention_bias:
-            raise settings.error("attention_bias", "llama.cpp's Qwen 3.5 has no such biases")
+        refuse_biases(model, "attention_bias")
         if sizes.key_dim != sizes.value_dim:
             raise settings.error("linear_value_head_dim", "llama.cpp needs that of the keys")
         if sizes.conv_width == 1:
@@ -201,22 +210,19 @@ class Qwen35InGGUF(GGUFSpelling):
         order = [] if is_as_stored else [sizes.other_order("linear_attn")]
         return [taps_in_gguf(), decay_in_gguf(), gains, *order]
 
-    def read_tensors(self, model: LanguageModel, file: Checkpoint) -> dict[str, Tensor]:
-        """Without the layers that guess ahead, and with joined matrices as views of their parts."""
-        sizes, first = model.config.delta_net, len(model.blocks)
-        ahead = range(first, first + file.config.get("mtp_num_hidden_layers"))
-        rules = [
-            Dropped(*(f"blk.{layer}" for layer in ahead)),
-            Joined(
-                "attn_qkv_gate",
-                ("attn_qkv", "attn_gate"),
-                (sizes.channels, sizes.value_heads * sizes.value_dim),
-            ),
+    def other_spellings(self, model: LanguageModel) -> Sequence[Rule]:
+        """A file may have layers that guess ahead, and join the matrices that share an input."""
+        config, sizes = model.config, model.config.delta_net
+        first, ahead = config.num_hidden_layers, model.settings.get("mtp_num_hidden_layers", 0)
+        gates = sizes.value_heads * sizes.value_dim
+        heads = 2 * config.num_attention_heads, *[config.num_key_value_heads] * 2
+        attending = [f"blk.{i}.attn" for i, kind in enumerate(config.layer_types) if kind == FULL]
+        return [
+            Dropped(*(f"blk.{layer}" for layer in range(first, first + ahead))),
+            Joined("attn_qkv_gate", ("attn_qkv", "attn_gate"), (sizes.channels, gates)),
             Joined("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
-            Joined("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")),
+            *(Joined(f"{at}_qkv", [f"{at}_{part}" for part in "qkv"], heads) for at in attending),
         ]
-        tensors = dict(read_by(rules, file.tensors.items()))
-        return super().read_tensors(model, replace(file, tensors=tensors))
 
 
 class _GainsOfMlx:
@@ -257,6 +263,7 @@ class Qwen35(Decoder):
     # These concern the layers that guess ahead, which are not read.
     harmless_settings = names("mtp mtp_*")
     neutral_settings: ClassVar[Mapping[str, object]] = {"attn_output_gate": True}
+    float32_weights = (".A_log",)
     gguf: ClassVar[GGUFSpelling | None] = Qwen35InGGUF()
 
     config: Qwen35Config

@@ -8,13 +8,18 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.layers.experts import Experts, Router, top_experts
+from lazulite.models.expert_spelling import (
+    each_expert,
+    fused_experts,
+    gguf_expert_names,
+    other_gguf_experts,
+)
+from lazulite.models.layers.experts import Router
 from lazulite.models.layers.feed_forward import FeedForward
+from lazulite.models.layers.mixture import Mixture
 from lazulite.models.multimodal import Wrapper
 from lazulite.models.qwen3_5 import Qwen35, Qwen35Config, Qwen35InGGUF
-from lazulite.models.spelling import Changed, Joined, Renamed, Rule, Stacked
-
-_MATRICES = ("gate", "up", "down")
+from lazulite.models.spelling import Changed, Rule
 
 
 @dataclass(frozen=True)
@@ -27,23 +32,19 @@ class Qwen35MoeConfig(Qwen35Config):
     shared_expert_intermediate_size: int
 
 
-class Mixture(nn.Module):
-    """The best experts, weighted by the softmax of their scores, and a shared one behind a gate."""
+class MixtureWithShared(Mixture):
+    """The usual mixture, and a shared expert behind a gate."""
 
     def __init__(self, config: Qwen35MoeConfig) -> None:
-        super().__init__()
-        dims, experts, activation = config.hidden_size, config.num_experts, config.activation
-        width, shared_width = config.moe_intermediate_size, config.shared_expert_intermediate_size
-        self.experts_per_token = config.num_experts_per_tok
-        self.gate = Router(dims, experts)
-        self.switch_mlp = Experts(experts, dims, width, activation=activation)
-        self.shared_expert = FeedForward(dims, shared_width, activation=activation)
+        dims, activation = config.hidden_size, config.activation
+        sizes = config.num_experts, config.num_experts_per_tok, dims, config.moe_intermediate_size
+        super().__init__(*sizes, activation=activation)
+        width = config.shared_expert_intermediate_size
+        self.shared_expert = FeedForward(dims, width, activation=activation)
         self.shared_expert_gate = Router(dims, 1)
 
     def __call__(self, x: mx.array) -> mx.array:
-        chosen, scores = top_experts(self.gate(x), self.experts_per_token)  # (batch, length, k)
-        routed = self.switch_mlp(x, chosen, mx.softmax(scores, axis=-1))
-        return routed + mx.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
+        return super().__call__(x) + mx.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
 
 
 class Qwen35MoeInGGUF(Qwen35InGGUF):
@@ -56,11 +57,16 @@ class Qwen35MoeInGGUF(Qwen35InGGUF):
         "moe_intermediate_size": "expert_feed_forward_length",
         "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     }
-    names: ClassVar = Qwen35InGGUF.names | {
-        f"model.layers.{{}}.mlp.switch_mlp.{matrix}_proj": f"blk.{{}}.ffn_{matrix}_exps"
-        for matrix in _MATRICES
+    names: ClassVar = {
+        **Qwen35InGGUF.names,
+        **gguf_expert_names(),
+        "model.layers.{}.mlp.shared_expert_gate": "blk.{}.ffn_gate_inp_shexp",
+        **{
+            f"model.layers.{{}}.mlp.shared_expert.{role}_proj": f"blk.{{}}.ffn_{role}_shexp"
+            for role in ("gate", "up", "down")
+        },
     }
-    float32 = (*Qwen35InGGUF.float32, "mlp.gate.weight")
+    float32 = (*Qwen35InGGUF.float32, "mlp.gate.weight", "shared_expert_gate.weight")
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         unused = {"feed_forward_length": keys.integer("expert_feed_forward_length")}
@@ -69,6 +75,9 @@ class Qwen35MoeInGGUF(Qwen35InGGUF):
     def rules(self, model: LanguageModel) -> Sequence[Rule]:
         row = Changed("shared_expert_gate.weight", lambda gate: gate.reshape(1, -1), mx.flatten)
         return [*super().rules(model), row]
+
+    def other_spellings(self, model: LanguageModel) -> Sequence[Rule]:
+        return [*super().other_spellings(model), *other_gguf_experts()]
 
 
 class Qwen35Moe(Qwen35):
@@ -104,19 +113,11 @@ class Qwen35Moe(Qwen35):
 
     @staticmethod
     def feed_forward(config: Qwen35MoeConfig) -> nn.Module:
-        return Mixture(config)
+        return MixtureWithShared(config)
 
     def spelling(self) -> Sequence[Rule]:
         """Dense experts bear the published names, and quantized ones keep those of mlx-lm."""
-        return [
-            *super().spelling(),
-            Renamed("experts.gate_up_proj", "inputs.weight"),
-            Renamed("experts.down_proj", "outputs.weight"),
-            Joined("inputs", ("switch_mlp.gate_proj", "switch_mlp.up_proj")),
-            Joined("outputs", ("switch_mlp.down_proj",)),
-        ]
+        return [*super().spelling(), *fused_experts()]
 
     def other_spellings(self) -> Sequence[Rule]:
-        """transformers saves a tensor for each expert."""
-        stacks = [Stacked(f"experts.{{}}.{m}_proj", f"switch_mlp.{m}_proj") for m in _MATRICES]
-        return [*super().other_spellings(), *stacks]
+        return [*super().other_spellings(), *each_expert()]
