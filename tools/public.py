@@ -34,6 +34,7 @@ SHOWN = {
         "unbroadcast",
     ),
     "lazulite.formats": ("read_checkpoint",),
+    "lazulite.formats.downloads": ("pull_model", "list_models", "remove_model", "Download"),
     "lazulite.models": (
         *("LanguageModel", "Llama", "Settings", "GGUFSpelling"),
         *("KVCache", "RingCache", "RecurrentState", "FixedCache"),
@@ -52,7 +53,7 @@ SHOWN = {
 # Users are given these and do not make them, so their constructors are free to change.
 _RESULTS = {
     *("Converted", "Summary", "TensorSummary", "Llama", "Piece", "Tokenizer"),
-    *("Predictions", "Predictor"),
+    *("Predictions", "Predictor", "Download"),
 }
 # The public members of the classes that have others too.
 _MEMBERS = {

@@ -10,6 +10,8 @@ from lazulite import __version__
 from lazulite.commands.chat import chat
 from lazulite.commands.convert import convert
 from lazulite.commands.doctor import doctor
+from lazulite.commands.downloads import list_downloads, pull, remove
+from lazulite.commands.embed import embed, rerank
 from lazulite.commands.evaluate import evaluate
 from lazulite.commands.flags import debug_option
 from lazulite.commands.generate import generate
@@ -17,6 +19,7 @@ from lazulite.commands.help import Group
 from lazulite.commands.inspect import inspect
 from lazulite.commands.predict import predict
 from lazulite.commands.reporting import describe, start_reporting
+from lazulite.commands.serve import serve
 from lazulite.commands.streams import discard_stderr_if_broken, guarded_stdout, inert
 from lazulite.commands.train import train
 
@@ -59,8 +62,27 @@ class _Lazulite(Group):
 @click.group(
     "lazulite",
     cls=_Lazulite,
-    commands=[generate, chat, convert, inspect, train, evaluate, predict, doctor],
+    commands=[
+        generate,
+        chat,
+        serve,
+        embed,
+        rerank,
+        convert,
+        inspect,
+        train,
+        evaluate,
+        predict,
+        pull,
+        list_downloads,
+        remove,
+        doctor,
+    ],
     guesses={
+        "download": "lazulite pull MODEL",
+        "server": "lazulite serve --model MODEL",
+        "ls": "lazulite list",
+        "rm": "lazulite remove MODEL",
         "quantize": "lazulite convert MODEL DEST --quantize q4",
         "export": "lazulite convert MODEL NAME.gguf",
         "fuse": "lazulite convert MODEL DEST --adapter-path ADAPTER",

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote
 
 import gguf
@@ -15,6 +17,8 @@ from generation import tiny
 
 import lazulite
 from lazulite.convert import convert
+from lazulite.formats.adapters import read_adapter
+from lazulite.formats.downloads import list_models, pull_model, remove_model
 from lazulite.formats.sources import locate_model
 
 COMMIT = "a" * 40
@@ -25,12 +29,18 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        path, files = self.path.partition("?")[0], self.server.files
-        name = unquote(path).partition("/resolve/")[2].partition("/")[2]
+        path = self.path.partition("?")[0]
+        revision, _, name = re.split("/resolve/|/tree/|$", path)[1].partition("/")
+        revision, name = unquote(revision), unquote(name)
+        commits = {"main": COMMIT, COMMIT: COMMIT} | self.server.branches
+        commit = commits.get(revision, revision)
+        files = self.server.other_commits.get(commit, self.server.files)
         self.server.requests.append(name)
-        status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
-        if "/owner/tiny/" not in path:
+        status, headers, body = 200, {"X-Repo-Commit": commit}, b""
+        if not re.search("/owner/(tiny|copy)/", path):
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif commit not in commits.values():
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
             listing = [{"type": "file", "path": f, "size": len(files[f]), "oid": f} for f in files]
             body = json.dumps(listing).encode()
@@ -62,6 +72,7 @@ def hub(tmp_path):
     server.files = {file.name: file.read_bytes() for file in (tmp_path / "tiny").iterdir()}
     server.files |= {"pytorch_model.bin": b"unwanted", "consolidated.safetensors": b"unwanted"}
     server.requests, server.downloads, server.refused = [], [], set()
+    server.branches, server.other_commits = {}, {}
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -180,9 +191,9 @@ def test_a_whole_cache_of_another_program_serves_offline(here, evidence, tmp_pat
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model_type": "gemma3"},
+        {"model_type": "rwkv"},
         {"rope_scaling": {"rope_type": "longrope"}},
-        {"quantization_config": {"quant_method": "awq"}},
+        {"quantization_config": {"quant_method": "bitsandbytes"}},
         {"is_causal": False},
     ],
 )
@@ -248,3 +259,85 @@ def test_a_missing_part_is_named_before_the_others_are_downloaded(here):
         with pytest.raises(FileNotFoundError, match=f"owner/tiny lacks {missing}"):
             lazulite.load(name)
     assert all(name.endswith(".json") for name in here.downloads)
+
+
+def add_branch(hub, name, files):
+    commit = hashlib.sha1(repr(files).encode()).hexdigest()
+    hub.branches[name], hub.other_commits[commit] = commit, files
+    return commit
+
+
+def test_a_name_takes_a_revision_a_subfolder_and_a_quantization(here):
+    folder = {f"small/{name}": data for name, data in here.files.items()}
+    commit = add_branch(here, "v2", folder | {"q/a-Q8_0.gguf": b"1", "q/a-Q2_K.gguf": b"2"})
+    add_branch(here, "refs/pr/7", {"b-Q8_0.gguf": b"3", "ab-Q8_0.gguf": b"4"})
+    for is_offline in (False, True):
+        here.go_offline(is_offline)
+        for name in ("tiny@v2/small", "tiny/small@v2", f"tiny@{commit}/small"):
+            assert lazulite.generate(*lazulite.load(f"owner/{name}"), "Hi") == "Hello"
+        assert locate_model("owner/tiny@v2/q:q2_k").read_bytes() == b"2"
+        assert locate_model("owner/tiny@refs/pr/7/b-Q8_0.gguf").read_bytes() == b"3"
+    assert len(here.downloads) == len(set(here.downloads))
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("owner/tiny@v9", "owner/tiny has no branch, tag or commit named v9"),
+        ("owner/tiny/large", "owner/tiny has no folder large"),
+        ("owner/tiny/../other", "does not exist"),
+        ("owner/tiny@../../x", "does not exist"),
+    ],
+)
+def test_a_wrong_part_of_a_name_is_named(here, name, complaint):
+    with pytest.raises(FileNotFoundError, match=complaint):
+        locate_model(name)
+
+
+def test_an_adapter_comes_from_the_hub(here):
+    saved = Path(__file__).parents[1] / "training/version1/adapter"
+    add_branch(here, "lora", {file.name: file.read_bytes() for file in saved.iterdir()})
+    for is_offline in (False, True):
+        here.go_offline(is_offline)
+        assert read_adapter("owner/tiny@lora").updates.keys() == read_adapter(saved).updates.keys()
+    here.go_offline(False)
+    assert (pull_model("owner/copy@lora") / "adapters.safetensors").exists()
+    with pytest.raises(FileNotFoundError, match="Give it as --adapter-path"):
+        lazulite.load("owner/tiny@lora")
+    with pytest.raises(FileNotFoundError, match="it has no adapter_config"):
+        read_adapter("owner/tiny")
+
+
+def test_only_pull_looks_for_a_newer_revision(here, run):
+    old = locate_model("owner/tiny")
+    add_branch(here, "main", here.files | {"chat_template.jinja": b"new"})
+    assert locate_model("owner/tiny") == old
+    assert Path(run("pull", "owner/tiny").stdout.strip()) == locate_model("owner/tiny") != old
+    assert lazulite.load("owner/tiny")[1].chat_template == "new"
+    assert here.downloads.count("model.safetensors") == 1
+
+
+def test_remove_touches_only_what_is_named(here, run, tmp_path, monkeypatch):
+    def sizes():
+        return {m["name"]: m["bytes"] for m in json.loads(run("list", "--json").stdout)["models"]}
+
+    assert sizes() == {}
+    here.files = {"a-Q8_0.gguf": b"8" * 800, "a-Q4_0.gguf": b"4" * 400}
+    add_branch(here, "old", {"a-Q8_0.gguf": b"8" * 800, "a-Q4_0.gguf": b"o" * 40})
+    for name in ("tiny", "copy", "tiny@old", "copy@old"):
+        pull_model(f"owner/{name}:Q8_0"), pull_model(f"owner/{name}:Q4_0")
+    assert sizes() == {"owner/copy": 1240, "owner/tiny": 1240}
+    assert list_models()[0].gguf_files == ("a-Q4_0.gguf", "a-Q8_0.gguf")
+    here.go_offline()
+
+    assert remove_model("owner/tiny@old") == 40
+    assert remove_model("owner/tiny:q4_0") == 400
+    assert sizes() == {"owner/copy": 1240, "owner/tiny": 800}
+    assert locate_model("owner/tiny:Q8_0").read_bytes() == b"8" * 800
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner/own").mkdir(parents=True)
+    for name in ("owner/tiny:Q4_0", "owner/tin", "owner/own", "owner", "owner/tiny@..", "../x"):
+        assert run("remove", name).exit_code == 1
+    assert run("remove", "owner/tiny").exit_code == 0
+    assert sizes() == {"owner/copy": 1240} and (tmp_path / "owner/own").exists()

@@ -14,6 +14,7 @@ from lazulite.files.atomic import atomic_write
 from lazulite.files.text import regular
 from lazulite.formats import runs
 from lazulite.formats.adapter_settings import check_mlx_settings, check_peft_settings
+from lazulite.formats.hub_names import HubName
 from lazulite.formats.settings import Settings, read_settings
 
 CONFIG = "adapter_config.json"
@@ -69,11 +70,24 @@ class Adapter:
         return low.scale * low.b.swapaxes(-1, -2), low.a.swapaxes(-1, -2)
 
 
-def read_adapter(source: str | os.PathLike[str]) -> Adapter:
-    """The adapter in a folder, or in a safetensors file with its settings beside it."""
+def _locate(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
-    if not os.fspath(source) or not path.exists():
-        raise FileNotFoundError(f"The adapter '{source}' does not exist. Give its folder.")
+    if os.fspath(source) and path.exists():
+        return path
+    # A mistyped name among the user's own folders is not sent to the Hub.
+    is_local = not isinstance(source, str) or Path(source.partition("/")[0]).is_dir()
+    if is_local or (name := HubName.parse(os.fspath(source))) is None:
+        raise FileNotFoundError(
+            f"The adapter '{source}' does not exist. Give its folder, or a name like owner/adapter."
+        )
+    from lazulite.formats.hub import fetch_adapter
+
+    return fetch_adapter(name)
+
+
+def read_adapter(source: str | os.PathLike[str]) -> Adapter:
+    """The adapter in a folder, in a safetensors file beside its settings, or on the Hub."""
+    path = _locate(source)
     folder = path if path.is_dir() else path.parent
     if not (folder / CONFIG).exists():
         if (folder / "config.json").exists():

@@ -12,9 +12,15 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-from lazulite.formats import folder, gguf, hub_cache, meta
-from lazulite.formats.folder_tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES, VOCABULARIES
+from lazulite.formats import adapters, folder, gguf, hub_cache, meta, pipeline
+from lazulite.formats.folder_tokenizer import (
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    WORD_LIST,
+)
 from lazulite.formats.generation_config import GENERATION_CONFIG
+from lazulite.formats.hub_names import HubName
 from lazulite.formats.settings import Settings, read_settings
 
 Check: TypeAlias = Callable[[Settings], object]
@@ -27,35 +33,50 @@ _HEADER_BYTES = 4096
 _log = logging.getLogger(__name__)
 
 
-def is_hub_name(name: str) -> bool:
-    """Whether `name` has the form "owner/model" or "owner/model:Q4_K_M"."""
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:\w[\w.-]*)?", name, re.ASCII) is not None
-
-
-def fetch(name: str, *, with_weights: bool, check: Check | None = None) -> Path:
+def fetch(name: HubName, *, with_weights: bool, check: Check | None = None) -> Path:
     """The cached folder or GGUF file of a model, or of its tokenizer, downloaded if not whole.
 
     Before any weights are downloaded, `check` is given the model's config, or GGUF's architecture.
     """
-    name, _, tag = name.partition(":")
-    snapshot = hub_cache.cached_snapshot(name)
+    snapshot = hub_cache.cached_snapshot(name.repository, name.revision)
     listing = hub_cache.recorded_listing(snapshot) if snapshot else None
-    if snapshot and listing and (path := _cached(snapshot, listing, tag, with_weights)):
-        return path
-
-    from huggingface_hub import list_repo_files
-
+    if snapshot and listing:
+        base = snapshot / name.subfolder
+        if path := _cached(base, name.within(listing), name.tag, with_weights):
+            return path
     try:
-        with _explaining_failure(name):
-            files = list_repo_files(name)
+        download = _Download(name)
     except OSError:
-        if snapshot and not listing and (path := _evidently_whole(snapshot, tag, with_weights)):
+        if snapshot and not listing and (path := _evidently_whole(snapshot, name, with_weights)):
             return path
         raise
-    download = _Download(name, files)
-    if file := _gguf_file(name, files, tag):
-        return download.gguf_model(file, check)
-    return download.folder_model(with_weights, check)
+    return download.model(with_weights, check)
+
+
+def fetch_adapter(name: HubName) -> Path:
+    """The cached folder of an adapter, downloaded if not whole."""
+    if name.tag:
+        raise ValueError(f"{name} is to be an adapter, so its name cannot pick a GGUF file.")
+    if snapshot := hub_cache.cached_snapshot(name.repository, name.revision):
+        base = snapshot / name.subfolder
+        if len(_adapter_files(hub_cache.cached_files(base))) > 1:
+            return base
+    return _Download(name).adapter()
+
+
+def fetch_newest(name: HubName) -> Path:
+    """A model or an adapter as the Hub has it now. Files that have not changed stay as they are."""
+    download = _Download(name)
+    return download.adapter() if download.is_adapter else download.model(True, None)
+
+
+def _adapter_files(listing: Collection[str]) -> list[str]:
+    if adapters.CONFIG not in listing:
+        return []
+    return [
+        adapters.CONFIG,
+        *(f for f in (adapters.WEIGHTS, adapters.PEFT_WEIGHTS) if f in listing),
+    ]
 
 
 def _gguf_file(name: str, listing: Collection[str], tag: str) -> str | None:
@@ -69,9 +90,12 @@ def _gguf_file(name: str, listing: Collection[str], tag: str) -> str | None:
 
 
 def _small_files(listing: Collection[str]) -> list[str]:
-    """The settings and the tokenizer, config.json first."""
+    """The settings, the tokenizer and the pipeline, config.json first."""
     named = [file for file in (*folder.SETTINGS_FILES, *TOKENIZER_FILES) if file in listing]
-    return named + sorted(filter(_NAMED_TEMPLATE.fullmatch, listing))
+    if WORD_LIST in listing and not any(file in listing for file in VOCABULARIES):
+        named.append(WORD_LIST)
+    templates = sorted(filter(_NAMED_TEMPLATE.fullmatch, listing))
+    return named + templates + pipeline.files_among(listing)
 
 
 def _weight_files(snapshot: Path, listing: Collection[str]) -> list[str]:
@@ -96,31 +120,63 @@ def _cached(snapshot: Path, listing: Collection[str], tag: str, with_weights: bo
     return snapshot / (file or "") if is_whole else None
 
 
-def _evidently_whole(snapshot: Path, tag: str, with_weights: bool) -> Path | None:
+def _evidently_whole(snapshot: Path, name: HubName, with_weights: bool) -> Path | None:
     """The same with no listing, if the cached files lack nothing that models usually have."""
-    files = hub_cache.cached_files(snapshot)
-    if tag:
-        return _cached(snapshot, files, tag, with_weights)
+    base = snapshot / name.subfolder
+    files = hub_cache.cached_files(base)
+    if name.tag:
+        return _cached(base, files, name.tag, with_weights)
     if gguf.models_among(files) and not folder.preferred_weights(files):
         return None
     usual = ["tokenizer_config.json"]
-    if "chat_template" not in read_settings(snapshot / "tokenizer_config.json"):
+    if "chat_template" not in read_settings(base / "tokenizer_config.json"):
         usual.append("chat_template.jinja")
     if meta.PARAMS not in files:
         usual += [folder.CONFIG, GENERATION_CONFIG] if with_weights else [folder.CONFIG]
-    expected = [file for file in usual if not hub_cache.is_known_absent(snapshot, file)]
+    expected = [f for f in usual if not hub_cache.is_known_absent(snapshot, name.in_repository(f))]
     has_vocabulary = any(file in files for file in VOCABULARIES)
-    return _cached(snapshot, files + expected, "", with_weights) if has_vocabulary else None
+    return _cached(base, files + expected, "", with_weights) if has_vocabulary else None
 
 
 class _Download:
     """Fetches files of one commit, one by one, so that Ctrl-C stops at once."""
 
-    def __init__(self, name: str, listing: list[str]) -> None:
-        self._name, self._listing = name, listing
-        self._snapshot: Path | None = None
+    def __init__(self, name: HubName) -> None:
+        from huggingface_hub import list_repo_files
 
-    def folder_model(self, with_weights: bool, check: Check | None) -> Path:
+        with _explaining_failure(name):
+            self._all_files = list_repo_files(name.repository, revision=name.revision)
+        self._name, self._listing = name, name.within(self._all_files)
+        self._snapshot: Path | None = None
+        if name.subfolder and not self._listing:
+            raise FileNotFoundError(f"{name.repository} has no folder {name.subfolder}.")
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether the files hold an adapter, and no model."""
+        listing = self._listing
+        has_model = folder.CONFIG in listing and folder.preferred_weights(listing)
+        return adapters.CONFIG in listing and not has_model and not self._name.tag
+
+    def model(self, with_weights: bool, check: Check | None) -> Path:
+        """The model's folder or its first GGUF file."""
+        if with_weights and self.is_adapter and not gguf.models_among(self._listing):
+            raise FileNotFoundError(f"{self._name} holds an adapter. Give it as --adapter-path.")
+        if file := _gguf_file(str(self._name), self._listing, self._name.tag):
+            return self._gguf_model(file, check)
+        return self._folder_model(with_weights, check)
+
+    def adapter(self) -> Path:
+        """The folder with an adapter's settings and weights."""
+        if len(files := _adapter_files(self._listing)) < 2:
+            lacking = f"{adapters.PEFT_WEIGHTS} or {adapters.WEIGHTS}" if files else adapters.CONFIG
+            raise FileNotFoundError(
+                f"{self._name} is no adapter that can be read: it has no {lacking}."
+            )
+        _log.info("Downloading %s", self._name)
+        return self._fetch(files)
+
+    def _folder_model(self, with_weights: bool, check: Check | None) -> Path:
         """The folder with the settings, the tokenizer and, if asked for, the weights."""
         name, small = self._name, _small_files(self._listing)
         if not small:
@@ -141,7 +197,7 @@ class _Download:
             self._fetch(self._listed(_weight_files(snapshot, self._listing)))
         return snapshot
 
-    def gguf_model(self, file: str, check: Check | None) -> Path:
+    def _gguf_model(self, file: str, check: Check | None) -> Path:
         """The first of the files of a GGUF model."""
         parts = self._listed(gguf.split_names(file))
         if check and (architecture := self._architecture(file)) is not None:
@@ -155,18 +211,19 @@ class _Download:
         return parts
 
     def _fetch(self, files: list[str]) -> Path:
-        """Download `files`, and return the snapshot that holds them."""
+        """Download `files`, and return the folder that holds them."""
         from huggingface_hub import hf_hub_download
 
-        for file in files:
-            commit = self._snapshot.name if self._snapshot else None
-            with _explaining_failure(self._name):
-                path = Path(hf_hub_download(self._name, file, revision=commit))
+        name = self._name
+        for file in map(name.in_repository, files):
+            commit = self._snapshot.name if self._snapshot else name.revision
+            with _explaining_failure(name):
+                path = Path(hf_hub_download(name.repository, file, revision=commit))
             if self._snapshot is None:
                 self._snapshot = path.parents[file.count("/")]
-                hub_cache.record_listing(self._snapshot, self._listing)
+                hub_cache.record_listing(self._snapshot, self._all_files)
         assert self._snapshot is not None
-        return self._snapshot
+        return self._snapshot / name.subfolder
 
     def _architecture(self, file: str) -> str | None:
         """The architecture that a GGUF file names in its first bytes, as writers do."""
@@ -174,7 +231,8 @@ class _Download:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         headers = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
-        url = hf_hub_url(self._name, file)
+        name = self._name
+        url = hf_hub_url(name.repository, name.in_repository(file), revision=name.revision)
         with (
             _explaining_failure(self._name),
             get_session().stream("GET", url, headers=headers, follow_redirects=True) as response,
@@ -188,7 +246,7 @@ class _Download:
 
 
 @contextlib.contextmanager
-def _explaining_failure(name: str) -> Iterator[None]:
+def _explaining_failure(name: HubName) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -201,6 +259,10 @@ def _explaining_failure(name: str) -> Iterator[None]:
         raise FileNotFoundError(
             f"{name} is neither a path here nor a model on the Hugging Face Hub. "
             "Check the spelling, or run `hf auth login` if it is private."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name.repository} has no branch, tag or commit named {name.revision}."
         ) from error
     except errors.OfflineModeIsEnabled as error:
         raise FileNotFoundError(

@@ -14,15 +14,20 @@ _OUR_LISTINGS = "lazulite"
 _LISTINGS = (_OUR_LISTINGS, "trees")
 
 
-def cached_snapshot(name: str) -> Path | None:
-    """The folder of the repository's main branch, as of the last download from it."""
+def repository_folder(repository: str) -> Path:
+    """Where the cache keeps all the revisions of a repository."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    reference = repository / "refs" / "main"
-    if not reference.is_file():
-        return None
-    return repository / "snapshots" / reference.read_text().strip()
+    return Path(HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+
+
+def cached_snapshot(repository: str, revision: str | None = None) -> Path | None:
+    """The folder of a commit, or of a branch or a tag as of the last download from it."""
+    folder, revision = repository_folder(repository), revision or "main"
+    reference = folder / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    snapshot = folder / "snapshots" / commit
+    return snapshot if commit and snapshot.is_dir() else None
 
 
 def cached_files(snapshot: Path) -> list[str]:

@@ -9,6 +9,7 @@ from lazulite.files.staging import finish_replacement
 from lazulite.formats import folder, gguf, hub
 from lazulite.formats.checkpoint import Checkpoint, TokenizerData
 from lazulite.formats.folder_tokenizer import VOCABULARIES, read_folder_tokenizer
+from lazulite.formats.hub_names import HubName
 from lazulite.formats.settings import Settings
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -93,8 +94,8 @@ def _locate(source: Source, *, with_weights: bool, check: hub.Check | None = Non
     finish_replacement(path if path.is_dir() else path.parent)
     if path.exists():
         return path
-    if isinstance(source, str) and hub.is_hub_name(source):
-        return hub.fetch(source, with_weights=with_weights, check=check)
+    if isinstance(source, str) and (name := HubName.parse(source)):
+        return hub.fetch(name, with_weights=with_weights, check=check)
     raise FileNotFoundError(
         f"{source} does not exist. Give a folder, a file, or a Hugging Face name like owner/model."
     )

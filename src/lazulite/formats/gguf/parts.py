@@ -37,6 +37,8 @@ def is_gguf(path: Path) -> bool:
 def models_among(names: Collection[str], tag: str = "") -> list[str]:
     """The first file of each GGUF model in a listing, or of those with a `tag` like Q4_K_M."""
     firsts = {split_names(n)[0] for n in names if _may_be_model(n.lower())}
+    if tag.startswith("/"):  # It is the whole name of a file.
+        return sorted(firsts & {split_names(tag[1:])[0]})
     # The tag ends the name, so that Q4_K is not taken for Q4_K_M.
     ending = rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d+)?(\.gguf)?$" if tag else ""
     return sorted(n for n in firsts if re.search(ending, n, re.IGNORECASE))
