@@ -1,81 +1,45 @@
 """Granite 3's mixtures of experts. Each token goes through a few of a block's small networks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Settings, Tensor
-from lazulite.models.base import LanguageModel
-from lazulite.models.gguf_spelling import GGUFSpelling
-from lazulite.models.layers.attention import Attention, interleaved
+from lazulite.formats import Settings
+from lazulite.models.expert_spelling import (
+    EXPERT_KEYS,
+    expert_counts,
+    fused_experts,
+    gguf_expert_names,
+)
+from lazulite.models.granite import GraniteConfig, GraniteDecoder, GraniteInGGUF
 from lazulite.models.layers.experts import Experts, Router, top_experts
 from lazulite.models.layers.norms import LayerInputNorm, widened
-from lazulite.models.layers.rope import Rope, with_plain_rope
-from lazulite.models.layers.sizes import Sizes
 from lazulite.models.spelling import Joined, Renamed, Rule
 from lazulite.models.state import KVCache
 
-# Those of transformers.
-_DEFAULTS = {
-    "vocab_size": 32_000,
-    "hidden_size": 4096,
-    "intermediate_size": 11_008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_local_experts": 8,
-    "num_experts_per_tok": 2,
-}
-
 
 @dataclass(frozen=True)
-class GraniteMoeConfig(Sizes):
-    """A model's sizes and options, named as in config.json. `intermediate_size` is an expert's."""
+class GraniteMoeConfig(GraniteConfig):
+    """`intermediate_size` is that of one expert."""
 
     num_local_experts: int
     num_experts_per_tok: int
-    embedding_multiplier: float
-    attention_multiplier: float
-    residual_multiplier: float
-    logits_scaling: float
-    rope: Rope
-    rms_norm_eps: float
-    attention_bias: bool
-    tie_word_embeddings: bool
-
-    @classmethod
-    def from_settings(cls, config: Settings) -> Self:
-        """Read config.json."""
-        config = config.with_defaults(_DEFAULTS)
-        sizes = Sizes.read(config)
-        if config.text("hidden_act", "silu") not in ("silu", "swish"):
-            raise config.error("hidden_act", "only silu is supported")
-        experts = config.integer("num_local_experts", most=2**12)
-        return cls(
-            **vars(sizes),
-            num_local_experts=experts,
-            num_experts_per_tok=config.integer("num_experts_per_tok", most=experts),
-            embedding_multiplier=config.number("embedding_multiplier", 1),
-            attention_multiplier=config.number("attention_multiplier", 1),
-            residual_multiplier=config.number("residual_multiplier", 1),
-            logits_scaling=config.number("logits_scaling", 1),
-            rope=Rope.from_settings(config, sizes.head_dim),
-            rms_norm_eps=config.number("rms_norm_eps", 1e-6),
-            attention_bias=config.flag("attention_bias", False),
-            tie_word_embeddings=config.flag("tie_word_embeddings", False),
-        )
 
 
 class Mixture(nn.Module):
-    """The experts that score highest, weighted by the softmax of their scores alone."""
+    """The experts that score highest, weighted by the softmax of their scores alone.
+
+    They bear mlx-lm's names, so that it reads our folders.
+    """
 
     def __init__(self, config: GraniteMoeConfig) -> None:
         super().__init__()
-        dims, experts = config.hidden_size, config.num_local_experts
+        sizes = config.num_local_experts, config.hidden_size, config.intermediate_size
         self.experts_per_token = config.num_experts_per_tok
-        self.router = Router(dims, experts)
-        self.switch_mlp = Experts(experts, dims, config.intermediate_size)
+        self.router = Router(config.hidden_size, config.num_local_experts)
+        self.switch_mlp = Experts(*sizes, activation=config.activation)
 
     def __call__(self, x: mx.array) -> mx.array:
         chosen, scores = top_experts(self.router(x), self.experts_per_token)  # (batch, length, k)
@@ -90,16 +54,7 @@ class Block(nn.Module):
         dims, eps = config.hidden_size, config.rms_norm_eps
         self.scale = config.residual_multiplier
         self.input_layernorm = LayerInputNorm(dims, eps=eps)
-        self.self_attn = Attention(
-            dims,
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.head_dim,
-            config.rope,
-            scale=config.attention_multiplier,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-        )
+        self.self_attn = config.attention(config.rope, scale=config.attention_multiplier)
         self.post_attention_layernorm = LayerInputNorm(dims, eps=eps)
         self.block_sparse_moe = Mixture(config)
 
@@ -111,93 +66,31 @@ class Block(nn.Module):
         return x + self.scale * widened(self.block_sparse_moe(self.post_attention_layernorm(x)))
 
 
-class Decoder(nn.Module):
-    """All but the output matrix. The experts bear mlx-lm's names, so that it reads our folders."""
-
-    def __init__(self, config: GraniteMoeConfig) -> None:
-        super().__init__()
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [Block(config) for _ in range(config.num_hidden_layers)]
-        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-
-
-class GraniteMoeInGGUF(GGUFSpelling):
-    """Queries and keys are reordered, as LLaMA's are."""
+class GraniteMoeInGGUF(GraniteInGGUF):
+    """As dense Granite, with a router and three stacks in each block."""
 
     architectures: ClassVar = {"granitemoe": "granitemoe"}
-    keys: ClassVar = {
-        "num_local_experts": "expert_count",
-        "num_experts_per_tok": "expert_used_count",
-        "logits_scaling": "logit_scale",
-    }
-    names: ClassVar = {
-        f"model.layers.{{}}.block_sparse_moe.{own}": f"blk.{{}}.{theirs}"
-        for own, theirs in [
-            ("router", "ffn_gate_inp"),
-            ("switch_mlp.gate_proj", "ffn_gate_exps"),
-            ("switch_mlp.up_proj", "ffn_up_exps"),
-            ("switch_mlp.down_proj", "ffn_down_exps"),
-        ]
-    }
+    keys: ClassVar = {**GraniteInGGUF.keys, **EXPERT_KEYS}
+    names: ClassVar = {**GraniteInGGUF.names, **gguf_expert_names("block_sparse_moe", "router")}
     float32 = ("router.weight",)
-    neutral_keys: ClassVar = {"expert_shared_feed_forward_length": 0}
-
-    def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        if not keys.flag("rope.scaling.finetuned", True):
-            raise keys.error("rope.scaling.finetuned", "Granite without RoPE is not supported")
-        config = super().read_settings(keys, tensors)
-        # A scale of 0 is one that is not given.
-        return config | {
-            "embedding_multiplier": keys.number("embedding_scale", 0, zero=True) or 1.0,
-            "residual_multiplier": keys.number("residual_scale", 0, zero=True) or 1.0,
-            "attention_multiplier": keys.number("attention.scale", 0, zero=True)
-            or config["head_dim"] ** -0.5,
-            "attention_bias": "blk.0.attn_output.bias" in tensors,
-        }
-
-    def write_settings(self, model: LanguageModel) -> dict[str, Any]:
-        return super().write_settings(model) | {
-            "embedding_scale": model.config.embedding_multiplier,
-            "residual_scale": model.config.residual_multiplier,
-            "attention.scale": model.config.attention_multiplier,
-        }
-
-    def rules(self, model: LanguageModel) -> Sequence[Rule]:
-        return [interleaved(model)]
 
 
-class GraniteMoe(LanguageModel):
+class GraniteMoe(GraniteDecoder):
     """A language model of Granite MoE's architecture."""
 
     model_types = ("granitemoe",)
+    architecture = "GraniteMoeForCausalLM"
     harmless_settings = ("router_aux_loss_coef",)
-    tied_weights = ("lm_head", "model.embed_tokens")
     gguf = GraniteMoeInGGUF()
 
     config: GraniteMoeConfig
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.config = config = GraniteMoeConfig.from_settings(settings)
-        self.model = Decoder(config)
-        if not config.tie_word_embeddings:
-            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-
-    def embed(self, tokens: mx.array) -> mx.array:
-        return widened(self.model.embed_tokens(tokens)) * self.config.embedding_multiplier
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self.model.layers
-
-    def head(self, x: mx.array) -> mx.array:
-        output = self.lm_head if "lm_head" in self else self.model.embed_tokens.as_linear
-        return output(self.model.norm(x)) / self.config.logits_scaling
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a sequence may have."""
-        return self.config.rope.context_length
+        counts = expert_counts(settings, experts=8, per_token=2)
+        config = GraniteMoeConfig.from_settings(settings, **counts)
+        if config.mlp_bias:
+            raise settings.error("mlp_bias", "this family has no such biases")
+        super().__init__(config, (Block(config) for _ in range(config.num_hidden_layers)))
 
     def spelling(self) -> Sequence[Rule]:
         return [
@@ -209,13 +102,7 @@ class GraniteMoe(LanguageModel):
 
     def other_spellings(self) -> Sequence[Rule]:
         """The names that transformers 5 has in memory, and saves if it is told to."""
-        return [
-            Renamed("experts.gate_up_proj", "input_linear.weight"),
-            Renamed("experts.down_proj", "output_linear.weight"),
-        ]
+        return fused_experts()
 
     def stored_settings(self) -> dict[str, Any]:
-        stored = with_plain_rope(Settings(self.settings.origin, super().stored_settings()))
-        # mlx-lm has no defaults for these.
-        stated = {name: value for name, value in vars(self.config).items() if name != "rope"}
-        return {"architectures": ["GraniteMoeForCausalLM"], **stored, **stated}
+        return super().stored_settings() | {key: getattr(self.config, key) for key in EXPERT_KEYS}
