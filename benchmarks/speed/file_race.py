@@ -145,6 +145,6 @@ def _decode_rate(peer: Peer, depth: int, steps: int) -> float:
 
 def _allow_context(model, length: int) -> None:
     """llama.cpp goes on past the length that a model was trained for, and we would stop there."""
-    rope = model.config.rope
-    rope = replace(rope, context_length=max(rope.context_length, length))
-    model.config = replace(model.config, rope=rope)
+    if model.context_length < length:
+        rope = replace(model.config.rope, context_length=length)
+        model.config = replace(model.config, rope=rope)

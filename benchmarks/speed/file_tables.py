@@ -1,4 +1,4 @@
-"""The tables of files.py, as lines of Markdown that come as they are measured."""
+"""The tables of files.py and families.py, as lines of Markdown that come as they are measured."""
 
 import math
 import tempfile
@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import family_files
 import machine
 import models
 import numpy as np
@@ -27,6 +28,8 @@ Goals = tuple[float, float]
 _SIZE, _USUAL_FILE = "1.7B", "Q4_K_M"
 _ENOUGH_BANDWIDTH = 0.9
 _MOST_MB_OVER_THE_FILE = 200
+_BANDWIDTH = f"Bandwidth ({_ENOUGH_BANDWIDTH:.0%} also meets the goal)"
+_FLASH_OR_NOT = (Setup(flash=True), Setup(flash=False))
 _SHORT = ": **short**"
 
 
@@ -41,7 +44,7 @@ class Tables:
         yield from _header([*self._speed_columns(), *extra])
         for name, aims in goals.items():
             path = self._file(name)
-            speeds = self._speeds(name, path, aims)
+            speeds = self._speeds(name, path, aims, self._attention)
             yield markdown_row([*speeds, self._memory(path), self._first_token(path)])
 
     def other_types(self, goals: Mapping[str, Goals]) -> Iterator[str]:
@@ -55,7 +58,20 @@ class Tables:
             with tempfile.TemporaryDirectory(dir=self._cache) as folder:
                 path = Path(folder, f"{name}.gguf")
                 random_blocks.write_like(template, path, name)
-                yield markdown_row(self._speeds(name, path, aims))
+                yield markdown_row(self._speeds(name, path, aims, self._attention))
+
+    def families(self, goals: Mapping[str, tuple[float, float, float | None]]) -> Iterator[str]:
+        yield f"\n{_USUAL_FILE} from llama.cpp's quantizer. {self._legend()}"
+        yield "The bandwidth counts the weights that a token uses, and not its state."
+        yield "A new process's peak memory is for that prompt and reply."
+        over = f"MB over the file and the state (goal {_MOST_MB_OVER_THE_FILE})"
+        yield from _header([*self._speed_columns("Bandwidth"), "State, MB", over])
+        for name, (prompt, decode, share) in goals.items():
+            path = family_files.gguf_file(name, _USUAL_FILE, self._cache)
+            attention = best_attention(path, self._sizes, _FLASH_OR_NOT)
+            speeds = self._speeds(name, path, (prompt, decode), attention, share)
+            state = family_files.state_bytes(path, self._sizes.prompt + self._sizes.steps)
+            yield markdown_row([*speeds, f"{state / 1e6:,.0f}", self._memory(path, state)])
 
     def depth(self, depth: int, goals: Goals) -> Iterator[str]:
         yield f"\n{_USUAL_FILE} with {depth:,} tokens in the cache. {self._legend()}"
@@ -91,8 +107,7 @@ class Tables:
 
     @cached_property
     def _attention(self) -> Choice:
-        setups = [Setup(flash=True), Setup(flash=False)]
-        return best_attention(self._file(_USUAL_FILE), self._sizes, setups)
+        return best_attention(self._file(_USUAL_FILE), self._sizes, _FLASH_OR_NOT)
 
     def _legend(self) -> str:
         return f"Tokens a second, {OURS} / llama.cpp; decoding is {self._sizes.steps} tokens."
@@ -100,29 +115,36 @@ class Tables:
     def _race_columns(self) -> list[str]:
         return [f"Prompt of {self._sizes.prompt}", "Ratio (goal)", "Decode", "Ratio (goal)"]
 
-    def _speed_columns(self) -> list[str]:
-        share = f"Bandwidth ({_ENOUGH_BANDWIDTH:.0%} also meets the goal)"
+    def _speed_columns(self, share: str = _BANDWIDTH) -> list[str]:
         return ["File", "MB", *self._race_columns(), share, "llama.cpp's settings"]
 
-    def _speeds(self, name: str, path: Path, goals: Goals) -> list[str]:
-        race = Race(path, self._sizes, self._attention, {OURS: None})
+    def _speeds(
+        self,
+        name: str,
+        path: Path,
+        goals: Goals,
+        attention: Choice,
+        enough: float | None = _ENOUGH_BANDWIDTH,
+    ) -> list[str]:
+        """Decoding also meets its goal at an `enough` share of the bandwidth."""
+        race = Race(path, self._sizes, attention, {OURS: None})
         # On a shared machine the bandwidth moves from minute to minute, so it takes turns as well.
         prompt, decode = race.prompt(), race.decode(self._readers)
         size, bandwidth = path.stat().st_size, max(decode[reader] for reader in self._readers)
-        share = decode[OURS] * size / 1e9 / bandwidth
+        share = decode[OURS] * family_files.active_bytes(path) / 1e9 / bandwidth
         return [
             name,
             f"{size / 1e6:,.0f}",
             *_against(prompt, OURS, goals[0]),
-            *_against(decode, OURS, goals[1], is_met=share >= _ENOUGH_BANDWIDTH),
+            *_against(decode, OURS, goals[1], is_met=share >= (enough or math.inf)),
             f"{share:.0%} of {bandwidth:.0f} GB/s",
             str(race.choice),
         ]
 
-    def _memory(self, path: Path) -> str:
+    def _memory(self, path: Path, state: int = 0) -> str:
         flags = ["--prompt", " the" * self._sizes.prompt, "--ignore-chat-template", "--ignore-eos"]
         peak = our_process(path, self._sizes.threads, self._sizes.steps, flags).peak_mb
-        over = peak - path.stat().st_size / 1e6
+        over = peak - (path.stat().st_size + state) / 1e6
         return f"{over:,.0f}{_SHORT * (over > _MOST_MB_OVER_THE_FILE)}"
 
     def _first_token(self, path: Path) -> str:

@@ -32,6 +32,21 @@ _PRESET_GOALS_WITH_AVX2 = (1.4, 1.2)
 _DEPTH_GOALS = (1.3, 1.3)
 
 
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be 1 or more")
+    return int(text)
+
+
+def add_race_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rounds", type=count, default=3, help="turns that each side takes (%(default)s)")
+    add("--threads", type=count, default=2, help="for each side (%(default)s)")
+    add("--prompt", type=count, default=512, help="tokens in a prompt (%(default)s)")
+    add("--steps", type=count, default=32, help="tokens to decode (%(default)s)")
+    add("--cache", type=Path, default=CACHE, help="keeps the models' files (%(default)s)")
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -41,27 +56,20 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)} (all)")
     add("--types", nargs="+", choices=types, default=types, metavar="TYPE", help="of files (all)")
-    add("--rounds", type=int, default=3, help="turns that each side takes (%(default)s)")
-    add("--threads", type=int, default=2, help="for each side (%(default)s)")
-    add("--prompt", type=int, default=512, help="tokens in a prompt (%(default)s)")
-    add("--steps", type=int, default=32, help="tokens to decode (%(default)s)")
-    add("--depth", type=int, default=8192, help="tokens already in the cache (%(default)s)")
+    add_race_options(parser)
+    add("--depth", type=count, default=8192, help="tokens already in the cache (%(default)s)")
     add("--text", type=Path, default=manual, help="for perplexity (docs/architecture.md)")
-    add("--scored", type=int, default=2048, help="tokens of that text (%(default)s)")
-    add("--cache", type=Path, default=CACHE, help="keeps the presets' files (%(default)s)")
+    add("--scored", type=count, default=2048, help="tokens of that text (%(default)s)")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"there is no table {min(unknown)!r}; choose from {', '.join(TABLES)}")
-    for name in ("rounds", "threads", "prompt", "steps", "depth", "scored"):
-        if getattr(options, name) < 1:
-            parser.error(f"--{name} must be 1 or more")
     if not options.text.is_file():
         parser.error(f"there is no file {options.text}")
     return options
 
 
-def main() -> None:
-    options = parse_options()
+def start(options: argparse.Namespace):
+    """Print what the tables are measured on, and return them. The threads are limited first."""
     limit_threads(options.threads)
 
     import file_tables
@@ -74,13 +82,20 @@ def main() -> None:
     mx.set_num_threads(options.threads)
     about = machine.describe({"rounds": options.rounds}, ("lazulite", "llama-cpp-python"))
     print(report.caption(about), flush=True)
+    sizes = Sizes(options.rounds, options.threads, options.prompt, options.steps)
+    return file_tables.Tables(sizes, options.cache.expanduser())
+
+
+def main() -> None:
+    options = parse_options()
+    tables = start(options)
+
+    import lazulite.core as mx
 
     presets = {name: goals for name, goals in PRESETS.items() if name in options.types}
     others = {name: goals for name, goals in OTHER_TYPES.items() if name in options.types}
     if mx.instruction_set() == "avx2":
         presets = dict.fromkeys(presets, _PRESET_GOALS_WITH_AVX2)
-    sizes = Sizes(options.rounds, options.threads, options.prompt, options.steps)
-    tables = file_tables.Tables(sizes, options.cache.expanduser())
     lines = {
         "presets": presets and tables.presets(presets),
         "types": others and tables.other_types(others),

@@ -104,7 +104,11 @@ class Peer:
 
     def rewind(self, length: int = 0) -> None:
         """Forget all but the first `length` tokens of each sequence."""
-        api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, length, -1)
+        memory = api.llama_get_memory(self._context)
+        if length:
+            api.llama_memory_seq_rm(memory, -1, length, -1)
+        else:  # A recurrent state can only be cleared.
+            api.llama_memory_clear(memory, False)
         self._length = length
 
     def repeat(self, length: int) -> None:

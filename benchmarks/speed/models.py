@@ -32,7 +32,7 @@ def load(size: str, kind: str, cache: Path) -> tuple[Llama, Tokenizer]:
     if kind == "bfloat16":
         return lazulite.load(hub_name(size))
     folder = cache / f"{size}-{kind}"
-    if _is_missing(folder):
+    if is_missing(folder):
         convert(hub_name(size), folder, quantize=kind)
     return lazulite.load(folder)
 
@@ -44,7 +44,7 @@ def gguf_file(size: str, kind: str, cache: Path) -> Path:
     """
     name = GGUF_TYPES.get(kind, kind)
     path = cache / f"{size}-{name}.gguf"
-    if _is_missing(path):
+    if is_missing(path):
         if name == "BF16":
             convert(hub_name(size), path, dtype="bfloat16")
         else:
@@ -85,7 +85,7 @@ def bytes_per_token(model: Llama) -> int:
     return sum(weight.nbytes for name, weight in weights if not name.startswith(skipped))
 
 
-def _is_missing(path: Path) -> bool:
+def is_missing(path: Path) -> bool:
     if path.exists():
         return False
     print(f"Making {path}", file=sys.stderr)
