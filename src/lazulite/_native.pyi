@@ -635,7 +635,7 @@ def recurrence_backward(
     state_cotangent: array,
     rate: array | None,
 ) -> list[array]:
-    """ "recurrence_backward": each input's cotangent. Those of q and k have a share for each head."""
+    """ "recurrence_backward": the cotangents. Those of q and k have a share for each head."""
 
 def causal_convolution(x: array, taps: array, state: array) -> list[array]:
     """ "causal_convolution" [x (B, T, C), taps (W, C), state (B, W - 1, C)]: outputs and state."""

@@ -45,7 +45,7 @@ def _scan(
         q, k, v = (_masked(mask, a, 0) for a in (q, k, v))
         decay, rate = _masked(mask, decay, 1), None if rate is None else _masked(mask, rate, 0)
     decay = decay if decay.ndim == 4 else decay[..., None]
-    # The kernels keep the state transposed. Users get a view of it, so the next call copies nothing.
+    # The kernels keep the state transposed. Callers get a view, so the next call copies nothing.
     y, state = _native.recurrence(q, k, v, decay, state.swapaxes(2, 3), rate)
     return [y, state.swapaxes(2, 3)]
 
