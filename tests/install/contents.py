@@ -20,7 +20,7 @@ with zipfile.ZipFile(sys.argv[1]) as wheel:
 sources = {
     path.relative_to(SOURCES).as_posix()
     for path in SOURCES.rglob("*")
-    if path.suffix in (".py", ".pyi", ".typed")
+    if path.suffix in (".py", ".pyi", ".typed") or path.parent.name == "page"
 }
 
 missing = sorted(sources - names)
