@@ -18,9 +18,13 @@ ANYWHERE = {
 IN_ONE_FILE = {
     "commands/train_llama.py": {r"def llama\(": "the command takes its name from this function"},
     "commands/train.py": {r"\bllama\b": "it registers that command"},
-    "formats/byte_pairs.py": {
-        r'"(llama|llama-bpe|llama3|llama-v3|lfm2|qwen2)"': "GGUF's kinds of tokenizer and splitting"
-    },
+    "formats/byte_pairs.py": {r'"llama-bpe"': "llama.cpp's name for a way of splitting text"},
+    "formats/splittings.py": {r'^    f?"[^"]+": Splitting': "the same, for all of them"},
+    "formats/gguf/tokenizer.py": {r'"(llama|gpt2|bert|gemma4)"': "GGUF's kinds of tokenizer"},
+    "formats/gguf/special_tokens.py": {r'"phi3"': "llama.cpp knows that tokenizer by its name"},
+    "formats/pipeline.py": {r"sentence_bert_config": "a file of sentence-transformers"},
+    "formats/tokenizer_json.py": {r'"Bert(Normalizer|PreTokenizer)"': "steps of a tokenizer.json"},
+    "text/json_vocabulary.py": {r'"BertNormalizer"': "the same"},
     "formats/tokenizer_config.py": {
         r'"\w+Tokenizer"|"fix_mistral_regex"': "tokenizer_config.json's classes and setting"
     },
@@ -54,7 +58,7 @@ def test_nothing_outside_models_names_a_family():
 def test_every_exemption_is_needed():
     for file, exempt in IN_ONE_FILE.items():
         text = (PACKAGE / file).read_text(encoding="utf-8")
-        assert all(re.search(pattern, text) for pattern in exempt), file
+        assert all(re.search(pattern, text, re.MULTILINE) for pattern in exempt), file
 
 
 def test_a_family_is_imported_only_when_it_is_asked_for(tmp_path):

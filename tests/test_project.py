@@ -28,7 +28,8 @@ LAYERS = [
     {"text"},
     {"convert"},
     {"loading"},
-    {"train", "doctor"},
+    {"embedding"},
+    {"train", "doctor", "serve"},
     {"commands"},
     {"cli"},
 ]

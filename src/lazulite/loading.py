@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import lazulite.core as mx
+from lazulite.formats import Checkpoint
 from lazulite.formats.sources import Source
 from lazulite.models import LanguageModel
 from lazulite.models.loading import float_dtype, load_weights, read_model
@@ -34,20 +35,35 @@ def load(
             run, and none from the model's folder.
         progress: Called while quantizing, with the number of values done and their total.
     """
+    fill = filler(dtype, quantize, adapter_path, progress)
+    network, checkpoint = read_model(model, tokenizer, model_code)
+    fill(network, checkpoint)
+    return network, open_tokenizer(checkpoint)
+
+
+def filler(
+    dtype: mx.Dtype | str | None,
+    quantize: str | None,
+    adapter_path: Source | None,
+    progress: Callable[[int, int], None] | None,
+) -> Callable[[LanguageModel, Checkpoint], None]:
+    """What gives the model of `read_model` its weights. It checks what it can before a download."""
     dtype, adapter = float_dtype(dtype), None
     if adapter_path is not None:
         from lazulite.formats.adapters import read_adapter
 
         adapter = read_adapter(adapter_path)
-    network, checkpoint = read_model(model, tokenizer, model_code)
-    if quantize is not None:
-        from lazulite.convert.recipe import Recipe
 
-        quantized = Recipe(dtype=dtype, preset=quantize).apply(network, checkpoint, progress)
-        checkpoint = replace(checkpoint, tensors=dict(quantized))
-    load_weights(network, checkpoint, dtype)
-    if adapter is not None:
-        from lazulite.models.lora import apply_adapter
+    def fill(network: LanguageModel, checkpoint: Checkpoint) -> None:
+        if quantize is not None:
+            from lazulite.convert.recipe import Recipe
 
-        apply_adapter(network, adapter)
-    return network, open_tokenizer(checkpoint)
+            quantized = Recipe(dtype=dtype, preset=quantize).apply(network, checkpoint, progress)
+            checkpoint = replace(checkpoint, tensors=dict(quantized))
+        load_weights(network, checkpoint, dtype)
+        if adapter is not None:
+            from lazulite.models.lora import apply_adapter
+
+            apply_adapter(network, adapter)
+
+    return fill

@@ -91,7 +91,7 @@ def test_a_yarn_attn_factor_that_cancels_the_gain(tmp_path):
     "keys",
     [
         {"llama.attention.causal": False},
-        {"llama.pooling_type": 3},
+        {"llama.pooling_type": 4},
         {"llama.final_logit_softcapping": 30.0},
         {"llama.made_up": 1},
         {"llama.rope.scaling.yarn_beta_fast": 4.0, **YARN},
@@ -126,7 +126,7 @@ def test_descriptions_and_neutral_values_change_nothing(tmp_path, expected):
 
 
 def test_another_tokenizer_stands_in_for_one_that_is_not_supported(folder, tmp_path, caplog):
-    path = write(tmp_path / "a.gguf", {"tokenizer.ggml.model": "t5"})
+    path = write(tmp_path / "a.gguf", {"tokenizer.ggml.model": "rwkv"})
     caplog.clear()
     assert lazulite.load(path, tokenizer=folder)[1].vocab_size == 370
     assert not caplog.text
@@ -223,12 +223,12 @@ def added(**flags):
     ("file", "changes", "message"),
     [
         ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "Lowercase normalizer"),
-        ("tokenizer.json", {"normalizer": {"type": "NFC"}}, "NFC normalizer"),
+        ("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC normalizer"),
         ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "no name for"),
         ("tokenizer.json", {"decoder": None}, "would print the token"),
         (
             "tokenizer.json",
-            {"model": {"type": "Unigram", "vocab": [["a", 0]], "unk_id": 0}},
+            {"model": {"type": "Unigram", "vocab": [["a", 0]], "unk_id": None}},
             "Unig",
         ),
         ("tokenizer_config.json", added(lstrip=True), "would split"),

@@ -7,14 +7,17 @@ from pathlib import Path
 import pytest
 
 from lazulite.formats import Settings, TokenizerData
-from lazulite.formats.byte_pairs import SPLITTINGS, byte_pair_json, possible_merges
+from lazulite.formats.byte_pairs import byte_pair_stages, possible_merges
+from lazulite.formats.splittings import SPLITTINGS
 from lazulite.formats.tokenizer_config import AddedToken
+from lazulite.formats.tokenizer_json import Frame, tokenizer_json
 from lazulite.text import json_vocabulary
 from lazulite.text.json_vocabulary import JsonVocabulary
 
 
 def data_of(tokens, merges, added=(), splitting="gpt-2", around=(None,)):
-    contents = byte_pair_json(tokens, merges, dict(added), SPLITTINGS[splitting], *around)
+    stages = byte_pair_stages(tokens, merges, SPLITTINGS[splitting])
+    contents = tokenizer_json(tokens, dict(added), Frame(*around), **stages)
     return TokenizerData(Path("a.gguf"), "tokenizers", contents, Settings("a.gguf", {}))
 
 

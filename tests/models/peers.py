@@ -52,8 +52,8 @@ def llama_cpp_logits(reference, file, tokens=TOKENS, context=64):
         return np.array(model.scores[: len(tokens)])
 
 
-def convert_with_llama_cpp(reference, folder, file):
-    """What convert_hf_to_gguf.py writes in float32, without a tokenizer: it knows none of ours."""
+def convert_with_llama_cpp(reference, folder, file, *, with_tokenizer=False):
+    """What convert_hf_to_gguf.py writes in float32. It knows none of our BPE tokenizers."""
     with _converter() as conversion, reference("torch").inference_mode():
         settings = conversion.ModelBase.load_hparams(folder, False)
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
@@ -63,16 +63,24 @@ def convert_with_llama_cpp(reference, folder, file):
         # transformers 5 drops older names that the converter still needs, such as rotary_pct.
         settings = json.loads((folder / "config.json").read_text()) | settings
         converter = family(folder, kind, file, eager=True, hparams=settings)
-        converter.set_vocab = lambda: None
+        if with_tokenizer:
+            converter.get_vocab_base_pre = lambda tokenizer: "gpt-2"
+        else:
+            converter.set_vocab = lambda: None
         converter.write()
     return file
 
 
-@contextmanager
-def _converter():
+def llama_cpp_source():
     if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
         stop = pytest.fail if os.environ.get("LAZULITE_REQUIRE_REFERENCES") else pytest.skip
         stop("LLAMA_CPP_SOURCE does not name the folder of convert_hf_to_gguf.py.")
+    return source
+
+
+@contextmanager
+def _converter():
+    source = llama_cpp_source()
     ours, path = _swap_modules(_converter_modules), sys.path
     sys.path = [source, str(Path(source, "gguf-py")), *path]
     try:

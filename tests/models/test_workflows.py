@@ -42,7 +42,9 @@ def subject(request, tmp_path_factory):
 
 
 def test_every_family_is_compared_with_the_references():
-    known = {name for family in built_in_families() for name in family.model_types}
+    known = {
+        name for family in built_in_families() if family.generates for name in family.model_types
+    }
     assert known == {settings["model_type"] for settings in VARIANTS.values()}
 
 

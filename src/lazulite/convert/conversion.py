@@ -88,7 +88,7 @@ def convert(
     text = None if calibrate is None else read_text(Path(calibrate).expanduser())
     adapter = None if adapter_path is None else read_adapter(adapter_path)
 
-    network, checkpoint = read_model(model, tokenizer, model_code)
+    network, checkpoint = read_model(model, tokenizer, model_code, generates=False)
     _announce_text_only(path, checkpoint)
     unquantized = gguf_spelling(network).float32 if suffix == ".gguf" else ()
     needs_tokenizer = suffix == ".gguf" or text is not None

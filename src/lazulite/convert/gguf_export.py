@@ -9,9 +9,12 @@ from typing import Any
 from lazulite.convert.gguf_vocabulary import vocabulary_metadata
 from lazulite.engine import Sampling
 from lazulite.formats import Checkpoint, Settings
+from lazulite.formats.gguf.pooling import pooling_metadata
 from lazulite.formats.gguf.sampling import sampling_metadata
 from lazulite.formats.gguf.writing import write_gguf
+from lazulite.formats.pipeline import declares_pooling
 from lazulite.models import LanguageModel
+from lazulite.models.encoder import declared_pipeline
 from lazulite.models.gguf_spelling import gguf_spelling
 from lazulite.models.spelling import Tensors
 from lazulite.text import Tokenizer
@@ -27,21 +30,36 @@ def export_gguf(
     assert checkpoint.tokenizer is not None
     spelling = gguf_spelling(model)
     settings = spelling.metadata_of(model)
+    architecture = settings["general.architecture"]
     sampling = _sampling(tokenizer.default_sampling, checkpoint.generation_config)
     metadata = {
         # Readers look for it in the first bytes.
-        "general.architecture": settings["general.architecture"],
+        "general.architecture": architecture,
         "general.type": "model",
         "general.quantization_version": 2,
         **sampling_metadata(sampling, model.context_length),
         **settings,
-        **vocabulary_metadata(checkpoint.tokenizer, tokenizer, model.config.vocab_size, path.stem),
+        **_pooling(model, checkpoint, tokenizer, architecture),
+        **vocabulary_metadata(
+            checkpoint.tokenizer, tokenizer, model.config.vocab_size, path.stem, architecture
+        ),
     }
     # The tensors are lazy, so their shapes cost nothing.
     planned = spelling.write_tensors(model, checkpoint.tensors.items())
     shapes = {name: tensor.shape for name, tensor in planned}
     written = spelling.write_tensors(model, tensors)
     return write_gguf(path, metadata, shapes, written, checkpoint.file_type)
+
+
+def _pooling(
+    model: LanguageModel, checkpoint: Checkpoint, tokenizer: Tokenizer, architecture: str
+) -> dict[str, Any]:
+    if model.generates and not declares_pooling(checkpoint.pipeline):
+        return {}
+    pipeline = declared_pipeline(model, checkpoint)
+    if pipeline.lowercases and tokenizer.encode("A") != tokenizer.encode("a"):
+        raise ValueError("GGUF cannot hold do_lower_case. Convert to a folder instead.")
+    return pooling_metadata(pipeline, architecture)
 
 
 def _sampling(sampling: Sampling, config: Settings) -> dict[str, Any]:

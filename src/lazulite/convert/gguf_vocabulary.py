@@ -1,13 +1,15 @@
 """A tokenizer as GGUF's metadata, or an error if llama.cpp would then read text otherwise."""
 
+import base64
 import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lazulite.formats import Settings, TokenizerData, byte_pairs
+from lazulite.formats import Settings, TokenizerData, byte_pairs, splittings, tokenizer_json
 from lazulite.formats.gguf import special_tokens as special
+from lazulite.formats.gguf import tokenizer as stored
 from lazulite.formats.gguf.tokenizer import TEMPLATE_KEY, TOKEN_KEYS, read_gguf_tokenizer
 from lazulite.formats.pieces import Kind
 from lazulite.formats.tokenizer_config import USUAL_TOKENS, AddedToken
@@ -33,11 +35,12 @@ class _Form(NamedTuple):
 
 
 def vocabulary_metadata(
-    data: TokenizerData, tokenizer: Tokenizer, size: int, name: str
+    data: TokenizerData, tokenizer: Tokenizer, size: int, name: str, architecture: str = ""
 ) -> dict[str, Any]:
     """The keys of the tokenizer of a model with `size` tokens, and general.name.
 
-    The name is among them because llama.cpp's tokenizer looks at it.
+    The name is among them because llama.cpp's tokenizer looks at it. One `architecture` has a kind
+    of tokenizer that is named after it.
     """
     vocabulary = open_vocabulary(data)
     # The model can neither read nor write an added token that lies past its embedding.
@@ -51,20 +54,30 @@ def vocabulary_metadata(
     ids = {key: token for key, token in vocabulary.named.items() if key in USUAL_TOKENS}
     if vocabulary.leading:
         ids["bos_token"] = vocabulary.leading[0]
+    if vocabulary.trailing and (separator := vocabulary.named.get("sep_token")) is not None:
+        ids["sep_token"] = separator
     ids = {key: token for key, token in ids.items() if token < size}
     if len(vocabulary.leading) > 1 or any(token >= size for token in vocabulary.leading):
         raise _refusal(data, "GGUF can only put one of the model's tokens before a text")
 
-    describe = _from_pieces if data.kind == "sentencepiece" else _from_json
-    settings, unknown, is_copy = describe(data, vocabulary, names, kinds)
+    if data.kind == "sentencepiece":
+        settings, unknown, is_copy = _from_pieces(data, vocabulary, names, kinds)
+    else:
+        settings, unknown, is_copy = _from_json(data, vocabulary, names, kinds, architecture)
     for token, entry in _matched_whole(vocabulary).items():
         if token < size:
             is_special = entry.special or token in ids.values()
             kinds[token] = Kind.CONTROL if is_special else Kind.USER_DEFINED
     if unknown is not None and unknown < size:
         kinds[unknown], ids["unk_token"] = Kind.UNKNOWN, unknown
+    written = [name or f"[PAD{token}]" for token, name in enumerate(names)]
+    if settings["model"] == stored.WORD_PIECES:
+        written = list(map(_marked_word, written, kinds))
+        ids["sep_token"] = vocabulary.trailing[0]
+    elif "sep_token" in ids and data.kind == "tokenizers":
+        settings["add_sep_token"] = _separates_pairs(vocabulary)
     settings |= {
-        "tokens": [name or f"[PAD{token}]" for token, name in enumerate(names)],
+        "tokens": written,
         "token_type": list(map(int, kinds)),
         "add_bos_token": bool(vocabulary.leading),
         "add_eos_token": bool(vocabulary.trailing),
@@ -83,6 +96,20 @@ def _matched_whole(vocabulary: Vocabulary) -> dict[int, AddedToken]:
     """The added tokens, less those that spell spaces as "▁". Text reaches those by merging."""
     added = vocabulary.added.items()
     return {token: e for token, e in added if vocabulary.spell(token, False) == e.content.encode()}
+
+
+def _marked_word(name: str, kind: int) -> str:
+    """WordPiece marks the tokens that continue a word, and GGUF those that begin one."""
+    if kind != Kind.NORMAL:
+        return name
+    rest = name.removeprefix(tokenizer_json.CONTINUATION)
+    return rest if rest and rest != name else f"▁{name}"
+
+
+def _separates_pairs(vocabulary: Any) -> bool:
+    """Whether the first text of a pair is followed by a second token."""
+    each_alone = 1 + len(vocabulary.leading) + len(vocabulary.trailing)
+    return len(vocabulary.around_pair()) > 2 * each_alone - len(vocabulary.leading)
 
 
 def _refusal(data: TokenizerData, reason: str) -> ValueError:
@@ -107,34 +134,39 @@ def _from_pieces(data: TokenizerData, vocabulary: Any, names: list[str], kinds: 
     return _Form(settings, kinds.index(Kind.UNKNOWN))
 
 
-def _from_json(data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int]) -> _Form:
+def _from_json(
+    data: TokenizerData, vocabulary: Any, names: list[str], kinds: list[int], architecture: str
+) -> _Form:
     """The same for a tokenizer.json."""
     parsed = vocabulary.description()
-    model, normalizers = parsed["model"], byte_pairs.steps(parsed, "normalizer")
+    model, normalizers = parsed["model"], splittings.steps(parsed, "normalizer")
+    if model["type"] == "WordPiece":
+        return _from_word_pieces(data, vocabulary, parsed)
+    if model["type"] == "Unigram":
+        return _from_unigram(data, parsed, len(names))
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise _refusal(data, f"llama.cpp does not run its kind of {model['type']} model")
 
     if "ByteLevel" in json.dumps(parsed["pre_tokenizer"]):
-        name = byte_pairs.splitting_name(parsed)
+        name = splittings.splitting_name(parsed)
         if name is None:
             raise _refusal(data, "it splits text in a way that llama.cpp has no name for")
         merges = list(map(" ".join, model["merges"]))
         settings: dict[str, Any] = {
-            "model": byte_pairs.BYTE_PAIRS_KIND,
+            "model": stored.BYTE_PAIRS,
             "pre": name,
             "merges": merges,
         }
-        # llama.cpp runs Qwen without its NFC, which only changes how an accent is encoded.
-        if byte_pairs.SPLITTINGS[name].normalizes:
+        if splittings.SPLITTINGS[name].may_normalize:
             settings["normalizer.nfc"] = {"type": "NFC"} in normalizers
             normalizers = [step for step in normalizers if step["type"] != "NFC"]
         if normalizers:
             raise _refusal(data, f"llama.cpp lacks its {normalizers[0]['type']} normalizer")
-        whole_words = byte_pairs.SPLITTINGS[name].whole_words
+        whole_words = splittings.SPLITTINGS[name].whole_words
         return _Form(settings, is_copy=model["ignore_merges"] == whole_words)
 
-    for step in normalizers + byte_pairs.steps(parsed, "pre_tokenizer"):
-        if not byte_pairs.only_marks_spaces(step):
+    for step in normalizers + splittings.steps(parsed, "pre_tokenizer"):
+        if not splittings.only_marks_spaces(step):
             raise _refusal(data, f"llama.cpp has no name for its {step['type']} step")
     for token, name in enumerate(names):
         if model["byte_fallback"] and re.fullmatch("<0x[0-9A-F]{2}>", name):
@@ -143,7 +175,60 @@ def _from_json(data: TokenizerData, vocabulary: Any, names: list[str], kinds: li
     ranks = {"".join(pair): -float(n) for n, pair in reversed(list(enumerate(model["merges"])))}
     scores = [ranks.get(name, _NEVER_MERGED) for name in names]
     settings = _marked_spaces(data, vocabulary, kinds, scores, model["merges"])
+    if architecture == stored.LINE_PAIRS and vocabulary.leading and not _has_space(vocabulary, "a"):
+        settings = {"model": stored.LINE_PAIRS, "merges": list(map(" ".join, model["merges"]))}
     return _Form(settings, vocabulary.find(model["unk_token"] or "<unk>"))
+
+
+def _from_word_pieces(data: TokenizerData, vocabulary: Any, parsed: dict[str, Any]) -> _Form:
+    model, casing = parsed["model"], parsed["normalizer"] or {}
+    lowercase, strip_accents = casing.get("lowercase", False), casing.get("strip_accents")
+    if (
+        casing != tokenizer_json.word_piece_normalizer(lowercase, strip_accents)
+        or parsed["pre_tokenizer"] != tokenizer_json.WORD_PIECE_SPLIT
+        or model["continuing_subword_prefix"] != tokenizer_json.CONTINUATION
+    ):
+        raise _refusal(data, "llama.cpp cuts text into words for WordPiece in one way only")
+    if not len(vocabulary.leading) == len(vocabulary.trailing) == 1:
+        raise _refusal(data, "llama.cpp puts a token before and after each text for WordPiece")
+    settings = {
+        "model": stored.WORD_PIECES,
+        "pre": "default",
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+    }
+    return _Form(settings, vocabulary.find(model["unk_token"]), is_copy=True)
+
+
+def _from_unigram(data: TokenizerData, parsed: dict[str, Any], size: int) -> _Form:
+    model = parsed["model"]
+    if model["byte_fallback"] or model["unk_id"] is None:
+        raise _refusal(data, "llama.cpp's Unigram needs an unknown token, and has no byte fallback")
+    scores = [float(score) for _, score in model["vocab"][:size]]
+    settings = {
+        "model": stored.UNIGRAM,
+        "pre": "default",
+        "scores": scores + [0.0] * (size - len(scores)),
+        "add_space_prefix": False,
+        "remove_extra_whitespaces": False,
+    }
+    for step in splittings.steps(parsed, "normalizer") + splittings.steps(parsed, "pre_tokenizer"):
+        match step:
+            case {"type": "Precompiled", "precompiled_charsmap": table}:
+                settings["precompiled_charsmap"] = base64.b64decode(table)
+            case {"type": "WhitespaceSplit"} | {"type": "Replace", "pattern": {"Regex": " {2,}"}}:
+                settings["remove_extra_whitespaces"] = True
+            case {"type": "Metaspace", "prepend_scheme": scheme}:
+                settings["add_space_prefix"] = scheme != "never"
+            case {"type": "Strip"} | {"type": "Prepend", "prepend": "▁"}:
+                pass  # The comparison of the two tokenizers shows whether they matter.
+            case _:
+                raise _refusal(data, f"llama.cpp has no name for its {step['type']} step")
+    return _Form(settings, model["unk_id"], is_copy=True)
+
+
+def _has_space(vocabulary: Vocabulary, text: str) -> bool:
+    return any("▁" in vocabulary.name(token) for token in vocabulary.encode(text))
 
 
 def _marked_spaces(
@@ -153,24 +238,21 @@ def _marked_spaces(
     if kinds.count(Kind.BYTE) != 256:
         raise _refusal(data, "llama.cpp needs byte fallback, with a token for each byte")
 
-    def has_space(text: str) -> bool:
-        return any("▁" in vocabulary.name(token) for token in vocabulary.encode(text))
-
     plain = [e.content for e in vocabulary.added.values() if not e.rstrip and "▁" not in e.content]
-    if has_space("a") and plain and not has_space(plain[-1] + "a"):
+    if _has_space(vocabulary, "a") and plain and not _has_space(vocabulary, plain[-1] + "a"):
         # llama.cpp's sentencepiece always puts a space after a special token, and its BPE does not.
         return {
-            "model": byte_pairs.BYTE_PAIRS_KIND,
-            "pre": byte_pairs.PIECES_BY_LINE,
+            "model": stored.BYTE_PAIRS,
+            "pre": splittings.PIECES_BY_LINE,
             "merges": list(map(" ".join, merges)),
             "metaspace.prepend_scheme": "first",
             "clean_spaces": False,
         }
     return {
-        "model": byte_pairs.PIECES_KIND,
+        "model": stored.PIECES,
         "pre": "default",
         "scores": scores,
-        "add_space_prefix": has_space("a"),
+        "add_space_prefix": _has_space(vocabulary, "a"),
     }
 
 
@@ -246,7 +328,8 @@ def _compare(
         space = "" if metadata.get("tokenizer.ggml.add_space_prefix") else " "
         yield f"{space}a"
         for token, entry in whole.items():
-            if token < theirs.size:
+            # llama.cpp keeps the space before a mask, which only pretraining writes.
+            if token < theirs.size and token != ours.named.get("mask_token"):
                 yield from (f"a{entry.content}a", f"a {entry.content}\na", entry.content + space)
         for start in range(0, len(words), _TOKENS_A_LINE):
             line = words[start : start + _TOKENS_A_LINE]

@@ -7,13 +7,14 @@ import lazulite.core as mx
 from lazulite.files.text import LARGEST_FILE, decode_text, parse_object
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.generation_config import GENERATION_CONFIG
+from lazulite.formats.pipeline import Files, is_pipeline_file
 from lazulite.formats.settings import Settings
 
 
 def take_documents(
     path: Path, arrays: dict[str, mx.array]
-) -> tuple[Settings, Settings, TokenizerData | None] | None:
-    """Removes the config, the generation config and the tokenizer from `arrays`, if there."""
+) -> tuple[Settings, Settings, TokenizerData | None, Files] | None:
+    """Removes the config, the generation config, the tokenizer and the pipeline from `arrays`."""
     if "config.json" not in arrays:
         return None
 
@@ -37,4 +38,5 @@ def take_documents(
     model = settings("config.json")
     if tokenizer is not None:
         tokenizer = replace(tokenizer, model_type=str(model.get("model_type", "")))
-    return model, settings(GENERATION_CONFIG), tokenizer
+    pipeline = {name: take(name) for name in list(arrays) if is_pipeline_file(name)}
+    return model, settings(GENERATION_CONFIG), tokenizer, pipeline

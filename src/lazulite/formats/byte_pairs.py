@@ -2,112 +2,21 @@
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.settings import Settings
+from lazulite.formats.splittings import SPLITTINGS, Splitting
 from lazulite.formats.tokenizer_config import AddedToken, SpaceRule
+from lazulite.formats.tokenizer_json import Frame, tokenizer_json
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 up.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 LETTER_OF_BYTE = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 _LONGEST_TOKEN = 1024  # Finding its merges takes time in the square of its length.
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CL100K = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """How text is cut into words before merging: by each of `patterns` in turn.
-
-    With `whole_words`, a word that is in the vocabulary is taken as it is. Unless `byte_level`,
-    the tokens are spelled as sentencepiece's are, and `space_first` puts a space before the text.
-    """
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    normalizes: bool = False
-    byte_level: bool = True
-    space_first: bool = False
-
-
-_DIGITS_APART = Splitting((r"\p{N}", _GPT2))
-_WHOLE_WORDS = Splitting((_CL100K,), whole_words=True)
-_ONE_DIGIT = Splitting((_CL100K.replace("{1,3}", ""),), normalizes=True)
-_LINES = r"[^\n]+|[\n]+"
-# GGUF's names for the two kinds of vocabulary.
-PIECES_KIND, BYTE_PAIRS_KIND = "llama", "gpt2"
-PIECES_BY_LINE = "domyn-small"
-# Under llama.cpp's names. An export takes the first that fits.
-SPLITTINGS = {
-    "gpt-2": Splitting((_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _DIGITS_APART),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _WHOLE_WORDS),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_CL100K,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _ONE_DIGIT),
-    "tekken": Splitting((TEKKEN,), whole_words=True),
-    "default": Splitting((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
-    PIECES_BY_LINE: Splitting((_LINES,), byte_level=False),
-}
-
-
-def steps(tokenizer: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
-    """The steps of the normalizer, the pre_tokenizer or the decoder of a parsed tokenizer.json."""
-    outer = tokenizer.get(stage)
-    if not outer or outer["type"] != "Sequence":
-        return [outer] if outer else []
-    inner = outer[stage.replace("_", "") + "s"]
-    return [step for part in inner for step in steps({stage: part}, stage)]
-
-
-def splitting_name(tokenizer: Mapping[str, Any]) -> str | None:
-    """llama.cpp's name for the way in which a byte-level tokenizer.json cuts text, if any."""
-    patterns = []
-    for step in steps(tokenizer, "pre_tokenizer"):
-        match step:
-            case {"type": "ByteLevel", "add_prefix_space": False}:
-                patterns += [_GPT2] if step.get("use_regex", True) else []
-            case {"type": "Digits", "individual_digits": True}:
-                patterns.append(r"\p{N}")
-            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
-                patterns.append(pattern)
-            case _:
-                return None
-    fitting = [
-        name
-        for name, way in SPLITTINGS.items()
-        if way.byte_level and way.patterns == tuple(patterns)
-    ]
-    whole_words = bool(tokenizer["model"].get("ignore_merges"))
-    return min(fitting, key=lambda name: SPLITTINGS[name].whole_words != whole_words, default=None)
-
-
-def only_marks_spaces(step: dict[str, Any]) -> bool:
-    """Whether a normalizer's or a pre-tokenizer's step is one of a vocabulary like LLaMA's."""
-    match step:
-        case (
-            {"type": "Prepend", "prepend": "▁"}
-            | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-            | {"type": "Replace", "pattern": {"Regex": "\\A▁"}, "content": "▁▁"}
-            | {"type": "Metaspace", "replacement": "▁"}
-            # It follows the marking of spaces, and so finds none.
-            | {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
-        ):
-            return True
-    return step.get("pattern") == {"Regex": _LINES} and step["type"] == "Split"
 
 
 def possible_merges(tokens: Sequence[str]) -> list[tuple[str, str]]:
@@ -121,33 +30,21 @@ def possible_merges(tokens: Sequence[str]) -> list[tuple[str, str]]:
     ]
 
 
-def byte_pair_json(
-    tokens: Sequence[str],
-    merges: list[tuple[str, str]],
-    added: Mapping[int, AddedToken],
-    splitting: Splitting,
-    leading_token: int | None,
-    trailing_token: int | None = None,
+def byte_pair_stages(
+    tokens: Sequence[str], merges: list[tuple[str, str]], splitting: Splitting
 ) -> dict[str, Any]:
-    """A parsed tokenizer.json, which puts the leading and the trailing token around each text."""
+    """The stages of `tokenizer_json` for a vocabulary that merges pairs."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in splitting.patterns
     ]
-    flags = ("special", "single_word", "lstrip", "rstrip", "normalized")
-    tokenizer: dict[str, Any] = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": token, "content": entry.content} | {flag: getattr(entry, flag) for flag in flags}
-            for token, entry in added.items()
-        ],
+    stages: dict[str, Any] = {
         "normalizer": {"type": "NFC"} if splitting.normalizes else None,
         "pre_tokenizer": {
             "type": "Sequence",
             "pretokenizers": [*splits, byte_level | {"use_regex": False}],
         },
-        "post_processor": _surrounding(tokens, leading_token, trailing_token),
         "decoder": byte_level,
         "model": {
             "type": "BPE",
@@ -157,10 +54,10 @@ def byte_pair_json(
         },
     }
     if not splitting.byte_level:
-        marking, tokenizer["decoder"] = marked_spaces("first" if splitting.space_first else "never")
-        tokenizer["pre_tokenizer"]["pretokenizers"] = [marking, *splits]
-        tokenizer["model"]["byte_fallback"] = True
-    return tokenizer
+        marking, stages["decoder"] = marked_spaces("first" if splitting.space_first else "never")
+        stages["pre_tokenizer"]["pretokenizers"] = [marking, *splits]
+        stages["model"]["byte_fallback"] = True
+    return stages
 
 
 def marked_spaces(rule: SpaceRule) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -174,23 +71,6 @@ def marked_spaces(rule: SpaceRule) -> tuple[dict[str, Any], dict[str, Any]]:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     marking = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": rule, "split": False}
     return marking, {"type": "Sequence", "decoders": decoders}
-
-
-def _surrounding(
-    tokens: Sequence[str], leading: int | None, trailing: int | None
-) -> dict[str, Any] | None:
-    names = {tokens[token]: token for token in (leading, trailing) if token is not None}
-
-    def special(token: int | None, n: int) -> list[dict[str, Any]]:
-        return [] if token is None else [{"SpecialToken": {"id": tokens[token], "type_id": n}}]
-
-    first, second = (
-        [*special(leading, n), {"Sequence": {"id": text, "type_id": n}}, *special(trailing, n)]
-        for n, text in enumerate("AB")
-    )
-    table = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in names.items()}
-    processor = {"single": first, "pair": first + second, "special_tokens": table}
-    return {"type": "TemplateProcessing", **processor} if names else None
 
 
 def is_tiktoken(data: bytes) -> bool:
@@ -220,9 +100,8 @@ def from_tiktoken(path: Path, text: str, config: Settings, *, before_3_1: bool) 
     merges = possible_merges(tokens)
     specials = _tiktoken_specials(before_3_1)
     added = dict(enumerate(map(AddedToken, specials), len(tokens)))
-    contents = byte_pair_json(
-        tokens + specials, merges, added, _WHOLE_WORDS, leading_token=len(tokens)
-    )
+    stages = byte_pair_stages(tokens + specials, merges, SPLITTINGS["llama-bpe"])
+    contents = tokenizer_json(tokens + specials, added, Frame(leading=len(tokens)), **stages)
     stated = {key: value for key, value in config.values.items() if value is not None}
     ends = [specials.index(name) for name in _TIKTOKEN_ENDS if name in specials]
     return TokenizerData(

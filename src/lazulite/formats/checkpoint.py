@@ -73,6 +73,7 @@ class Checkpoint:
     consolidated files, or, once they are fitted to a model, that model's own.
 
     `left_out` names the parts of a multimodal model that its files have and `tensors` do not.
+    `pipeline` has the files that say how it embeds a text, by their paths in a folder.
     `stored_bytes` has what a folder's quantized matrices take there, by their names in it.
     """
 
@@ -86,6 +87,7 @@ class Checkpoint:
     file_type: FileType | None = None
     left_out: tuple[str, ...] = ()
     stored_bytes: Mapping[str, int] = field(default_factory=dict, repr=False)
+    pipeline: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     def release(self) -> None:
         """Give back the memory of the mapped pages read so far. They are read again if needed."""

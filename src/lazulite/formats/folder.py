@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import lazulite.core as mx
 from lazulite.core.io import safetensors
@@ -16,6 +17,7 @@ from lazulite.formats.archive import take_documents
 from lazulite.formats.checkpoint import Checkpoint
 from lazulite.formats.folder_tokenizer import read_folder_tokenizer
 from lazulite.formats.generation_config import GENERATION_CONFIG, read_generation_config
+from lazulite.formats.pipeline import read_pipeline_files
 from lazulite.formats.quantization import QUANTIZE_CONFIG, join_quantized
 from lazulite.formats.settings import Settings, read_settings
 
@@ -43,8 +45,11 @@ _WEIGHTS_BY_PREFERENCE = (
 
 
 def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
-    """The model in a folder, or in one file of weights with the settings that lie beside it."""
-    folder = path if path.is_dir() else path.parent
+    """The model in a folder, or in one file of weights with the settings that lie beside it.
+
+    Unless it `needs_config`, the arrays of a quantization that is not supported stay as they are.
+    """
+    folder, pipeline = read_pipeline_files(path if path.is_dir() else path.parent)
     has_config = (folder / CONFIG).exists()
     is_model = has_config or (folder / meta.PARAMS).exists()
     if path.is_file() and not re.fullmatch(_META_SHARD, path.name):
@@ -58,7 +63,7 @@ def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
     arrays, sources = _read_arrays(files)
 
     if documents := take_documents(path, arrays):
-        config, generation_config, tokenizer = documents
+        config, generation_config, tokenizer, pipeline = documents
     elif has_config or meta.has_meta_names(arrays) or not needs_config:
         config = read_settings(folder / CONFIG)
         generation_config = read_generation_config(folder, config)
@@ -67,10 +72,9 @@ def read_folder(path: Path, *, needs_config: bool = True) -> Checkpoint:
         raise _not_a_model(folder)
     if "quantization_config" not in config and any(name.endswith(".qweight") for name in arrays):
         config = _with_early_gptq(config, folder)
-    config, tensors, stored_bytes = join_quantized(arrays, config)
-    checkpoint = Checkpoint(
-        path, config, generation_config, tensors, tokenizer, sources, stored_bytes=stored_bytes
-    )
+    config, tensors, stored_bytes = join_quantized(arrays, config, strict=needs_config)
+    extras: dict[str, Any] = {"stored_bytes": stored_bytes, "pipeline": pipeline}
+    checkpoint = Checkpoint(path, config, generation_config, tensors, tokenizer, sources, **extras)
     if not meta.has_meta_names(tensors):
         return checkpoint
     if (folder / meta.PARAMS).exists() or not (has_config or documents):

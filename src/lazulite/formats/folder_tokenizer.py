@@ -9,12 +9,15 @@ from typing import Any
 
 from lazulite.files.text import decode_text, read_bytes, read_text, regular
 from lazulite.formats import meta, tokenizer_config
+from lazulite.formats import tokenizer_json as forms
 from lazulite.formats.byte_pairs import from_tiktoken, is_tiktoken
 from lazulite.formats.checkpoint import TokenizerData
 from lazulite.formats.settings import Settings, read_settings
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+# WordPiece's list. Any folder may have such a file, so it counts only where the others are missing.
+WORD_LIST = "vocab.txt"
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -32,12 +35,15 @@ def read_folder_tokenizer(path: Path) -> TokenizerData | None:
         if (path / meta.PARAMS).exists():
             # The sizes of LLaMA 1 and 2 share one tokenizer, which lies beside their folders.
             places.append(Path(os.path.abspath(path)).parent / "tokenizer.model")
+        if (path / "config.json").exists():
+            places.append(path / WORD_LIST)
         present = [place for place in places if place.exists()]
         if not present:
             return None
         path = present[0]
     model_type = str(read_settings(folder / "config.json").get("model_type", ""))
-    return replace(_read_vocabulary(path, folder, _read_config(folder)), model_type=model_type)
+    data = _read_vocabulary(path, folder, _read_config(folder))
+    return data and replace(data, model_type=model_type)
 
 
 def tokenizer_documents(data: TokenizerData) -> dict[str, bytes]:
@@ -74,15 +80,33 @@ def template_files(data: TokenizerData) -> dict[str, bytes]:
     }
 
 
-def _read_vocabulary(path: Path, folder: Path, config: Settings) -> TokenizerData:
+def _read_vocabulary(path: Path, folder: Path, config: Settings) -> TokenizerData | None:
     data = read_bytes(regular(path))
     if path.suffix.lower() == ".json":
         return TokenizerData(path, "tokenizers", decode_text(data, str(path)).encode(), config)
+    if path.name == WORD_LIST:
+        return _from_word_list(path, decode_text(data, str(path)), config)
     if is_tiktoken(data):
         params = read_settings(folder / meta.PARAMS)
         before_3_1 = bool(params.values) and not params.flag("use_scaled_rope", False)
         return from_tiktoken(path, decode_text(data, str(path)), config, before_3_1=before_3_1)
     return TokenizerData(path, "sentencepiece", data, config)
+
+
+def _from_word_list(path: Path, text: str, config: Settings) -> TokenizerData | None:
+    """The tokenizer that WordPiece's class makes of it, unless it is some other list."""
+    name, tokens = tokenizer_config.WORD_PIECE_CLASS, text.removesuffix("\n").split("\n")
+    stated = {key: entry.content for key, entry in tokenizer_config.named_tokens(config).items()}
+    named = tokenizer_config.default_tokens(name) | stated
+    unknown, first, last = (named[f"{role}_token"] for role in ("unk", "cls", "sep"))
+    is_other = config.text("tokenizer_class", name).removesuffix("Fast") != name
+    if is_other or not {unknown, first, last} <= set(tokens):
+        return None
+    frame = forms.Frame(tokens.index(first), tokens.index(last), second_type=1)
+    stages = forms.word_piece_stages(tokens, unknown, forms.word_piece_normalizer(True, None))
+    config = Settings(config.origin, {**config.values, "tokenizer_class": name})
+    contents = forms.tokenizer_json(tokens, {}, frame, **stages)
+    return TokenizerData(path, "tokenizers", contents, config)
 
 
 def _read_config(folder: Path) -> Settings:

@@ -25,6 +25,7 @@ from lazulite.formats.folder_tokenizer import (
     tokenizer_documents,
 )
 from lazulite.formats.generation_config import GENERATION_CONFIG
+from lazulite.formats.pipeline import is_pipeline_part
 from lazulite.formats.quantization.mlx_layout import layout_of, quantization_entries
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
@@ -81,6 +82,8 @@ def write_npz(path: Path, about: Checkpoint, tensors: Tensors) -> int:
 
 def is_model_part(path: Path) -> bool:
     """Whether `write_folder` would replace or remove `path`, as a part of the former model."""
+    if is_pipeline_part(path):
+        return True
     if path.is_dir():
         is_templates = path.name == TEMPLATE_FOLDER
         return is_templates and all(file.suffix == ".jinja" for file in path.iterdir())
@@ -144,7 +147,7 @@ def _documents(about: Checkpoint, layouts: dict[str, Layout]) -> dict[str, bytes
         documents[GENERATION_CONFIG] = _json(about.generation_config.values)
     if about.tokenizer is not None:
         documents |= tokenizer_documents(about.tokenizer)
-    return documents
+    return {**about.pipeline, **documents}
 
 
 def _extras(about: Checkpoint) -> dict[str, bytes]:

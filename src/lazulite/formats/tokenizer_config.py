@@ -10,15 +10,33 @@ SpaceRule: TypeAlias = Literal["always", "first", "never"]
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 SENTENCEPIECE_CLASS = "LlamaTokenizer"
 SPACE_MARKING_CLASSES = (SENTENCEPIECE_CLASS, "CodeLlamaTokenizer")
-BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+BYTE_LEVEL_CLASSES = (
+    *("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"),
+    "RobertaTokenizer",
+)
+WORD_PIECE_CLASS, UNIGRAM_CLASS = "BertTokenizer", "XLMRobertaTokenizer"
+# The settings of WordPiece's class, with the fields of the normalizer that they overrule.
+CASING = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 USUAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 _MOST_TOKENS = 2**22
 _SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_ONE_TOKEN = dict.fromkeys(_SENTENCEPIECE_TOKENS, "<|endoftext|>")
+_END_AND_PAD = dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>")
+_FOR_PAIRS = dict(_SENTENCEPIECE_TOKENS, sep_token="</s>", pad_token="<pad>", mask_token="<mask>")
 _TOKENS_OF_CLASS = {
     **dict.fromkeys(SPACE_MARKING_CLASSES, _SENTENCEPIECE_TOKENS),
-    "GPT2Tokenizer": dict.fromkeys(_SENTENCEPIECE_TOKENS, "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>"),
+    "GPT2Tokenizer": _ONE_TOKEN,
+    "GPTNeoXTokenizer": {**_ONE_TOKEN, "pad_token": "<|padding|>"},
+    **dict.fromkeys(("Qwen2Tokenizer", "Qwen3_5Tokenizer"), _END_AND_PAD),
+    **dict.fromkeys((UNIGRAM_CLASS, "RobertaTokenizer"), _FOR_PAIRS),
+    WORD_PIECE_CLASS: {
+        f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")
+    },
 }
 _TOKEN_GROUPS = (
     "additional_special_tokens",
@@ -44,9 +62,10 @@ _HARMLESS = {
     *("processor_class", "transformers_version", "model_type", "vocab_size", "unsloth_fixed"),
     *("use_auth_token", "tokenizer_padding", "tokenizer_truncation"),
     # Code that comes with a model never runs, and its tokenizer.json says what the code does.
-    "auto_map",
+    *("auto_map", "pretokenize_regex"),
     # Read only by the tokenizers of transformers 4 that were written in Python.
     *("errors", "spaces_between_special_tokens", "use_default_system_prompt", "suffix_first"),
+    *("do_basic_tokenize", "never_split"),
     # For parsing a reply, or for options that a caller turns on.
     *("response_schema", "response_template", "tool_parser_type", "chat_control_tokens"),
 }
@@ -65,8 +84,9 @@ class AddedToken(NamedTuple):
 
 def check_settings(config: Settings) -> None:
     """Refuses a setting that is turned on, unless it is honoured or known to change nothing."""
+    own = CASING if class_name(config) == WORD_PIECE_CLASS else ()
     for key, value in config.values.items():
-        is_known = key in _HONOURED or key in _HARMLESS or key.startswith("_")
+        is_known = key in _HONOURED or key in own or key in _HARMLESS or key.startswith("_")
         is_token = key.endswith("_token_id") or (
             key.endswith("_token") and isinstance(value, str | dict)
         )

@@ -71,6 +71,8 @@ class LanguageModel(nn.Module):
     gguf: ClassVar["GGUFSpelling | None"] = None
     wrappers: ClassVar[Sequence[Wrapper]] = ()
 
+    # False for an `Encoder`.
+    generates: ClassVar[bool] = True
     # What it was built from.
     settings: Settings
     # Whether its file pairs neighbouring features for RoPE. Adapters for that file do too.
@@ -114,7 +116,7 @@ class LanguageModel(nn.Module):
         """The model with random weights, or an error if it would ignore one of the `settings`."""
         # A copy has been asked nothing yet.
         settings = Settings(settings.origin, settings.values)
-        if cls.is_built_in():
+        if cls.is_built_in() and cls.generates:
             refuse_other_models(settings, cls.published_code)
         model = cls.from_settings(settings)
         _require_parts(model)

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import lazulite.core as mx
 from lazulite.formats import Checkpoint, Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS, SIZE_KEYS, model_keys
+from lazulite.formats.gguf.pooling import POOLING_KEY
+from lazulite.formats.pipeline import declares_pooling
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
 from lazulite.models.gguf_rope import read_rope, require_same_rope, rope_keys
@@ -148,8 +150,9 @@ class GGUFSpelling:
         """The settings of a GGUF file, as config.json would have them."""
         keys = model_keys(file.config)
         config = self.read_settings(keys, file.tensors)
+        pooling = [POOLING_KEY] if declares_pooling(file.pipeline) else []
         keys.refuse_unknown(
-            {*keys.asked, *_HARMLESS_KEYS, *self.harmless_keys},
+            {*keys.asked, *_HARMLESS_KEYS, *self.harmless_keys, *pooling},
             {**_NEUTRAL_KEYS, **self.neutral_keys},
             "that is not supported",
         )

@@ -16,6 +16,7 @@ from lazulite import nn
 from lazulite.formats import Blocks, Checkpoint, Packed, Quantized, Settings, Tensor, expanded
 from lazulite.formats.quantization import reader_for
 from lazulite.formats.sources import Source, locate_model, read_weights, with_tokenizer
+from lazulite.models import encoder
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import in_model_order, keep_file_order
 from lazulite.models.gguf_spelling import GGUFSpelling
@@ -49,16 +50,26 @@ _log = logging.getLogger(__name__)
 
 
 def read_model(
-    source: Source, tokenizer: Source | None = None, model_code: ModelCode = None
+    source: Source,
+    tokenizer: Source | None = None,
+    model_code: ModelCode = None,
+    *,
+    generates: bool = True,
 ) -> tuple[LanguageModel, Checkpoint]:
     """A model whose weights are not loaded yet, and a checkpoint of exactly its parameters.
 
-    No weights are downloaded for a model that could not be built.
+    No weights are downloaded for a model that could not be built. Unless it is one that
+    `generates`, it may be an encoder or an embedding model too.
     """
     own = run_model_code(model_code)
-    stored = read_weights(locate_model(source, partial(_require_support, own)))
+    stored = read_weights(locate_model(source, partial(_require_support, own, generates)))
     # The settings come first, so that a model that cannot run is not blamed on its tokenizer.
     checkpoint, gguf = _described(stored, own)
+    family, is_bare = family_of(checkpoint.config, own), encoder.is_bare_decoder(checkpoint)
+    if generates:
+        encoder.require_generator(family, source, is_bare)
+    elif is_bare and family.generates:
+        checkpoint = encoder.with_unused_head(checkpoint)
     checkpoint = _with_tokenizer_of(with_tokenizer(stored, tokenizer), checkpoint)
     # GGUF's metadata holds the whole vocabulary, whose memory the model can use again.
     del stored
@@ -93,7 +104,8 @@ def load_weights(
         else:
             is_half = isinstance(tensor, mx.array) and tensor.itemsize < dtype.size
             is_kept = keeps_halves and is_half and type(layer) in PLAIN
-            arrays.append((name, tensor if is_kept else expanded(tensor, dtype)))
+            own = mx.float32 if name.endswith(model.float32_weights) else dtype
+            arrays.append((name, tensor if is_kept else expanded(tensor, own)))
             mx.eval(arrays[-1][1])
         # What had to be copied out of its file would otherwise be in memory twice.
         checkpoint.release()
@@ -208,13 +220,16 @@ def text_settings(settings: Settings, own: Sequence[Family] = ()) -> Settings:
     return settings if wrapper is None else wrapper.text_settings(settings)
 
 
-def _require_support(own: Sequence[Family], settings: Settings) -> None:
+def _require_support(own: Sequence[Family], generates: bool, settings: Settings) -> None:
     """Given what is known of a model before its weights are downloaded."""
     if "general.architecture" in settings:
         gguf_spelling_of(settings, own)
     else:
         text = text_settings(settings, own)
-        family_of(text, own).build(text)
+        family = family_of(text, own)
+        if generates:
+            encoder.require_generator(family, f"The model in {settings.origin}")
+        family.build(text if generates else encoder.whole_model_settings(text))
         reader_for(settings)
 
 

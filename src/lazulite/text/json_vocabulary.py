@@ -8,13 +8,22 @@ from typing import Any
 
 import tokenizers
 
-from lazulite.formats import TokenizerData, byte_pairs, tokenizer_config
+from lazulite.formats import (
+    Settings,
+    TokenizerData,
+    byte_pairs,
+    splittings,
+    tokenizer_config,
+    tokenizer_json,
+)
 from lazulite.formats.tokenizer_config import AddedToken
 from lazulite.text.library_errors import hiding_panics
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in byte_pairs.LETTER_OF_BYTE.items()}
 _SMALLEST_TEKKEN = 100_001
+_PLACEHOLDER = 2**32 - 1
+_EMPTY = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
 
 
 class JsonVocabulary:
@@ -46,6 +55,7 @@ class JsonVocabulary:
         self._byte_level = "ByteLevel" in repr(library.decoder)
         self._byte_fallback = "ByteFallback" in repr(library.decoder)
         self._marks_spaces = "▁" in repr(library.decoder)
+        self._decoder = type(library.decoder)
         self._guard = contextlib.nullcontext if _is_usual(library) else hiding_panics
 
     def encode(self, text: str) -> list[int]:
@@ -71,12 +81,24 @@ class JsonVocabulary:
             return name.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
+        if self._decoder is tokenizers.decoders.Metaspace and self._marks_spaces and not first:
+            return name.replace("▁", " ").encode()
+        if self._decoder is tokenizers.decoders.WordPiece:
+            # Its decoder would also take the spaces away from punctuation.
+            prefix = tokenizer_json.CONTINUATION
+            return (name if first else f" {name}".removeprefix(f" {prefix}")).encode()
         with self._guard():
             text: str = self._library.decode([token])
             if not first:
                 # Decoders treat the start of a text apart, so see what it adds after another token.
                 text = self._library.decode([token, token])[len(text) :]
         return text.encode()
+
+    def around_pair(self) -> list[tuple[int | None, int]]:
+        """The tokens of a pair of texts with their types. None stands for each text in turn."""
+        whole = self._library.post_process(_placeholder(), _placeholder(type_id=1))
+        parts = zip(whole.ids, whole.type_ids, strict=True)
+        return [(None if token == _PLACEHOLDER else token, kind) for token, kind in parts]
 
     def description(self) -> dict[str, Any]:
         """The parsed tokenizer.json that needs no settings to do as this one does."""
@@ -109,16 +131,20 @@ class JsonVocabulary:
         self._library.add_tokens([tokenizers.AddedToken(**entry._asdict()) for entry in entries])
 
     def _surrounding(self) -> tuple[list[int], list[int]]:
-        # A text that every vocabulary has a token for.
-        text = tokenizers.Encoding()
-        text.pad(1)
-        whole = self._library.post_process(text)
-        at = whole.attention_mask.index(0) if 0 in whole.attention_mask else len(whole.ids)
+        whole = self._library.post_process(_placeholder())
+        at = whole.ids.index(_PLACEHOLDER) if _PLACEHOLDER in whole.ids else len(whole.ids)
         return whole.ids[:at], whole.ids[at + 1 :]
 
 
+def _placeholder(type_id: int = 0) -> tokenizers.Encoding:
+    """A text of one token, which is no vocabulary's."""
+    text = tokenizers.Encoding()
+    text.pad(1, pad_id=_PLACEHOLDER, pad_type_id=type_id)
+    return text
+
+
 def _load(data: TokenizerData) -> tokenizers.Tokenizer:
-    if isinstance(data.contents, dict):
+    if isinstance(data.contents, dict) and data.contents["model"]["type"] == "BPE":
         # The library raises a bare Exception. Its reader of JSON mends or names the fault.
         with contextlib.suppress(Exception):
             return _assembled(data.contents)
@@ -135,8 +161,7 @@ def _load(data: TokenizerData) -> tokenizers.Tokenizer:
 
 def _assembled(parsed: dict[str, Any]) -> tokenizers.Tokenizer:
     """Handing the library a vocabulary takes a quarter of the time of writing and parsing it."""
-    empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
-    library = tokenizers.Tokenizer.from_str(json.dumps(parsed | empty))
+    library = tokenizers.Tokenizer.from_str(json.dumps(parsed | _EMPTY))
     library.model = tokenizers.models.BPE(**_without("type", parsed["model"]))
     library.add_tokens([tokenizers.AddedToken(**_without("id", t)) for t in parsed["added_tokens"]])
     return library
@@ -174,8 +199,13 @@ def _configured(
         for step in _pre_tokenizers(library):
             if isinstance(step, tokenizers.pre_tokenizers.ByteLevel):
                 step.add_prefix_space = config.flag("add_prefix_space", False)
+    elif name == tokenizer_config.WORD_PIECE_CLASS:
+        _set_casing(library.normalizer, config)
+    elif name == tokenizer_config.UNIGRAM_CLASS:
+        split = tokenizer_json.unigram_split(config.flag("add_prefix_space", True), True)
+        library.pre_tokenizer = _stage("pre_tokenizer", split)
     elif data.cuts_as_tekken and library.get_vocab_size(False) >= _SMALLEST_TEKKEN:
-        words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(byte_pairs.TEKKEN), "isolated")
+        words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(splittings.TEKKEN), "isolated")
         steps = [words, *_pre_tokenizers(library)[1:]]
         library.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
 
@@ -187,6 +217,17 @@ def _configured(
     return library
 
 
+def _set_casing(normalizer: Any, config: Settings) -> None:
+    """WordPiece's settings overrule its normalizer."""
+    for key, attribute in tokenizer_config.CASING.items():
+        if key in config and hasattr(normalizer, attribute):
+            setattr(normalizer, attribute, config.flag(key, True))
+
+
+def _stage(name: str, parsed: dict[str, Any]) -> Any:
+    return getattr(tokenizers.Tokenizer.from_str(json.dumps({name: parsed, **_EMPTY})), name)
+
+
 def _is_usual(library: tokenizers.Tokenizer) -> bool:
     """Whether it has only the steps of well-known models. Others can panic on some texts."""
     if any(entry.lstrip for entry in library.get_added_tokens_decoder().values()):
@@ -196,13 +237,15 @@ def _is_usual(library: tokenizers.Tokenizer) -> bool:
         name: json.loads("null" if stage is None else stage.__getstate__())
         for name, stage in stages.items()
     }
-    normalizers, splits, decoders = (byte_pairs.steps(parsed, name) for name in stages)
+    normalizers, splits, decoders = (splittings.steps(parsed, name) for name in stages)
     if [step["type"] for step in decoders] == ["ByteLevel"]:
-        has_name = byte_pairs.splitting_name(parsed | {"model": {}}) is not None
+        has_name = splittings.splitting_name(parsed | {"model": {}}) is not None
         return has_name and normalizers in ([], [{"type": "NFC"}])
+    if splits == [tokenizer_json.WORD_PIECE_SPLIT]:
+        return [step["type"] for step in normalizers] == ["BertNormalizer"]
     usual = byte_pairs.marked_spaces("first")[1]["decoders"]
     return decoders in (usual, usual[:-1]) and all(
-        map(byte_pairs.only_marks_spaces, normalizers + splits)
+        map(splittings.only_marks_spaces, normalizers + splits)
     )
 
 

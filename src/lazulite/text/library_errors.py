@@ -10,6 +10,16 @@ _STDERR = 2
 _redirecting = threading.RLock()
 
 
+def require_characters(text: str, name: str = "The text") -> None:
+    """Raise for a lone surrogate, which the libraries cannot take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} holds half of a character, {text[error.start]!a}, at position {error.start:,}."
+        ) from None
+
+
 @contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
     """The libraries accept files on which they later fail, in any way, and even with a panic."""

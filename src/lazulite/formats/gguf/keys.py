@@ -17,10 +17,11 @@ _TOKENIZER_KEYS = {
     *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token"),
     *("add_eos_token", "add_space_prefix", "normalizer.nfc", "metaspace.prepend_scheme"),
     *("suppress_tokens", "token_type_count", "clean_spaces", "added_tokens"),
+    "add_sep_token",
 }
 _NEUTRAL_TOKENIZER_VALUES = dict.fromkeys(
     (
-        *("add_sep_token", "remove_extra_whitespaces", "dna_auto_tags", "add_unknown_token"),
+        *("remove_extra_whitespaces", "dna_auto_tags", "add_unknown_token"),
         *("normalizer.lowercase", "normalizer.strip_accents"),
     ),
     False,
@@ -52,11 +53,14 @@ def model_keys(metadata: Settings) -> Settings:
     return Settings(metadata.origin, values, prefix)
 
 
-def check_tokenizer_keys(metadata: Settings) -> None:
-    """The same for the tokenizer. The id of a token with a role changes nothing by itself."""
+def check_tokenizer_keys(metadata: Settings, own: Collection[str]) -> None:
+    """The same for a tokenizer whose kind has its `own` keys too.
+
+    The id of a token with a role changes nothing by itself.
+    """
     prefix = "tokenizer.ggml."
     roles = {key.removeprefix(prefix) for key in metadata.values if key.endswith("_token_id")}
-    _check(metadata, prefix, _TOKENIZER_KEYS | roles, _NEUTRAL_TOKENIZER_VALUES)
+    _check(metadata, prefix, {*_TOKENIZER_KEYS, *own, *roles}, _NEUTRAL_TOKENIZER_VALUES)
 
 
 def as_written(value: Any) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lazulite.formats.checkpoint import Blocks, Checkpoint, FileType, Tensor
 from lazulite.formats.gguf.parts import companion_kind, open_parts, read_metadata
+from lazulite.formats.gguf.pooling import read_pooling
 from lazulite.formats.gguf.sampling import read_sampling
 from lazulite.formats.settings import Settings
 
@@ -32,6 +33,7 @@ def read_gguf(path: Path) -> Checkpoint:
         sources=tuple(file.source for file in files),
         layout="gguf",
         file_type=_file_type(metadata, tensors),
+        pipeline=read_pooling(metadata),
     )
 
 

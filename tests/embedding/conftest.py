@@ -1,0 +1,1 @@
+from generation.conftest import run  # noqa: F401
