@@ -1,0 +1,1 @@
+"""Each protocol's request bodies, and how it writes a response."""
