@@ -116,7 +116,7 @@ class GatedDeltaNet(nn.Module):
         y = gated(self.gate, gate, self.norm(y).flatten(-2), training=self.training)
         return self.out_proj(y.astype(x.dtype))
 
-    def _queries_and_keys(self, features: mx.array) -> list[mx.array]:
+    def _queries_and_keys(self, features: mx.array) -> tuple[mx.array, ...]:
         """Each of length 1. The op pairs neighbouring heads, so tiled ones get a copy each."""
         heads, dims = self.sizes.key_heads, self.sizes.key_dim
         shrink = mx.full((dims,), dims**-0.5, features.dtype)
