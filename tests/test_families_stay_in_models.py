@@ -71,4 +71,4 @@ def test_a_family_is_imported_only_when_it_is_asked_for(tmp_path):
     """
     folder = tiny.write_model(tmp_path / "model", model_type="mistral")
     done = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, text=True)
-    assert done.stdout.split() == ["Llama", "GraniteMoe", "False"], done.stderr
+    assert done.stdout.split() == ["Llama", "Granite", "GraniteMoe", "False"], done.stderr

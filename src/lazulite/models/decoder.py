@@ -38,11 +38,11 @@ class DecoderConfig(Sizes):
             tie_word_embeddings=config.flag("tie_word_embeddings", False),
         )
 
-    def attention(self, rope: Rope, **options: Any) -> Attention:
+    def attention(self, rope: Rope | None, **options: Any) -> Attention:
         """A layer of these sizes and biases, with the other `options` of `Attention`."""
         heads = self.num_attention_heads, self.num_key_value_heads, self.head_dim
-        biases = dict.fromkeys(("qkv_bias", "output_bias"), self.attention_bias)
-        return Attention(self.hidden_size, *heads, rope, **biases | options)
+        options = dict.fromkeys(("qkv_bias", "output_bias"), self.attention_bias) | options
+        return Attention(self.hidden_size, *heads, rope, **options)
 
     def feed_forward(self) -> FeedForward:
         """The gated network of these sizes."""

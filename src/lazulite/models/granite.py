@@ -115,6 +115,7 @@ class Granite(GraniteDecoder):
 
     model_types = ("granite",)
     architecture = "GraniteForCausalLM"
+    harmless_settings = ("init_method",)
     gguf = DenseGraniteInGGUF()
 
     config: GraniteConfig

@@ -216,7 +216,8 @@ class Llama(Decoder):
         config = super().stored_settings() | {"rms_norm_eps": self.config.rms_norm_eps}
         config.pop("rope_traditional", None)
         if "architectures" not in self.settings:
-            config["architectures"] = [f"{config['model_type'].capitalize()}ForCausalLM"]
+            family = self.settings.text("model_type")
+            config["architectures"] = [f"{family.capitalize()}ForCausalLM"]
         return config
 
     @classmethod
