@@ -12,9 +12,9 @@ from lazulite.models.state import RecurrentState
 
 
 def initial_decay(heads: int) -> tuple[mx.array, mx.array]:
-    """The paper's `A_log` and `dt_bias`: heads remember from one to a thousand positions."""
-    steps = mx.exp(mx.random.uniform(math.log(0.001), math.log(0.1), (heads,)))
-    return mx.log(mx.random.uniform(1, 16, (heads,))), mx.log(mx.expm1(steps))
+    """`A_log` and `dt_bias` over the paper's range: heads remember up to a thousand positions."""
+    steps = mx.exp(mx.linspace(math.log(0.001), math.log(0.1), heads))
+    return mx.log(mx.linspace(1, 16, heads)), mx.log(mx.expm1(steps))
 
 
 @dataclass(frozen=True)
