@@ -17,7 +17,12 @@ from lazulite.models.layers.mamba import Mamba2, MambaSizes
 from lazulite.models.layers.mixture import Mixture
 from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.sizes import FULL, layer_types
-from lazulite.models.recurrent_spelling import decay_in_gguf, taps_in_gguf, taps_in_mlx
+from lazulite.models.recurrent_spelling import (
+    decay_in_gguf,
+    kv_heads_by_layer,
+    taps_in_gguf,
+    taps_in_mlx,
+)
 from lazulite.models.spelling import Changed, Joined, Renamed, Rule, Tensors
 from lazulite.models.state import BlockState
 
@@ -238,12 +243,9 @@ class GraniteHybridInGGUF(GraniteInGGUF):
             raise settings.error("mamba_expand", "llama.cpp needs 2")
         if mamba.conv_width == 1:
             raise settings.error("mamba_d_conv", "llama.cpp needs 2 or more")
-        if _ATTENTION not in config.layer_types:
-            raise settings.error("layer_types", "GGUF needs attention in some layer")
         shared = config.shared_intermediate_size
-        heads = [config.num_key_value_heads * (kind == _ATTENTION) for kind in config.layer_types]
         return super().write_settings(model) | {
-            _KV_HEADS: heads,
+            _KV_HEADS: kv_heads_by_layer(model, _MAMBA),
             "rope.scaling.finetuned": config.position_embedding_type == "rope",
             "feed_forward_length": config.intermediate_size if config.num_local_experts else shared,
             "expert_count": config.num_local_experts,

@@ -18,7 +18,7 @@ from lazulite.models.layers.norms import LayerInputNorm
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, Sizes, layer_types
 from lazulite.models.multimodal import Wrapper
-from lazulite.models.recurrent_spelling import taps_in_gguf, taps_in_mlx
+from lazulite.models.recurrent_spelling import kv_heads_by_layer, taps_in_gguf, taps_in_mlx
 from lazulite.models.spelling import Rule
 from lazulite.models.state import BlockState, KVCache, RecurrentState
 
@@ -170,7 +170,8 @@ class Block(nn.Module):
         return cache
 
     def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
-        x = x + self.operator(self.operator_norm(x), cache)
+        mixed: mx.array = self.operator(self.operator_norm(x), cache)
+        x = x + mixed
         return x + self.feed_forward(self.ffn_norm(x))
 
 
@@ -192,13 +193,7 @@ class LiquidInGGUF(GGUFSpelling):
         refuse_biases(model, "conv_bias")
         if config.conv_L_cache == 1:
             raise settings.error("conv_L_cache", "llama.cpp needs 2 or more")
-        convolves = [kind == CONVOLUTION for kind in config.layer_types]
-        if len(set(convolves)) == 1:
-            raise ValueError(
-                f"llama.cpp needs layers of both kinds, but {settings.origin} has no "
-                f"{'attention' if convolves[0] else 'convolution'}. Convert to a folder instead."
-            )
-        heads = [0 if layer else config.num_key_value_heads for layer in convolves]
+        heads = kv_heads_by_layer(model, CONVOLUTION)
         return super().write_settings(model) | {"attention.head_count_kv": heads}
 
     def rules(self, model: LanguageModel) -> Sequence[Rule]:

@@ -1,6 +1,6 @@
 """Qwen 3.5. Most layers have a gated delta net, and every fourth has gated attention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -26,6 +26,7 @@ from lazulite.models.multimodal import Wrapper
 from lazulite.models.recurrent_spelling import (
     are_taps_of_mlx,
     decay_in_gguf,
+    recurrent_layers,
     taps_in_gguf,
     taps_in_mlx,
 )
@@ -104,20 +105,24 @@ class GatedAttention(nn.Module):
         return self.o_proj(join_heads(attended * mx.sigmoid(gates)))
 
 
-class Block(nn.Module):
-    """A delta net or attention, and then `mlp`."""
+class HybridBlock(nn.Module):
+    """A block's first half: a delta net with this `gate`, or what `attention` makes."""
 
-    def __init__(self, config: Qwen35Config, kind: str, mlp: nn.Module) -> None:
+    def __init__(
+        self,
+        config: Qwen35Config,
+        kind: str,
+        attention: Callable[[Any], nn.Module],
+        gate: Activation = nn.silu,
+    ) -> None:
         super().__init__()
-        dims, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = OffsetNorm(dims, eps)
         if kind == LINEAR:
-            activation = config.activation
-            self.linear_attn = GatedDeltaNet(dims, config.delta_net, eps, activation=activation)
+            dims, sizes, eps = config.hidden_size, config.delta_net, config.rms_norm_eps
+            self.linear_attn = GatedDeltaNet(
+                dims, sizes, eps, activation=config.activation, gate=gate
+            )
         else:
-            self.self_attn = GatedAttention(config)
-        self.post_attention_layernorm = OffsetNorm(dims, eps)
-        self.mlp = mlp
+            self.self_attn = attention(config)
 
     @property
     def mixer(self) -> nn.Module:
@@ -127,9 +132,20 @@ class Block(nn.Module):
         cache: BlockState = self.mixer.make_cache()
         return cache
 
+
+class Block(HybridBlock):
+    """A delta net or attention, and then `mlp`."""
+
+    def __init__(self, config: Qwen35Config, kind: str, mlp: nn.Module) -> None:
+        super().__init__(config, kind, GatedAttention)
+        self.input_layernorm = OffsetNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = OffsetNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
+
     def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
         x = x + self.mixer(self.input_layernorm(x), cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        y: mx.array = self.mlp(self.post_attention_layernorm(x))
+        return x + y
 
 
 class Qwen35InGGUF(GGUFSpelling):
@@ -194,7 +210,7 @@ class Qwen35InGGUF(GGUFSpelling):
         sections = [len(config.rope.frequencies[axis::3]) for axis in range(3)]
         return super().write_settings(model) | {
             "rope.dimension_sections": [*sections, 0],
-            "attention.recurrent_layers": [kind == LINEAR for kind in config.layer_types],
+            "attention.recurrent_layers": recurrent_layers(model, LINEAR),
             "full_attention_interval": settings.integer("full_attention_interval", 4),
             "ssm.conv_kernel": sizes.conv_width,
             "ssm.state_size": sizes.key_dim,

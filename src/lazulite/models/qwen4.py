@@ -7,13 +7,12 @@ from typing import Any, ClassVar, Self
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings
-from lazulite.models.layers.delta_net import GatedDeltaNet
 from lazulite.models.layers.experts import Router
 from lazulite.models.layers.feed_forward import Activation, read_activation
 from lazulite.models.layers.norms import OffsetNorm, widened
 from lazulite.models.layers.sizes import FULL
 from lazulite.models.multimodal import Wrapper
-from lazulite.models.qwen3_5 import LINEAR, GatedAttention, Qwen35, Qwen35Config
+from lazulite.models.qwen3_5 import GatedAttention, HybridBlock, Qwen35, Qwen35Config
 from lazulite.models.spelling import Rule
 from lazulite.models.state import BlockState, KVCache, RecurrentState
 
@@ -192,33 +191,19 @@ class HyperConnection(StreamMixer):
     def around(self, layer: nn.Module, x: mx.array, *cache: BlockState) -> mx.array:
         """The streams `x` after `layer`."""
         normed = self.hc_norm(x)
-        y = layer(self.mixed(normed).astype(self.hc_norm.weight.dtype), *cache)
+        y: mx.array = layer(self.mixed(normed).astype(self.hc_norm.weight.dtype), *cache)
         weights = 2 * mx.sigmoid(self.block_inject_weight(normed) / self.streams)
         return x + (weights[..., None] * y[..., None, :]).flatten(-2)
 
 
-class Block(nn.Module):
+class Block(HybridBlock):
     """A delta net or sparse attention, and then the feed-forward network."""
 
     def __init__(self, config: Qwen4Config, kind: str) -> None:
-        super().__init__()
+        super().__init__(config, kind, SparseAttention, config.output_gate)
         self.attn_hyper_connection = HyperConnection(config)
-        if kind == LINEAR:
-            sizes = config.hidden_size, config.delta_net, config.rms_norm_eps
-            functions = {"activation": config.activation, "gate": config.output_gate}
-            self.linear_attn = GatedDeltaNet(*sizes, **functions)
-        else:
-            self.self_attn = SparseAttention(config)
         self.mlp_hyper_connection = HyperConnection(config)
         self.mlp = Qwen35.feed_forward(config)
-
-    @property
-    def mixer(self) -> nn.Module:
-        return self.linear_attn if "linear_attn" in self else self.self_attn
-
-    def make_cache(self) -> BlockState:
-        cache: BlockState = self.mixer.make_cache()
-        return cache
 
     def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
         x = self.attn_hyper_connection.around(self.mixer, x, cache)

@@ -1,6 +1,7 @@
-"""Rules for the tensors of convolutions and recurrences, which each format has its own way."""
+"""How formats spell convolutions and recurrences."""
 
 import lazulite.core as mx
+from lazulite.models.base import LanguageModel
 from lazulite.models.layers.norms import widened
 from lazulite.models.spelling import Changed, Rule
 
@@ -29,3 +30,20 @@ def taps_in_gguf() -> Rule:
 def decay_in_gguf() -> Rule:
     """GGUF has the negative rate of decay, where models have the logarithm of the rate."""
     return Changed(".A_log", lambda rate: mx.log(-widened(rate)), lambda log: -mx.exp(widened(log)))
+
+
+def recurrent_layers(model: LanguageModel, kind: str) -> list[bool]:
+    """Which layers are of this recurrent `kind`. llama.cpp aborts if all are, or if none is."""
+    recurrent = [own == kind for own in model.config.layer_types]
+    if len(set(recurrent)) == 1:
+        raise ValueError(
+            f"llama.cpp needs layers of both kinds, but {'all' if recurrent[0] else 'none'} of "
+            f"those in {model.settings.origin} are {kind}. Convert to a folder instead."
+        )
+    return recurrent
+
+
+def kv_heads_by_layer(model: LanguageModel, kind: str) -> list[int]:
+    """GGUF marks a layer of this recurrent `kind` as one that has no heads of keys."""
+    heads = model.config.num_key_value_heads
+    return [0 if recurrent else heads for recurrent in recurrent_layers(model, kind)]

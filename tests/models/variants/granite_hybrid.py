@@ -89,7 +89,7 @@ REFUSED = [
     (GRANITE, "time_step_limit", [2, 1]),
 ]
 NOT_IN_GGUF = {
-    "granite_hybrid, defaults": "needs attention",
+    "granite_hybrid, defaults": "needs layers of both kinds",
     "granite_hybrid, limited steps, odd sizes and gelu": "mamba_proj_bias",
 }
 NOT_CONVERTED = {

@@ -59,6 +59,7 @@ VARIANTS = {
         "partial_rotary_factor": 1.0,
         "rms_norm_eps": 0.01,
     },
+    "qwen3_5, delta nets alone": QWEN | {"layer_types": None},
 }
 REFUSED = [
     (QWEN, "attn_output_gate", False),
@@ -68,6 +69,9 @@ REFUSED = [
     (QWEN, "mlp_only_layers", [0]),
     (QWEN, "num_experts", 4),
 ]
-NOT_IN_GGUF = {"qwen3_5, odd sizes, biases and gelu": "hidden_act"}
+NOT_IN_GGUF = {
+    "qwen3_5, odd sizes, biases and gelu": "hidden_act",
+    "qwen3_5, delta nets alone": "needs layers of both kinds",
+}
 NOT_IN_MLX_LM = {"qwen3_5": "It knows only the multimodal model_type. See test_hybrids.py."}
 REPRESENTATIVES = ["qwen3_5"]
