@@ -22,6 +22,7 @@ from lazulite.text.library_errors import hiding_panics
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in byte_pairs.LETTER_OF_BYTE.items()}
 _SMALLEST_TEKKEN = 100_001
+_LONG_TEXT = 10_000  # characters
 _PLACEHOLDER = 2**32 - 1
 _EMPTY = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
 
@@ -60,6 +61,10 @@ class JsonVocabulary:
 
     def encode(self, text: str) -> list[int]:
         with self._guard():
+            if len(text) > _LONG_TEXT:  # Only the calls for batches let other threads run.
+                return list(
+                    self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
+                )
             return list(self._library.encode(text, add_special_tokens=False).ids)
 
     def find(self, name: str) -> int | None:

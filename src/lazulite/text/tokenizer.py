@@ -52,6 +52,11 @@ class Tokenizer:
         return self._vocabulary.size
 
     @property
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched whole before a text is split, special or not, by name."""
+        return {entry.content: token for token, entry in self._vocabulary.added.items()}
+
+    @property
     def chat_template(self) -> str | None:
         """The source of the default template, or None. Setting it replaces all the templates."""
         return self.chat_templates.get("default", next(iter(self.chat_templates.values()), None))

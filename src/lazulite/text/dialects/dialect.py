@@ -38,7 +38,7 @@ class Dialect:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        source, added = "\n".join(tokenizer.chat_templates.values()), _added_tokens(tokenizer)
+        source, added = "\n".join(tokenizer.chat_templates.values()), tokenizer.added_tokens
         own = self._own_calls(source)
         self.calls = own or formats.TAGGED_JSON
         self.thinking = _first_shown(formats.THINKING_SIGNS, source)
@@ -125,7 +125,3 @@ def _exchange(argument: str, result: str) -> list[Message]:
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call["id"], "name": "look", "content": result},
     ]
-
-
-def _added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    return {entry.content: token for token, entry in tokenizer._vocabulary.added.items()}
