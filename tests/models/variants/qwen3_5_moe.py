@@ -6,8 +6,9 @@ EXPERTS = {
     "model_type": "qwen3_5_moe_text",
     "intermediate_size": None,
     "moe_intermediate_size": 32,
-    "num_experts": 5,
-    "num_experts_per_tok": 2,
+    # The last of three weighs little, so a near tie that rounding turns moves the logits less.
+    "num_experts": 4,
+    "num_experts_per_tok": 3,
     "shared_expert_intermediate_size": 64,
 }
 MOE = HYBRID | EXPERTS
