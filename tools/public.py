@@ -37,8 +37,8 @@ SHOWN = {
     "lazulite.formats.downloads": ("pull_model", "list_models", "remove_model", "Download"),
     "lazulite.models": (
         *("LanguageModel", "Llama", "Settings", "GGUFSpelling"),
-        *("KVCache", "RingCache", "RecurrentState", "FixedCache"),
-        *("Renamed", "Joined", "Stacked", "Changed"),
+        *("KVCache", "RingCache", "SharedCache", "RecurrentState", "FixedCache"),
+        *("Renamed", "Joined", "Stacked", "Changed", "Wrapper"),
     ),
     "lazulite.models.layers": (
         *("Attention", "Rope", "FeedForward", "ShortConvolution", "split_heads", "join_heads"),
@@ -57,13 +57,14 @@ _RESULTS = {
 }
 # The public members of the classes that have others too.
 _MEMBERS = {
-    **dict.fromkeys(("Renamed", "Joined", "Stacked", "Changed", "RingCache"), ()),
+    **dict.fromkeys(("Renamed", "Joined", "Stacked", "Changed", "RingCache", "Wrapper"), ()),
     "FixedCache": ("attend", "fill"),
-    "KVCache": ("append", "attend"),
+    "KVCache": ("append", "attend", "attend_latent"),
+    "SharedCache": (),
     "LanguageModel": (
         *("__call__", "build", "make_cache", "model_types", "harmless_settings"),
         *("neutral_settings", "tied_weights", "spelling", "other_spellings", "stored_settings"),
-        "gguf",
+        *("gguf", "float32_weights"),
     ),
     "Llama": ("__call__", "context_length", "make_cache"),
     "RecurrentState": ("scan",),

@@ -83,8 +83,11 @@ def test_each_method_gives_its_values(source, tmp_path, method, caplog):
     assert_same_weights(load(tmp_path / "dense")[0], expected)
 
 
-@pytest.mark.parametrize("method", ["gptq, 3 bits, act-order", "fp8 by row"])
-@pytest.mark.parametrize("family", FIRSTS)
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [(family, "gptq, 3 bits, act-order") for family in FIRSTS]
+    + [(family, "fp8 by row") for family in FIRSTS if "expert" in str(VARIANTS[family])],
+)
 def test_every_family_loads_them(source, tmp_path, family, method):
     packer, entry, _ = METHODS[method]
     # Only FP8 is published for whole stacks.

@@ -62,6 +62,14 @@ def test_mxfp4_experts_keep_their_bits_through_every_format(gpt_oss, tmp_path):
         np.testing.assert_array_equal(dense[name], values)
 
 
+def test_a_published_gguf_has_no_key_for_its_uncut_yarn(gpt_oss, tmp_path):
+    convert(gpt_oss[1], tmp_path / "model.gguf")
+    tensors, metadata = mx.load(tmp_path / "model.gguf", return_metadata=True)
+    del metadata["gpt-oss.rope.scaling.yarn_truncate"]
+    mx.save_gguf(tmp_path / "early.gguf", tensors, metadata)
+    assert_close(logits(load(tmp_path / "early.gguf")[0]), logits(load(gpt_oss[1])[0]), 1e-4)
+
+
 def test_a_preset_leaves_mxfp4_alone_and_given_bits_do_not(gpt_oss, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(tiny.CORPUS * 7))
     convert(gpt_oss[0], tmp_path / "calibrated", calibrate=tmp_path / "text.txt")

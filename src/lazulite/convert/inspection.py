@@ -1,7 +1,6 @@
 """What a model's files hold, from their headers."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from lazulite.formats import Packed, Tensor, gguf
 from lazulite.formats.folder import read_folder
 from lazulite.formats.gguf.keys import SIZE_KEYS
 from lazulite.formats.sources import Source, locate_model
-from lazulite.models.loading import described, text_settings
+from lazulite.models.loading import built_config, described
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,8 @@ def inspect(model: Source) -> Summary:
         config, tokenizer = dict(checkpoint.config.values), checkpoint.tokenizer
         is_adapter = bool(checkpoint.tensors) and all(".lora_" in n for n in checkpoint.tensors)
         architecture = "lora" if is_adapter else config.get("model_type")
-        with suppress(ValueError):
-            config |= text_settings(checkpoint.config).values
+        if "hidden_size" not in config:
+            config = built_config(checkpoint.config) | config
         sizes = checkpoint.stored_bytes
         tensors = [
             TensorSummary(name, tensor.shape, _type_name(tensor), sizes.get(name, tensor.nbytes))

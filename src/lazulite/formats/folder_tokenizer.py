@@ -18,11 +18,13 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model")
 # WordPiece's list. Any folder may have such a file, so it counts only where the others are missing.
 WORD_LIST = "vocab.txt"
+_PROCESSOR_TEMPLATE = "chat_template.json"
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    _PROCESSOR_TEMPLATE,
     *VOCABULARIES,
 )
 
@@ -131,6 +133,9 @@ def _read_config(folder: Path) -> Settings:
     files |= {file.stem: file for file in sorted(folder.glob(f"{TEMPLATE_FOLDER}/[!.]*.jinja"))}
     if templates := {name: read_text(regular(f)) for name, f in files.items() if f.exists()}:
         values["chat_template"] = tokenizer_config.chat_template_setting(templates)
+    elif "chat_template" not in config and (folder / _PROCESSOR_TEMPLATE).exists():
+        # A multimodal model may have a template only for its processor.
+        values["chat_template"] = read_settings(folder / _PROCESSOR_TEMPLATE).text("chat_template")
     return Settings(config.origin, values)
 
 

@@ -6,6 +6,7 @@ from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.layers.rope import Rope
 from lazulite.models.llama import Llama, LlamaConfig
 from lazulite.models.loading import build_model, default_settings, new_model
+from lazulite.models.multimodal import Wrapper
 from lazulite.models.spelling import Changed, Joined, Renamed, Rule, Stacked
 from lazulite.models.state import FixedCache, KVCache, RecurrentState, RingCache, SharedCache
 
@@ -26,6 +27,7 @@ __all__ = [
     "Settings",
     "SharedCache",
     "Stacked",
+    "Wrapper",
     "build_model",
     "default_settings",
     "new_model",

@@ -162,8 +162,10 @@ class GptOssInGGUF(GGUFSpelling):
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         config = _UNSCALED | super().read_settings(keys, tensors)
-        if config["rope_scaling"]["rope_type"] == "yarn":
-            config["rope_scaling"]["truncate"] = keys.flag(_TRUNCATE, True)
+        if (scaling := config["rope_scaling"])["rope_type"] == "yarn":
+            # The published files are older than the key.
+            is_published = scaling | {"truncate": False} == _YARN
+            scaling["truncate"] = keys.flag(_TRUNCATE, not is_published)
         if keys.get("rope.freq_base_swa", config["rope_theta"]) != config["rope_theta"]:
             raise keys.error("rope.freq_base_swa", "all layers must have the same RoPE")
         pattern, layers = "attention.sliding_window_pattern", config["num_hidden_layers"]

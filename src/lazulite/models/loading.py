@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import lazulite.core as mx
 from lazulite import nn
@@ -19,6 +19,7 @@ from lazulite.formats.sources import Source, locate_model, read_weights, with_to
 from lazulite.models import encoder
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import in_model_order, keep_file_order
+from lazulite.models.fitting import checked_tensors, with_tying, with_tying_settled
 from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.multimodal import other_parts, text_part
 from lazulite.models.packed_layers import (
@@ -144,7 +145,7 @@ def checkpoint_of(model: LanguageModel, source: Checkpoint) -> tuple[LanguageMod
     settings = about.config
     if model.tied_weights:
         paths = model.paths()
-        settings = _with_tying(settings, paths.output == paths.embedding)
+        settings = with_tying(settings, paths.output == paths.embedding)
     held = replace(about, config=settings, tensors=model_tensors(model), layout="model", sources=())
     return _built(_with_tokenizer_of(source, held), None, own)
 
@@ -213,11 +214,22 @@ def prevailing_dtype(tensors: Mapping[str, Tensor]) -> mx.Dtype:
     return usual or max(vectors, key=vectors.__getitem__, default=mx.float32)
 
 
-def text_settings(settings: Settings, own: Sequence[Family] = ()) -> Settings:
+def _text_settings(settings: Settings, own: Sequence[Family] = ()) -> Settings:
     """The settings of a multimodal model's text part, or else `settings` themselves."""
     model_type = settings.get("model_type")
     wrapper = wrapper_of(model_type, own) if isinstance(model_type, str) else None
     return settings if wrapper is None else wrapper.text_settings(settings)
+
+
+def built_config(settings: Settings) -> dict[str, Any]:
+    """The config of a model that can run, or of its text part, under the usual names.
+
+    A family may have defaults for its sizes, or names of its own.
+    """
+    try:
+        return dict(vars(new_model(_text_settings(settings)).config))
+    except ValueError:
+        return {}
 
 
 def _require_support(own: Sequence[Family], generates: bool, settings: Settings) -> None:
@@ -225,7 +237,7 @@ def _require_support(own: Sequence[Family], generates: bool, settings: Settings)
     if "general.architecture" in settings:
         gguf_spelling_of(settings, own)
     else:
-        text = text_settings(settings, own)
+        text = _text_settings(settings, own)
         family = family_of(text, own)
         if generates:
             encoder.require_generator(family, f"The model in {settings.origin}")
@@ -240,7 +252,9 @@ def _built(
     family = family_of(checkpoint.config, own)
     if checkpoint.layout == "transformers" and family.tied_weights:
         usual = {f"{alias}.weight": f"{path}.weight" for alias, path in family.tied_aliases.items()}
-        checkpoint = _tied(checkpoint, *(f"{path}.weight" for path in family.tied_weights), usual)
+        checkpoint = with_tying_settled(
+            checkpoint, *(f"{path}.weight" for path in family.tied_weights), usual
+        )
     model = family.build(checkpoint.config)
 
     tensors: Tensors = checkpoint.tensors.items()
@@ -248,7 +262,9 @@ def _built(
         tensors = gguf.read_tensors(model, checkpoint).items()
     elif checkpoint.layout != "model":
         tensors = read_by([*model.other_spellings(), *model.spelling()], tensors)
-    return model, replace(checkpoint, tensors=_checked(model, tensors, checkpoint), layout="model")
+    return model, replace(
+        checkpoint, tensors=checked_tensors(model, tensors, checkpoint), layout="model"
+    )
 
 
 def _described(stored: Checkpoint, own: Sequence[Family]) -> tuple[Checkpoint, GGUFSpelling | None]:
@@ -265,7 +281,7 @@ def _described(stored: Checkpoint, own: Sequence[Family]) -> tuple[Checkpoint, G
 
 def _text_model(stored: Checkpoint, own: Sequence[Family]) -> Checkpoint:
     """The checkpoint without what a multimodal model has beside its text model."""
-    config = text_settings(stored.config, own)
+    config = _text_settings(stored.config, own)
     # transformers saves some text models under the names that they have in their wrappers.
     if config is stored.config and not family_of(config, own).wrappers:
         return stored
@@ -277,78 +293,6 @@ def _text_model(stored: Checkpoint, own: Sequence[Family]) -> Checkpoint:
 def _with_tokenizer_of(source: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """Its family's rules become its own settings, since the next model may be of another."""
     return replace(checkpoint, tokenizer=source.tokenizer and family_tokenizer(source.tokenizer))
-
-
-def _tied(
-    checkpoint: Checkpoint, output: str, embedding: str, usual: Mapping[str, str]
-) -> Checkpoint:
-    """The checkpoint with `tie_word_embeddings` stated, and a shared matrix under one name."""
-    tensors = dict(checkpoint.tensors)
-    for alias, name in usual.items():
-        if alias in tensors and name not in tensors:
-            tensors[name] = tensors.pop(alias)
-    tied = checkpoint.config.flag("tie_word_embeddings", output not in tensors)
-    if tied and output in tensors:
-        # Writers keep a shared tensor under either of its names, or under both. As in
-        # transformers, two that differ are both used.
-        tied = embedding not in tensors or _are_equal(tensors[embedding], tensors[output])
-        checkpoint.release()
-        if tied:
-            tensors.setdefault(embedding, tensors.pop(output))
-    return replace(checkpoint, config=_with_tying(checkpoint.config, tied), tensors=tensors)
-
-
-def _with_tying(settings: Settings, tied: bool) -> Settings:
-    return Settings(settings.origin, {**settings.values, "tie_word_embeddings": tied})
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    if isinstance(first, mx.array) and isinstance(second, mx.array):
-        return bool(mx.array_equal(first, second))
-    if isinstance(first, mx.array) or isinstance(second, mx.array):
-        return False
-    return first.layout == second.layout and all(map(_are_equal, first.parts, second.parts))
-
-
-def _checked(model: LanguageModel, given: Tensors, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The tensors in the order of the model's parameters, which they must match."""
-
-    def mismatch(fault: str) -> ValueError:
-        return ValueError(
-            f"The weights in {checkpoint.path} do not match {checkpoint.config.origin}: {fault}. "
-            "Check that all the files come from one model."
-        )
-
-    def some(names: set[str]) -> str:
-        return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-    expected = dict(tree_flatten(model.parameters()))
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in given:
-        if name in tensors:
-            raise mismatch(f"they hold {name} twice, in two spellings")
-        # Older files keep RoPE's frequencies, which follow from the settings.
-        if name in expected or not name.endswith(".inv_freq"):
-            tensors[name] = tensor
-    if missing := expected.keys() - tensors.keys():
-        raise mismatch(f"they lack {some(missing)}")
-    if surplus := {
-        name for name in tensors.keys() - expected.keys() if not _is_idle(name, tensors)
-    }:
-        raise mismatch(f"the model has no place for {some(surplus)}")
-    for name, parameter in expected.items():
-        tensor = tensors[name]
-        if tensor.shape != parameter.shape:
-            raise mismatch(f"{name} has shape {tensor.shape}, not {parameter.shape}")
-        if isinstance(tensor, mx.array) and not mx.issubdtype(tensor.dtype, mx.floating):
-            raise mismatch(f"{name} holds {tensor.dtype}, not floating-point numbers")
-    return {name: tensors[name] for name in expected}
-
-
-def _is_idle(name: str, tensors: Mapping[str, Tensor]) -> bool:
-    """Early GPTQ gave each quantized layer a bias, of zeros if it had none."""
-    tensor, weight = tensors[name], tensors.get(f"{name.removesuffix('.bias')}.weight")
-    return isinstance(weight, Packed) and isinstance(tensor, mx.array) and not tensor.any()
 
 
 def _tables(model: LanguageModel) -> tuple[str | None, ...]:

@@ -20,6 +20,7 @@ Family: TypeAlias = type[LanguageModel]
 # For new models, and for files whose layout is older than `model_type`.
 DEFAULT_TYPE = "llama"
 _TABLE_MODELS = ("mlp", "regression")
+_EXPERTS = "expert_count"
 _PACKAGE = Path(__file__).parent
 
 
@@ -60,10 +61,17 @@ def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpel
     """What reads a GGUF file of the metadata's architecture."""
     key = "general.architecture"
     name = metadata.text(key)
+    has_experts = bool(metadata.get(f"{name}.{_EXPERTS}"))
     for families in (own, _families(name)):
-        for family in families:
-            if family.gguf is not None and name in family.gguf.architectures:
-                return family.gguf
+        # A dense family may share its architecture with one that has experts.
+        other = None
+        for gguf in (family.gguf for family in families):
+            if gguf is not None and name in gguf.architectures:
+                if (_EXPERTS in gguf.keys.values()) == has_experts:
+                    return gguf
+                other = other or gguf
+        if other is not None:
+            return other
     known = _listed([*own, *_families()], _architectures)
     raise metadata.error(key, f"only {known} are supported")
 
@@ -71,7 +79,7 @@ def gguf_spelling_of(metadata: Settings, own: Sequence[Family] = ()) -> GGUFSpel
 def family_tokenizer(data: TokenizerData) -> TokenizerData:
     """A tokenizer under the rules of the family that it came with, if that is a known one."""
     if data.model_type and (wrapper := wrapper_of(data.model_type)):
-        data = replace(data, model_type=wrapper.text_type)
+        data = replace(data, model_type=wrapper.tokenizer_type or wrapper.text_type)
     family = registered(data.model_type)
     return data if family is None else family.overrule_tokenizer(data)
 

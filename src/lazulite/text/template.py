@@ -11,10 +11,11 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
-from lazulite.text.messages import spellings
+from lazulite.text.messages import Message, spellings
 from lazulite.text.sandbox import LimitError, Sandbox, joined, limited
 
 _LONGEST_OPTION = 1000
+_PROBE = "lazulite"
 
 
 def render(templates: str | Mapping[str, str], variables: Mapping[str, Any]) -> str:
@@ -26,7 +27,7 @@ def render(templates: str | Mapping[str, str], variables: Mapping[str, Any]) -> 
     variables = {"tools": None, "documents": None, **variables}
     source = _chosen({"default": templates} if isinstance(templates, str) else templates, variables)
     try:
-        return _rendered(_compile(source), variables)
+        return _rendered(source, variables)
     except LimitError as error:
         raise ValueError(f"The chat template {error}.") from None
     except _RefusalError as error:
@@ -53,17 +54,43 @@ def _chosen(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
     return templates[name]
 
 
-def _rendered(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+def _rendered(source: str, variables: Mapping[str, Any]) -> str:
     """The output for the first spelling of the messages that the template takes."""
-    failures = []
+    template, needs_parts, failures = _compile(source), _needs_parts(source), []
     for messages in spellings(variables.get("messages", ())):
-        given = {**variables, "messages": messages}
+        given = {**variables, "messages": _in_parts(messages) if needs_parts else messages}
         try:
             with limited(given):
                 return template.render(given)
         except (TypeError, jinja2.UndefinedError, _RefusalError) as error:
             failures.append(error)
     raise failures[0]
+
+
+@functools.lru_cache(maxsize=8)
+def _needs_parts(source: str) -> bool:
+    """Some multimodal models' templates read content only as a list, and drop a string."""
+
+    def shows(messages: list[Message]) -> bool:
+        given = {"messages": messages, "bos_token": "", "eos_token": ""}
+        try:
+            with limited(given):
+                return _PROBE in _compile(source).render(given)
+        # Whatever goes wrong is reported when the real messages are rendered.
+        except Exception:
+            return False
+
+    plain: list[Message] = [{"role": "user", "content": _PROBE}]
+    return "image" in source and not shows(plain) and shows(_in_parts(plain))
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [
+        {**message, "content": [{"type": "text", "text": text}]}
+        if isinstance(text := message.get("content"), str)
+        else message
+        for message in messages
+    ]
 
 
 class _RefusalError(Exception):
