@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "check.h"
 #include "cpu/recurrence_loops.h"
 
