@@ -59,8 +59,9 @@ class Pool:
         if (lacking := count - len(self._free)) > 0:
             added = max(lacking, self.capacity // 4, _GROWTH_PAGES)
             if self.limit is not None:
-                # The memory is there for it, so it grows in fewer and larger steps.
-                added = min(max(added, self.capacity), self.limit - self.capacity)
+                # The memory is there for it, so it grows in fewer and larger steps. A long prompt
+                # leaves room for its next turns, which would else wait for all of it to be copied.
+                added = min(max(added, lacking * 3 // 2, self.capacity), self.limit - self.capacity)
             self._free += range(self.capacity, self.capacity + added)
             self._users += [0] * added
         pages = [heapq.heappop(self._free) for _ in range(count)]
