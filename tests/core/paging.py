@@ -17,6 +17,9 @@ class Sizes:
     width: int = 64
     value_width: int = 64
     page_size: int = 16
+    softcap: float = 0
+    # Whether a value is the end of its key, which as codes is then two runs.
+    is_latent: bool = False
 
 
 class Sequences:
@@ -32,6 +35,9 @@ class Sequences:
         self.q = [self.normal(n, sizes.heads, sizes.width) for n in lengths]
         self.k = [self.heads(n, sizes.width) for n in lengths]
         self.v = [self.heads(n, sizes.value_width) for n in lengths]
+        if sizes.is_latent:
+            leads = (self.heads(n, sizes.width - sizes.value_width) for n in lengths)
+            self.k = [np.concatenate(both, -1) for both in zip(leads, self.v, strict=True)]
         self.sinks = self.normal(sizes.heads) if has_sinks else None
 
     def normal(self, *shape):
@@ -48,6 +54,9 @@ class Sequences:
     def meaning(self, heads):
         if self.stored is not mx.uint8:
             return heads
+        if self.sizes.is_latent and heads.shape[-1] == self.sizes.width + 8:
+            runs = np.split(heads, [-self.sizes.value_width - 4], -1)
+            return np.concatenate([self.meaning(run) for run in runs], -1)
         terms = np.ascontiguousarray(heads[..., -4:], np.uint8).view(np.uint16)
         terms = (terms.astype(np.uint32) << 16).view(np.float32)
         return heads[..., :-4] * terms[..., :1] + terms[..., 1:]
@@ -71,11 +80,14 @@ class Sequences:
             k[:, slots], v[:, slots] = self.k[row][:, seen], self.v[row][:, seen]
         q = np.stack([self.q[row][position] for row, position in tokens])
         floats = [mx.array(q, self.dtype), mx.array(k, self.stored), mx.array(v, self.stored)]
+        if sizes.is_latent:
+            floats[2] = floats[1][..., -v.shape[2] :]
         return floats + [mx.array(a, mx.int32) for a in (pages, *np.transpose(tokens))]
 
     def options(self):
         sinks = None if self.sinks is None else mx.array(self.sinks, self.dtype)
-        return {"scale": SCALE, "window_size": self.window, "sinks": sinks}
+        scoring = {"scale": SCALE, "softcap": self.sizes.softcap}
+        return {**scoring, "window_size": self.window, "sinks": sinks}
 
     def apply(self, *operands):
         return mx.fast.paged_attention(*operands, page_size=self.sizes.page_size, **self.options())
@@ -86,7 +98,8 @@ class Sequences:
     def expected(self, row, position):
         group, seen = self.sizes.heads // self.sizes.key_heads, self.seen(position)
         k, v = (np.repeat(self.meaning(a[row][:, seen]), group, axis=0) for a in (self.k, self.v))
-        weights = np.exp(SCALE * np.einsum("hd,hkd->hk", self.q[row][position], k))
+        scores, cap = SCALE * np.einsum("hd,hkd->hk", self.q[row][position], k), self.sizes.softcap
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
         total = weights.sum(-1) + (0 if self.sinks is None else np.exp(self.sinks))
         return np.einsum("hk,hkd->hd", weights, v) / total[:, None]
 

@@ -99,10 +99,14 @@ def test_rope_refuses_bad_settings():
             mx.fast.rope(mx.ones((2, 3, 4)), **good | bad)
 
 
-def attention_formula(q, k, v, scale, mask=None, window_size=-1, sinks=None, length=None):
+def attention_formula(
+    q, k, v, scale, mask=None, window_size=-1, sinks=None, length=None, softcap=None
+):
     q, k, v = exact(q), exact(k), exact(v)
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = scale * q @ k.swapaxes(-1, -2)
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
     queries, keys = scores.shape[-2:]
     length = np.array(keys if length is None else length).reshape(-1, 1, 1, 1)
     distance = np.arange(queries)[:, None] + length - queries - np.arange(keys)
@@ -144,6 +148,7 @@ def test_attention(rng, instruction_set, heads, key_heads, queries, keys, width,
             {"window_size": 3},
             {"window_size": 40, "mask": "causal"},
             {"sinks": sinks},
+            {"softcap": 0.7, "mask": normal(rng, (queries, keys), dtype), "sinks": sinks},
             {"length": (keys + 1) // 2},
             {"length": lengths, "mask": "causal"},
             {"length": lengths, "mask": padding, "sinks": sinks, "window_size": 4},
@@ -176,6 +181,9 @@ def test_attention_refuses_bad_settings():
         {"sinks": mx.zeros(2)},
         {"sinks": mx.zeros(3, mx.float16)},
         {"window_size": 0},
+        {"softcap": -1.0},
+        {"softcap": mx.inf},
+        {"softcap": mx.nan},
         {"length": 4},
         {"length": 1.5},
     ]:

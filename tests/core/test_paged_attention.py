@@ -23,6 +23,7 @@ CASES = [
     (Sizes(8, 1, 136, 136, 256), mx.float16, 37, False),
     (Sizes(4, 2, 160, 16, 16), mx.bfloat16, -1, False),
     (Sizes(4, 1, 80, 16, 16), mx.float16, 90, False),
+    (Sizes(3, 1, 40, 32, softcap=1.5, is_latent=True), mx.bfloat16, -1, True),
     (Sizes(7, 1, 5, 3, 1), mx.float32, 1, True),
     (Sizes(2, 1, 19, 70, 2), mx.float64, 200, True),
 ]
@@ -32,6 +33,7 @@ NARROW_CASES = [
     (Sizes(2, 2), (mx.float32, mx.uint8), -1, False),
     (Sizes(4, 1, 160, 80, 4), (mx.bfloat16, mx.uint8), 150, True),
     (Sizes(3, 1, 19, 5, 1), (mx.float16, mx.uint8), 37, False),
+    (Sizes(2, 1, 88, 80, softcap=2.5, is_latent=True), (mx.float32, mx.uint8), -1, False),
 ]
 FIELDS = "sizes", "dtype", "window", "has_sinks"
 EACH_CASE = pytest.mark.parametrize(FIELDS, CASES + NARROW_CASES)

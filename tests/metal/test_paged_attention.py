@@ -25,6 +25,7 @@ def on_gpu(data, tokens):
         (Sizes(1, 1, 40, 290, 1), mx.float32, 3, True),
         (Sizes(2, 1, 24, 24, 4), (mx.float32, mx.float16), -1, False),
         (Sizes(2, 1, 40, 17, 4), (mx.bfloat16, mx.uint8), 11, True),
+        (Sizes(2, 1, 45, 35, softcap=2.5, is_latent=True), (mx.float32, mx.uint8), 11, False),
     ],
 )
 def test_values_and_bits(order, sizes, dtype, window, has_sinks):

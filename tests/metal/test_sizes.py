@@ -67,6 +67,11 @@ def test_attention(draw):
     )
 
 
+def test_capped_attention(order):
+    attend = partial(mx.fast.scaled_dot_product_attention, scale=0.3, mask="causal", softcap=0.8)
+    check(attend, (1, 2, 33, 24), (1, 1, 37, 24), (1, 1, 37, 8))
+
+
 def test_convolutions(draw):
     groups = draw.choice([1, 1, 2, 4])
     inputs, outputs = draw.choices([1, 3, 9], k=2)

@@ -107,6 +107,7 @@ DIFFERENCES = [
         "Recurrences", r"fast\.gated.*", lambda s: s.dtype == "complex64" or not s.values[0].size
     ),
     Difference("Attention", r"fast\.scaled.*", lambda s: "length" in s.case.kwargs),
+    Difference("Attention", r"fast\.scaled.*", lambda s: "softcap" in s.case.kwargs),
     Difference("Attention", r"fast\.paged_attention"),
     values("Attention", r"fast\.scaled.*", lambda s: has_mask(s) and not s.values[3].any(-1).all()),
     values(

@@ -46,17 +46,18 @@ def attention_cases(width):
     qkv = [normal(2, 4, 3, width), normal(2, 2, keys, width), normal(2, 2, keys, width - 1)]
     visible = mx.array(rng.random((2, 1, 3, keys)) < 0.7)
     visible[0, 0, 1] = False
-    for mask, length, causal, window in (
-        (None, None, False, 0),
-        (None, None, True, 2),
-        (visible, None, False, 0),
-        (None, mx.array([2, 4]), True, 0),
-        (None, mx.array(4), False, 2),
+    for mask, length, causal, window, softcap in (
+        (None, None, False, 0, 0),
+        (None, None, True, 2, 0),
+        (visible, None, False, 0, 0),
+        (visible, None, True, 0, 0.6),
+        (None, mx.array([2, 4]), True, 0, 0),
+        (None, mx.array(4), False, 2, 0),
     ):
-        options = (mask, None, length, 0.3, causal, window)
+        options = (mask, None, length, 0.3, causal, window, softcap)
         yield both("attention", lambda f, *xs, options=options: f(*xs, *options), qkv)
     extras = [normal(3, keys), normal(4)]
-    yield both("attention", lambda f, *xs: f(*xs, None, 0.3, True, 0), qkv + extras)
+    yield both("attention", lambda f, *xs: f(*xs, None, 0.3, True, 0, 0), qkv + extras)
 
 
 def cross_entropy_cases(width):

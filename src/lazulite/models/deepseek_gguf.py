@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import lazulite.core as mx
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.expert_spelling import gguf_expert_names, other_gguf_experts
+from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.latent_attention import SplitByHead
 from lazulite.models.layers.rope import Rope, yarn_gain
-from lazulite.models.spelling import Dropped, Joined, Permuted, Rule
+from lazulite.models.spelling import Dropped, Permuted, Rule
 
 _KEY_LENGTH, _VALUE_LENGTH = "attention.key_length", "attention.value_length"
 _GAIN, _LOG_GAIN = "rope.scaling.attn_factor", "rope.scaling.yarn_log_multiplier"
@@ -23,7 +24,17 @@ _COUNTS = {
     "n_shared_experts": "expert_shared_count",
 }
 _GROUPS = {"n_group": "expert_group_count", "topk_group": "expert_group_used_count"}
-_MATRICES = ("gate", "up", "down")
+_NAMES = {
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.embed_q": "attn_k_b",
+    "self_attn.unembed_out": "attn_v_b",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"mlp.shared_experts.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+}
 
 
 class DeepseekInGGUF(GGUFSpelling):
@@ -36,14 +47,9 @@ class DeepseekInGGUF(GGUFSpelling):
         "moe_intermediate_size": "expert_feed_forward_length",
     }
     names: ClassVar = {
-        f"model.layers.{{}}.{own}": f"blk.{{}}.{theirs}"
-        for own, theirs in [
-            ("self_attn.embed_q", "attn_k_b"),
-            ("self_attn.unembed_out", "attn_v_b"),
-            ("mlp.gate", "ffn_gate_inp"),
-            ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
-            *((f"mlp.switch_mlp.{name}_proj", f"ffn_{name}_exps") for name in _MATRICES),
-        ]
+        **DECODER_NAMES,
+        **gguf_expert_names(),
+        **{f"model.layers.{{}}.{own}": f"blk.{{}}.{theirs}" for own, theirs in _NAMES.items()},
     }
     float32 = ("mlp.gate.weight",)
 
@@ -79,11 +85,13 @@ class DeepseekInGGUF(GGUFSpelling):
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config = model.config
         _require_llama_cpp_s_layout(model)
+        # llama.cpp aborts on groups that are all kept, or of one expert each. Those are as none.
+        groups = _GROUPS if config.topk_group < config.n_group < config.n_routed_experts else {}
         return super().write_settings(model) | {
             "attention.head_count_kv": 1,
             "attention.q_lora_rank": config.latent.q_lora_rank,
             "attention.kv_lora_rank": config.latent.kv_lora_rank,
-            **{key: getattr(config, name) for name, key in (_COUNTS | _GROUPS).items()},
+            **{key: getattr(config, name) for name, key in (_COUNTS | groups).items()},
             "expert_gating_func": _SIGMOID,
             "expert_weights_norm": config.norm_topk_prob,
             "expert_weights_scale": config.routed_scaling_factor,
@@ -120,7 +128,7 @@ class DeepseekInGGUF(GGUFSpelling):
         return [
             Dropped(*(f"blk.{layer}" for layer in model.prediction_layers)),
             SplitByHead("attn_kv_b", "attn_k_b", "attn_v_b", model.config.latent),
-            Joined("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")),
+            *other_gguf_experts(),
         ]
 
 
@@ -160,8 +168,7 @@ def _read_gains(keys: Settings, scaling: Mapping[str, Any]) -> dict[str, float]:
 def _require_llama_cpp_s_layout(model: LanguageModel) -> None:
     config, settings = model.config, model.settings
     require_activation(settings, "silu")
-    if config.attention_bias:
-        raise settings.error("attention_bias", "llama.cpp's DeepSeek has no such biases")
+    refuse_biases(model, "attention_bias")
     layers = config.num_hidden_layers
     if not config.n_shared_experts and config.first_k_dense_replace < layers:
         raise settings.error("n_shared_experts", "llama.cpp's DeepSeek needs one or more")

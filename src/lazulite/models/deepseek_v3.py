@@ -9,14 +9,14 @@ from lazulite import nn
 from lazulite.formats import Settings
 from lazulite.models.decoder import Block, Decoder
 from lazulite.models.deepseek_gguf import DeepseekInGGUF
+from lazulite.models.expert_spelling import each_expert, fused_experts
 from lazulite.models.layers.experts import Experts, Router, top_experts
 from lazulite.models.layers.feed_forward import Activation, FeedForward, read_activation
 from lazulite.models.layers.latent_attention import LatentAttention, LatentSizes, SplitByHead
 from lazulite.models.layers.rope import Rope, yarn_gain
 from lazulite.models.layers.sizes import Sizes
-from lazulite.models.spelling import Dropped, Joined, Renamed, Rule, Stacked
+from lazulite.models.spelling import Dropped, Rule
 
-_GATE, _UP, _DOWN = (f"switch_mlp.{name}_proj" for name in ("gate", "up", "down"))
 # Published files have the first name, and transformers has both.
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers")
 
@@ -58,13 +58,13 @@ class DeepseekV3Config(Sizes):
         return cls(
             **vars(Sizes.read(replace(config, values={**config.values, **implied}))),
             latent=latent,
-            rope=replace(rope, traditional=config.flag("rope_interleave", True)),
+            rope=replace(rope, traditional=_is_on(config, "rope_interleave")),
             score_gain=_score_gain(config),
             first_k_dense_replace=_count(config, "first_k_dense_replace", 3),
             moe_intermediate_size=config.integer("moe_intermediate_size", most=2**20),
             n_shared_experts=_count(config, "n_shared_experts", 1),
             **_read_routing(config),
-            norm_topk_prob=config.flag("norm_topk_prob", "norm_topk_prob" not in config.values),
+            norm_topk_prob=_is_on(config, "norm_topk_prob"),
             routed_scaling_factor=config.number("routed_scaling_factor"),
             activation=read_activation(config),
             rms_norm_eps=config.number("rms_norm_eps"),
@@ -78,6 +78,11 @@ def _count(config: Settings, name: str, usual: int, most: int = 2**12) -> int:
     if config.get(name) in (None, 0) and name in config.values:
         return 0
     return config.integer(name, usual, most=most)
+
+
+def _is_on(config: Settings, name: str) -> bool:
+    """A flag that is on if it is left out, and off if it is null."""
+    return config.flag(name, name not in config.values)
 
 
 def _score_gain(config: Settings) -> float:
@@ -215,7 +220,7 @@ class DeepseekV3(Decoder):
         """Dense matrices bear the published names, and quantized ones keep those of mlx-lm."""
         return [
             SplitByHead("kv_b_proj", "embed_q", "unembed_out", self.config.latent),
-            *(Stacked(own.replace("switch_mlp", "experts.{}"), own) for own in (_GATE, _UP, _DOWN)),
+            *each_expert(),
         ]
 
     def other_spellings(self) -> Sequence[Rule]:
@@ -223,9 +228,7 @@ class DeepseekV3(Decoder):
         empty = [] if self.config.n_shared_experts else ["shared_experts"]
         return [
             Dropped(*(f"model.layers.{layer}" for layer in self.prediction_layers), *empty),
-            Renamed("experts.gate_up_proj", "inputs.weight"),
-            Renamed("experts.down_proj", f"{_DOWN}.weight"),
-            Joined("inputs", (_GATE, _UP)),
+            *fused_experts(),
         ]
 
     def stored_settings(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import GGUFSpelling
+from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.layers.attention import Attention
 from lazulite.models.layers.feed_forward import (
     Activation,
@@ -48,7 +48,7 @@ class GemmaConfig(Sizes):
         """Read config.json, but for the fields that a family gives as its `own`."""
         sizes = Sizes.read(config)
         usual = periodic(period, sizes.num_hidden_layers)
-        common = {
+        common: dict[str, Any] = {
             "layer_types": layer_types(config, usual, FULL, SLIDING),
             "sliding_window": config.integer("sliding_window"),
             "activation": read_activation(config, "hidden_activation", _GELU),
@@ -146,9 +146,12 @@ class GemmaInGGUF(GGUFSpelling):
     """
 
     period: ClassVar[int]
-    # In other families, the norm of this name comes before the feed-forward network.
     names: ClassVar[Mapping[str, str]] = {
-        "model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm"
+        **DECODER_NAMES,
+        # In other families, the norm of this name comes before the feed-forward network.
+        "model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
+        "model.layers.{}.pre_feedforward_layernorm": "blk.{}.ffn_norm",
+        "model.layers.{}.post_feedforward_layernorm": "blk.{}.post_ffw_norm",
     }
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -171,14 +174,19 @@ class GemmaInGGUF(GGUFSpelling):
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config, kinds = model.config, list(model.config.layer_types)
         require_activation(model.settings, _GELU, "hidden_activation")
-        if config.attention_bias:
-            raise model.settings.error("attention_bias", "llama.cpp's Gemma has no such biases")
+        refuse_biases(model, "attention_bias")
         keys = super().write_settings(model) | {"attention.sliding_window": config.sliding_window}
         # Where this is left out, llama.cpp may assume a cap.
         keys["final_logit_softcapping"] = config.final_logit_softcapping
         if not self.period or kinds != periodic(self.period, len(kinds)):
             keys[PATTERN_KEY] = [kind == SLIDING for kind in kinds]
         return keys
+
+
+def require_sliding_layers(model: LanguageModel) -> None:
+    """Raise for a model that has none, on which llama.cpp would abort."""
+    if SLIDING not in model.config.layer_types:
+        raise model.settings.error("layer_types", "llama.cpp needs a sliding layer in this family")
 
 
 class EarlyGemmaInGGUF(GemmaInGGUF):

@@ -5,7 +5,13 @@ from typing import Any, ClassVar
 
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.gemma import Block, EarlyGemmaInGGUF, Gemma, GemmaConfig
+from lazulite.models.gemma import (
+    Block,
+    EarlyGemmaInGGUF,
+    Gemma,
+    GemmaConfig,
+    require_sliding_layers,
+)
 from lazulite.models.layers.rope import Rope, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes
 
@@ -27,6 +33,7 @@ class Gemma2InGGUF(EarlyGemmaInGGUF):
         return config | {name: keys.number(name, usual) for name, usual in _CAPS.items()}
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
+        require_sliding_layers(model)
         caps = {name: getattr(model.config, name) for name in _CAPS}
         for name, cap in caps.items():
             if not cap:

@@ -12,6 +12,7 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings
 from lazulite.models.base import Paths
+from lazulite.models.expert_spelling import each_expert, fused_experts
 from lazulite.models.gemma import Gemma
 from lazulite.models.gemma4_config import Gemma4Config, rope_settings
 from lazulite.models.gemma4_gguf import Gemma4InGGUF
@@ -21,10 +22,10 @@ from lazulite.models.layers.feed_forward import FeedForward, gated
 from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.sizes import FULL, SLIDING
 from lazulite.models.multimodal import Wrapper
-from lazulite.models.spelling import Dropped, Joined, Renamed, Rule, Stacked
+from lazulite.models.spelling import Dropped, Rule
 from lazulite.models.state import KVCache, RingCache, SharedCache
 
-_GATE, _UP, _DOWN = (f"experts.switch_glu.{name}_proj" for name in ("gate", "up", "down"))
+_EXPERTS = "experts.switch_glu"
 
 
 class Stream(NamedTuple):
@@ -47,6 +48,7 @@ class Attention(nn.Module):
     def __init__(self, config: Gemma4Config, layer: int) -> None:
         super().__init__()
         kind, dims = config.layer_types[layer], config.hidden_size
+        self.window = config.window_of(kind)
         head_dim, kv_heads = config.heads[kind]
         self.head_dim, self.rope, self.eps = head_dim, config.ropes[kind], config.rms_norm_eps
         linear = partial(nn.Linear, bias=config.attention_bias)
@@ -67,7 +69,9 @@ class Attention(nn.Module):
 
     def __call__(self, x: mx.array, keys: mx.array, values: mx.array, cache: KVCache) -> mx.array:
         queries = self.rope(self.q_norm(split_heads(self.q_proj(x), self.head_dim)), cache.offset)
-        attended = cache.attend(queries, keys, values, scale=self.rope.score_scale)
+        attended = cache.attend(
+            queries, keys, values, scale=self.rope.score_scale, window=self.window
+        )
         return self.o_proj(join_heads(attended))
 
 
@@ -101,7 +105,6 @@ class Block(nn.Module):
         super().__init__()
         dims, self.activation = config.hidden_size, config.activation
         self.kind = config.layer_types[layer]
-        self.window = config.window_of(self.kind)
         self.is_source = layer in config.sources.values()
         self.is_last = layer == config.num_hidden_layers - 1
         before = partial(LayerInputNorm, dims, config.rms_norm_eps)
@@ -129,7 +132,8 @@ class Block(nn.Module):
         return ("layer_scalar",)
 
     def make_cache(self) -> KVCache:
-        return RingCache(self.window) if self.window else KVCache()
+        window = self.self_attn.window
+        return RingCache(window) if window else KVCache()
 
     def __call__(self, stream: Stream, cache: KVCache) -> Stream | mx.array:
         x, inputs, shared = stream
@@ -192,7 +196,7 @@ class Gemma4(Gemma):
             inner.per_layer_model_projection = nn.Linear(config.hidden_size, width, bias=False)
             inner.per_layer_projection_norm = nn.RMSNorm(input_dims, config.rms_norm_eps)
 
-    def embed(self, tokens: mx.array) -> Stream:
+    def embed(self, tokens: mx.array) -> Stream:  # type: ignore[override]
         x = super().embed(tokens)
         has_inputs = self.config.hidden_size_per_layer_input
         return Stream(x, self._inputs(tokens, x) if has_inputs else (), {})
@@ -220,12 +224,7 @@ class Gemma4(Gemma):
 
     def spelling(self) -> Sequence[Rule]:
         """Dense experts bear the published names, and quantized ones keep those of mlx-lm."""
-        return [
-            Renamed("experts.gate_up_proj", "inputs.weight"),
-            Renamed("experts.down_proj", "outputs.weight"),
-            Joined("inputs", (_GATE, _UP)),
-            Joined("outputs", (_DOWN,)),
-        ]
+        return fused_experts(_EXPERTS)
 
     def other_spellings(self) -> Sequence[Rule]:
         """Published files have unused matrices for shared keys. Quantizers split the experts."""
@@ -234,8 +233,7 @@ class Gemma4(Gemma):
             for layer in self.config.sources
             for name in ("k_proj", "v_proj", "k_norm", "v_norm")
         ]
-        stacks = [Stacked(own.replace("switch_glu", "{}"), own) for own in (_GATE, _UP, _DOWN)]
-        return [Dropped(*unused), *stacks]
+        return [Dropped(*unused), *each_expert(own=_EXPERTS)]
 
     def stored_settings(self) -> dict[str, Any]:
         """As published files say it, and in full: mlx-lm and llama.cpp have other defaults."""
@@ -259,3 +257,18 @@ class Gemma4(Gemma):
                 for kind, own in rope_settings(self.settings).items()
             },
         }
+
+
+class Gemma4Unified(Gemma4):
+    """Gemma 4 12B, which transformers keeps apart for the way in which it takes images."""
+
+    model_types = ("gemma4_unified_text",)
+    architecture = "Gemma4UnifiedForCausalLM"
+    defaults: ClassVar = {
+        **Gemma4.defaults,
+        "max_position_embeddings": 262_144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+    wrappers = (Wrapper("gemma4_unified", "gemma4_unified_text"),)
+    gguf = Gemma4.gguf

@@ -45,7 +45,7 @@ class Gemma4Config(GemmaConfig):
         """Read config.json."""
         layers = Sizes.read(config).num_hidden_layers
         # As in transformers, the last layer sees the whole context whatever the list says.
-        kinds = *layer_types(config, periodic(_USUAL_PERIOD, layers), FULL, SLIDING)[:-1], FULL
+        kinds = (*layer_types(config, periodic(_USUAL_PERIOD, layers), FULL, SLIDING)[:-1], FULL)
         heads = _read_heads(config, kinds)
         if config.get("use_bidirectional_attention") not in (None, False, "vision"):
             raise config.error("use_bidirectional_attention", "text must be read causally")

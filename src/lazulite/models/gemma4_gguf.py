@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 from lazulite.formats import Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS
 from lazulite.models.base import LanguageModel
-from lazulite.models.gemma import PATTERN_KEY, GemmaInGGUF
+from lazulite.models.expert_spelling import other_gguf_experts
+from lazulite.models.gemma import PATTERN_KEY, GemmaInGGUF, require_sliding_layers
 from lazulite.models.gemma4_config import Gemma4Config, Heads, rope_settings
 from lazulite.models.gguf_rope import read_proportional, slowdowns
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING
-from lazulite.models.spelling import Dropped, Joined, Rule, Tensors
+from lazulite.models.spelling import Dropped, Rule, Tensors
 
 _KV_HEADS = "attention.head_count_kv"
 _EXPERT_KEYS = {
@@ -95,6 +96,7 @@ class Gemma4InGGUF(GemmaInGGUF):
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config, kinds = model.config, model.config.layer_types
+        require_sliding_layers(model)
         _require_llama_cpp_s_layout(config, model.settings)
         keys = super().write_settings(model) | {
             "feed_forward_length": [config.width_of(layer) for layer in range(len(kinds))],
@@ -108,6 +110,9 @@ class Gemma4InGGUF(GemmaInGGUF):
         if config.num_experts:
             keys |= {key: getattr(config, name) for name, key in _EXPERT_KEYS.items()}
         return keys
+
+    def architecture(self, model: LanguageModel) -> str:
+        return "gemma4"
 
     def rope_settings(self, model: LanguageModel) -> Settings:
         """With all pairs turning. A tensor of factors says which do not."""
@@ -123,7 +128,7 @@ class Gemma4InGGUF(GemmaInGGUF):
         unused = ("attn_k", "attn_v", "attn_k_norm")
         return [
             Dropped(*(f"blk.{layer}.{name}" for layer in model.config.sources for name in unused)),
-            Joined("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")),
+            *other_gguf_experts(),
         ]
 
 

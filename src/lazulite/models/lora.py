@@ -19,6 +19,7 @@ from lazulite.models.layers.experts import (
     Router,
     expert_products,
 )
+from lazulite.models.layers.latent_attention import SplitByHead
 from lazulite.models.loading import model_tensors
 from lazulite.models.multimodal import text_part
 from lazulite.models.packed_layers import AdjustedExperts, AdjustedLinear
@@ -179,6 +180,9 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
     updates = {_own_path(model, path, kinds): low for path, low in adapter.updates.items()}
     if len(updates) < len(adapter.updates):
         raise ValueError(f"{adapter.path} adapts a layer under two names. Give a single adapter.")
+    for split in model.spelling():
+        if isinstance(split, SplitByHead):
+            updates = split.read_updates(updates)
     adapter = replace(adapter, updates=updates, embeddings=embeddings)
     _require_both_ends(adapter, model)
     _require_shapes(adapter, {path: tensors[f"{path}.weight"].shape for path in kinds})

@@ -126,6 +126,7 @@ class _Attention:
             window_size=window_size,
             mask="causal" if is_plainly_causal else bias,
             length=self.lengths,
+            softcap=self.softcap,
         ).astype(self.dtype)
 
     def unfused(self) -> tuple[mx.array, mx.array]:
@@ -165,7 +166,7 @@ def attend(
 ) -> mx.array:
     """`attention`, with errors that name the op `name`."""
     call = _Attention(name, q, k, v, mask, lengths, **_known(name, options))
-    return call.fused() if call.softcap is None and not call.dropout else call.unfused()[0]
+    return call.unfused()[0] if call.dropout else call.fused()
 
 
 @op

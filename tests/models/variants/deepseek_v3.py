@@ -46,12 +46,12 @@ VARIANTS = {
         "seq_aux": True,
         "topk_method": "noaux_tc",
     },
-    "deepseek, one query matrix and no groups": DEEPSEEK
+    "deepseek, one query matrix and all groups": DEEPSEEK
     | {
         "q_lora_rank": None,
         "first_k_dense_replace": 0,
-        "n_group": 1,
-        "topk_group": 1,
+        "n_group": 2,
+        "topk_group": 2,
         "n_shared_experts": 2,
         "norm_topk_prob": False,
         "routed_scaling_factor": 0.7,

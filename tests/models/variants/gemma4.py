@@ -68,6 +68,18 @@ VARIANTS = {
         "hidden_size_per_layer_input": 8,
         "vocab_size_per_layer_input": 400,
     },
+    "gemma4, unified": SIZES
+    | {
+        "model_type": "gemma4_unified_text",
+        "attention_k_eq_v": True,
+        "global_head_dim": 16,
+        "head_dim": 8,
+        "layer_types": [SLIDING, FULL],
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 0,
+        "rope_parameters": {FULL: PROPORTIONAL, SLIDING: PLAIN},
+        "sliding_window": 5,
+    },
 }
 REFUSED = [
     (GEMMA4, "use_bidirectional_attention", "all"),
@@ -80,4 +92,8 @@ REFUSED = [
     (GEMMA4 | EXPERTS, "top_k_experts", 5),
 ]
 NOT_IN_GGUF = {"gemma4, other sources and YaRN": "must end with a sliding and a full one"}
-NOT_CONVERTED = {"gemma4, heads by layer and untied": "It leaves out the factor of RoPE"}
+NOT_IN_MLX_LM = {"gemma4, unified": "It has this model_type only inside its wrapper"}
+NOT_CONVERTED = {
+    "gemma4, heads by layer and untied": "It leaves out the factor of RoPE",
+    "gemma4, unified": "It has this model_type only inside its wrapper",
+}

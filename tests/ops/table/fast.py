@@ -31,9 +31,11 @@ def rope(x, dims, *, traditional, base, scale, offset, freqs=None):
     return result
 
 
-def attention(q, k, v, *, scale, mask=None, sinks=None, window_size=-1, length=None):
+def attention(q, k, v, *, scale, mask=None, sinks=None, window_size=-1, length=None, softcap=0):
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * scale
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
     count = k.shape[2] if length is None else np.reshape(length, (-1, 1, 1, 1))
     keys = np.arange(k.shape[2])
     behind = np.arange(q.shape[2])[:, None] + count - q.shape[2] - keys
@@ -166,6 +168,7 @@ ROWS = [
             attend(1, 4, 2, 3, 4, 4, mask=X(4, 1, 4), sinks=X(4)),
             attend(1, 2, 1, 5, 7, 4, mask="causal", window_size=3),
             attend(1, 2, 1, 5, 7, 4, window_size=2),
+            attend(1, 2, 1, 3, 5, 4, mask=X(3, 5), softcap=1.5),
             attend(1, 1, 1, 2, 3, 4, mask=Given([[True, False, True], [False] * 3], "bool_")),
             attend(1, 2, 1, 2, 7, 4, mask="causal", length=Given(5)),
             attend(2, 2, 1, 1, 7, 4, length=Given([7, 2])),
@@ -190,6 +193,7 @@ ROWS = [
         [
             paged([0, 1, 1, 1], [7, 2, 3, 4]),
             paged([1, 0], [6, 0], window_size=3, sinks=X(4)),
+            paged([1, 0], [6, 2], softcap=1.5),
             paged([2], [0]).raises(BadIndex),
             paged([0], [8]).raises(BadIndex),
             paged([0], [5], pages=[[0, 4]]).raises(BadIndex),

@@ -79,8 +79,10 @@ class Attention(nn.Module):
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         if self.rope:
             queries, keys = self.rope(queries, cache.offset), self.rope(keys, cache.offset)
-        scoring = {"scale": self.scale, "softcap": self.softcap, "sinks": self.get("sinks")}
-        return cache.attend(queries, keys, values, window=self.window, **scoring)
+        scale, window, sinks, softcap = self.scale, self.window, self.get("sinks"), self.softcap
+        return cache.attend(
+            queries, keys, values, scale=scale, window=window, sinks=sinks, softcap=softcap
+        )
 
 
 def interleaved(model: nn.Module) -> Interleaved:

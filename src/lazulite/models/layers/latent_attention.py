@@ -4,11 +4,15 @@ Each head's keys and values are linear maps of that latent vector. They are neve
 map is applied to the queries instead, and the second to the weighted sum of the latents.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Quantized, Tensor
+from lazulite.formats.adapters import LowRank
+from lazulite.formats.matrices import Float8, transposed
 from lazulite.models.layers.attention import split_heads
 from lazulite.models.layers.experts import ExpertLinear
 from lazulite.models.layers.rope import Rope
@@ -131,11 +135,29 @@ class SplitByHead:
                 yield layer + self.stored, both.flatten(0, 1)
         yield from waiting.items()
 
+    def read_updates(self, updates: Mapping[str, LowRank]) -> dict[str, LowRank]:
+        """An adapter's updates, with each one of the file's matrix as two of the stacks."""
+        heads, _, rank, key_dims, _, value_dims = self.sizes
+        split = dict(updates)
+        for path, low in updates.items():
+            layer = f"{path}.weight".removesuffix(self.stored)
+            fits = (low.a.shape[0], low.b.shape[1]) == (rank, heads * (key_dims + value_dims))
+            if layer == f"{path}.weight" or not fits:
+                continue
+            a = mx.repeat(low.a[None], heads, axis=0)
+            b = low.b.reshape(low.rank, heads, -1).swapaxes(0, 1)
+            keys, values = mx.split(b, [key_dims], axis=-1)
+            of_keys = replace(low, a=keys.swapaxes(1, 2), b=a.swapaxes(1, 2))
+            for ending, own in ((self.keys, of_keys), (self.values, replace(low, a=a, b=values))):
+                split[layer + ending.removesuffix(".weight")] = own
+            del split[path]
+        return split
+
 
 def _transposed(stack: Tensor) -> Tensor:
-    """Codes share their scale along a row, so quantized ones are rounded again, to 8 bits."""
-    if isinstance(stack, mx.array):
-        return mx.contiguous(stack.swapaxes(1, 2))
+    """Codes that share a scale along their row cannot be moved: they are rounded to 8 bits."""
+    if isinstance(stack, mx.array | Float8):
+        return transposed(stack)
     dense = stack.dense(mx.float32).swapaxes(1, 2)
     if isinstance(stack, Quantized):
         dense = dense.astype(stack.scales.dtype)

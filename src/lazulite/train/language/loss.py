@@ -59,7 +59,8 @@ def final_states(
     for block in model.blocks:
         run = partial(_from_the_start, block)
         x = (nn.utils.checkpoint(block, run) if recompute else run)(x)
-    return x.flatten(0, 1) if places is None else x.flatten(0, 1)[places]
+    states: mx.array = x.flatten(0, 1)
+    return states if places is None else states[places]
 
 
 def summed_loss(
