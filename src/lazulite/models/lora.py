@@ -23,11 +23,12 @@ from lazulite.models.layers.latent_attention import SplitByHead
 from lazulite.models.loading import model_tensors
 from lazulite.models.multimodal import text_part
 from lazulite.models.packed_layers import AdjustedExperts, AdjustedLinear
-from lazulite.models.spelling import Permuted, Renamed
+from lazulite.models.spelling import Joined, Permuted, Renamed, read_by
 from lazulite.utils import tree_unflatten
 
 # A linear layer with fewer inputs or outputs is a gate, and is adapted only if it is named.
 _NARROWEST = 8
+_GATE_RATIO = 32
 
 
 class _Adapted(nn.Module):
@@ -129,7 +130,7 @@ def add_lora(
     shapes = {path: tensors[f"{path}.weight"].shape for path in kinds}
     if targets is None:
         linear = [path for path, kind in kinds.items() if kind is LoRALinear]
-        chosen = {p for p in linear if p.startswith(blocks) and min(shapes[p]) >= _NARROWEST}
+        chosen = {p for p in linear if p.startswith(blocks) and not _is_gate(shapes[p], rank)}
     else:
         chosen = {path for target in targets for path in _matching(target, kinds)}
     if not chosen:
@@ -183,6 +184,7 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
     for split in model.spelling():
         if isinstance(split, SplitByHead):
             updates = split.read_updates(updates)
+    updates = _split_like_weights(model, updates, kinds)
     adapter = replace(adapter, updates=updates, embeddings=embeddings)
     _require_both_ends(adapter, model)
     _require_shapes(adapter, {path: tensors[f"{path}.weight"].shape for path in kinds})
@@ -226,6 +228,12 @@ def _adaptable(model: LanguageModel) -> dict[str, nn.Module]:
     return {path: layer for path, layer in layers.items() if path.rpartition(".")[0] not in layers}
 
 
+def _is_gate(shape: Sequence[int], rank: int) -> bool:
+    """A layer with one output for each head also counts as one if `rank` would not fit it."""
+    narrow, wide = min(shape), max(shape)
+    return narrow < _NARROWEST or (narrow < rank and narrow * _GATE_RATIO <= wide)
+
+
 def _matching(target: str, paths: Collection[str]) -> list[str]:
     matching = [path for path in paths if f".{path}".endswith(f".{target}")]
     if not matching:
@@ -249,6 +257,26 @@ def _own_path(model: LanguageModel, path: str, own_paths: Collection[str]) -> st
             if isinstance(rule, Renamed):
                 [(path, _)] = rule.read([(path, mx.array(0))])
     return path
+
+
+def _split_like_weights(
+    model: LanguageModel, updates: Mapping[str, LowRank], own_paths: Collection[str]
+) -> dict[str, LowRank]:
+    """The update of a matrix that is several layers of the model becomes one for each."""
+    rules = [rule for rule in model.spelling() if isinstance(rule, Joined)]
+    split = dict(updates)
+    for path in updates.keys() - set(own_paths):
+        update = updates[path]
+        rows = read_by(rules, [(f"{path}.weight", update.b.swapaxes(-1, -2))])
+        parts = {
+            name.removesuffix(".weight"): replace(update, b=part.swapaxes(-1, -2))
+            for name, part in rows
+            if isinstance(part, mx.array)
+        }
+        if parts.keys().isdisjoint(updates):
+            del split[path]
+            split |= parts
+    return split
 
 
 def _require_both_ends(adapter: Adapter, model: LanguageModel) -> None:
