@@ -53,7 +53,7 @@ SHOWN = {
 # Users are given these and do not make them, so their constructors are free to change.
 _RESULTS = {
     *("Converted", "Summary", "TensorSummary", "Llama", "Piece", "Tokenizer"),
-    *("Predictions", "Predictor", "Download"),
+    *("Logprobs", "Predictions", "Predictor", "Download"),
 }
 # The public members of the classes that have others too.
 _MEMBERS = {
@@ -69,7 +69,11 @@ _MEMBERS = {
     "Llama": ("__call__", "context_length", "make_cache"),
     "RecurrentState": ("scan",),
     "Rope": ("__call__", "context_length", "from_settings"),
-    "Sampling": ("min_p", "repetition_penalty", "temp", "top_k", "top_p"),
+    "Request": (),
+    "Sampling": (
+        *("frequency_penalty", "logit_bias", "min_p", "presence_penalty", "repetition_penalty"),
+        *("temp", "top_k", "top_p"),
+    ),
     "Settings": ("error", "flag", "get", "integer", "number", "section", "text"),
     "Node": ("attributes", "inputs", "op", "outputs", "stream", "with_inputs"),
     "Predictions": ("classes", "ids", "predictions", "probabilities", "save"),

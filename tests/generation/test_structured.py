@@ -12,6 +12,7 @@ import lazulite
 from lazulite.engine import Engine
 from lazulite.text import Chat, stream_batch
 from lazulite.text.grammars import embedded_schema
+from lazulite.text.masks import GrammarMask
 from lazulite.text.reply import Reply
 
 WORDS = [b'":', b'",', b'{"', b'"}', b"  ", b" a", b"ab", b"\xe6\x97", b"\xff\xfe", b"}\n", b"12"]
@@ -120,6 +121,19 @@ def test_a_model_that_loves_whitespace_still_ends(loaded):
         assert last.finish_reason == "stop"
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"properties": {"a": {"type": "integer"}}}, r'{"a": 1, "b": "\n"}', r'{"\u0061": "x"}'),
+        ({"type": "integer", "maximum": 2**63 - 1}, "123456789", str(2**63)),
+        ({"uniqueItems": False, "maxItems": 2}, "[1,\n  1]", "[1, 1, 1]"),
+    ],
+)
+def test_other_spellings_do_not_get_past_a_schema(loaded, schema, good, bad):
+    mask = GrammarMask(loaded[1], f"start: {embedded_schema(schema)}")
+    assert (mask.is_whole([], good.encode()), mask.is_whole([], bad.encode())) == (True, False)
+
+
 def test_forced_tokens_are_guessed_and_change_nothing(loaded):
     [(guessed, last)] = replies(loaded, 1, json_schema=PERSON, max_tokens=200)
     [(plain, plain_last)] = replies(loaded, 1, json_schema=PERSON, max_tokens=200, speculate="off")
@@ -157,10 +171,15 @@ def test_a_grammar_names_special_tokens_and_embeds_schemas(loaded):
         ({"json_schema": False}, "Unsatisfiable"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": "[]"}, "must be an object"),
-        ({"json_schema": '{"items":' * 40 + "{}" + "}" * 40}, "nested more than 32"),
+        ({"json_schema": '{"items":' * 50 + "{}" + "}" * 50}, "nested more than 48"),
+        ({"json_schema": {"enum": [[2**53 + 1]]}}, "whole number beyond"),
         ({"json_schema": {"title": "x" * 300_000}}, "the limit is 262,144"),
         ({"regex": "a("}, "unclosed group"),
-        ({"regex": "(" * 50_000 + ")" * 50_000}, "cannot be enforced"),
+        ({"regex": "(" * 2000 + ")" * 2000}, "cannot be enforced"),
+        ({"regex": "a{20000}"}, "dictates more than"),
+        ({"grammar": f"start: /{'a?' * 3000}/"}, "the limit is 4,096"),
+        ({"grammar": "".join(f"A{n}: A{n + 1}+\n" for n in range(600))}, "600 terminals"),
+        ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1,001 prop"),
         ({"regex": "a", "grammar": "b"}, "only one"),
         ({"grammar": "start: other"}, "unknown name"),
         ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "cannot be enforced"),
@@ -172,6 +191,12 @@ def test_what_cannot_be_enforced_is_refused_at_once(loaded, options, message):
     with pytest.raises(ValueError, match=message) as caught:
         lazulite.stream_generate(*loaded, "Hi", **options)
     assert len(str(caught.value)) < 500
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(loaded):
+    chain = {f"a{n}": {"$ref": f"#/$defs/a{n + 1}"} for n in range(6000)}
+    schema = {"$ref": "#/$defs/a0", "$defs": chain | {"a6000": {"const": 7}}}
+    assert lazulite.generate(*loaded, "Hi", json_schema=schema) == "7"
 
 
 def test_each_turn_of_a_chat_is_held_to_the_format(loaded):

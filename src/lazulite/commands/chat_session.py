@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from lazulite.commands.prompting import Request, print_reply
+from lazulite.commands.prompting import Request
+from lazulite.commands.replies import print_reply
 from lazulite.commands.reporting import note
 from lazulite.files.atomic import atomic_write
 from lazulite.text import Chat, Tokenizer

@@ -15,11 +15,10 @@ from lazulite.commands.help import Command
 from lazulite.commands.prompting import (
     Request,
     Text,
-    logprobs_fields,
-    print_reply,
     prompting_options,
     read_stdin,
 )
+from lazulite.commands.replies import logprobs_fields, print_reply
 from lazulite.commands.reporting import note, peak_memory_mb, print_json
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -32,7 +32,6 @@ from lazulite.commands.progress import progress_bar
 from lazulite.commands.reporting import note
 
 if TYPE_CHECKING:
-    from lazulite.engine import Logprobs
     from lazulite.models import LanguageModel
     from lazulite.text import Piece, Tokenizer
     from lazulite.text.generation import Options
@@ -324,9 +323,7 @@ class Request:
                 progress=progress,
             )
             if self.draft_model is not None:
-                self._draft, draft_tokenizer = load(
-                    self.draft_model, quantize=self.quantize, progress=progress
-                )
+                self._draft, draft_tokenizer = load(self.draft_model)
                 check_draft(tokenizer, draft_tokenizer)
         self._context_length = model.context_length
         filtered = any(value is not None for value in (self.top_p, self.top_k, self.min_p))
@@ -354,27 +351,3 @@ def read_stdin() -> str:
     if sys.stdin is None:
         raise ValueError("There is no stdin to read.")
     return decode_text(read_stream(sys.stdin.buffer, "stdin"), "stdin")
-
-
-def print_reply(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Piece:
-    """Print text as it comes, then any log-probabilities, and return the last piece."""
-    scored = []
-    for piece in pieces:
-        print(piece.text, end="", flush=True)
-        scored += [logprobs_fields(piece.logprobs, tokenizer)] if piece.logprobs else []
-    print(flush=True)
-    for entry in scored:
-        best = ", ".join(f"{top['token']!r} {top['logprob']:.3f}" for top in entry["top_logprobs"])
-        note(f"{entry['token']!r:20} {entry['logprob']:8.3f}   {best}".rstrip())
-    return piece
-
-
-def logprobs_fields(logprobs: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A token's entry under `--json`."""
-
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        text = tokenizer.token_bytes(token).decode(errors="replace")
-        return {"id": token, "token": text, "logprob": logprob}
-
-    best = [entry(*pair) for pair in logprobs.top]
-    return entry(logprobs.token, logprobs.logprob) | {"top_logprobs": best}

@@ -83,7 +83,7 @@ class Drafter:
         ready = {row: self._shadows[row] for row in rows}
         own = [shadow.row for shadow in ready.values()]
         spans = [Span(row, row.length, row.tokens[row.length :], True) for row in own]
-        rounds = []
+        rounds: list[list[int]] = []
         for _ in range(count):
             logits, owned = self.runner.run(spans)
             assert logits is not None

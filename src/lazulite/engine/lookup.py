@@ -9,7 +9,7 @@ _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 _COPYING = 8
 _NEAR = 64
 # How often a match of 1, 2-3, 4-7, 8-15 and more tokens goes on, until the text has shown that.
-_USUAL_CHANCES = (0.2, 0.35, 0.55, 0.75, 0.9)
+_USUAL_CHANCES = (0.15, 0.3, 0.5, 0.72, 0.9)
 _USUAL_CHANCES_NEAR = (0.5, 0.6, 0.7, 0.8, 0.9)
 _WEIGHT_OF_USUAL = 4
 _KEPT = 0.97

@@ -1,8 +1,9 @@
 """What the model has computed about each sequence, and the prefixes that are kept for reuse."""
 
-import bisect
+import operator
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress, count
 
 import lazulite.core as mx
 from lazulite.engine.pages import Pages, Pool
@@ -60,8 +61,8 @@ class Sequence:
 
 def shared_length(first: list[int], second: list[int]) -> int:
     """How many tokens the two begin with alike."""
-    ends = range(1, min(len(first), len(second)) + 1)
-    return bisect.bisect(ends, False, key=lambda end: first[:end] != second[:end])
+    differences = compress(count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 class Memory:
@@ -103,9 +104,8 @@ class Memory:
         seen = max(shared.values(), default=0)
         usable = [held for held, length in shared.items() if length and held.can_fork(length)]
         if not usable:
-            return Sequence(
-                [Pages(pool) for pool in self.pools], adapter=adapter, shift=shift
-            ), seen
+            pages = [Pages(pool) for pool in self.pools]
+            return Sequence(pages, adapter=adapter, shift=shift), seen
         source = max(reversed(usable), key=shared.__getitem__)
         sequence = source.fork(shared[source])
         if source in self.prefixes:

@@ -1,7 +1,6 @@
 """What it costs to verify guesses, in units of a step that has none."""
 
 from collections import deque
-from statistics import median
 
 import lazulite.core as mx
 from lazulite.core.transforms.functions import arrays_of
@@ -22,7 +21,7 @@ class Ratio:
     def record(self, measured: float) -> None:
         """Take in one measurement."""
         self._recent.append(measured)
-        self.value = median(self._recent)
+        self.value = sorted(self._recent)[len(self._recent) // 2]
 
     def fade(self) -> None:
         """Doubt a high value, since it prevents the very steps that would correct it."""

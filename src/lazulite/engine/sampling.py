@@ -3,10 +3,11 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Integral, Real
-from typing import Protocol, Self, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import lazulite.core as mx
 from lazulite.engine.logprobs import best_tokens
@@ -153,7 +154,7 @@ class Sampler:
             )
         if self._sampling.temp < _COLDEST or self._sampling.top_k == 1:
             return int(token)
-        return (yield from self._draw((logits - best) / self._sampling.temp))
+        return (yield from self._draw(logits, best))
 
     def accept(self, token: int) -> None:
         """Note that `token` came next."""
@@ -177,35 +178,63 @@ class Sampler:
         lowered = mx.where(logits < 0, logits * penalty, logits / penalty)
         return mx.where(self._seen, lowered, logits)
 
-    def _draw(self, scores: mx.array) -> Choice:
-        """A token that passes the filters, given scores of which the best is 0."""
-        top_k = self._sampling.top_k
-        if not 0 < top_k < scores.size:
-            return (yield from self._draw_from_nucleus(scores))
-        # Sorted, since each device partitions in its own order and a seed should mean one text.
-        shortlist = mx.sort(best_tokens(scores[None], top_k)[0])
-        return int(shortlist[(yield from self._draw_from_nucleus(scores[shortlist]))])
-
-    def _draw_from_nucleus(self, scores: mx.array) -> Choice:
+    def _draw(self, logits: mx.array, best: mx.array) -> Choice:
+        """A token that passes the filters."""
+        sampling, top_p = self._sampling, self._sampling.top_p
+        top_k = sampling.top_k if sampling.top_k < logits.size else 0
+        floor = mx.array(math.log(sampling.min_p)) if sampling.min_p else None
+        shortlist, probabilities, draw = _first_draw(top_k, top_p < 1)(
+            logits, best, mx.array(float(sampling.temp)), floor, self._key
+        )
         # Rather than sort the vocabulary, draw and then ask whether top-p would have kept that
         # token. If not, it would drop every worse one too, so the next draw is among the better.
-        top_p, min_p = self._sampling.top_p, self._sampling.min_p
-        probabilities = mx.softmax(scores)
-        if min_p > 0:
-            scores = mx.where(scores >= math.log(min_p), scores, -math.inf)
         while True:
-            self._key, key = mx.random.split(self._key)
-            choice = mx.random.categorical(scores[None], key=key)[0]
-            if top_p == 1:
-                yield (choice,)
-                return int(choice)
-            earlier, score = mx.arange(scores.size, dtype=choice.dtype) < choice, scores[choice]
-            better = mx.where(earlier, scores >= score, scores > score)
-            mass_of_better = mx.sum(mx.where(better, probabilities, 0))
-            yield choice, mass_of_better
-            if float(mass_of_better) < top_p or float(mass_of_better) == 0:
-                return int(choice)
-            scores = mx.where(better, scores, -math.inf)
+            self._key = draw.key
+            yield (draw.choice,) if draw.mass is None else (draw.choice, draw.mass)
+            if draw.mass is None or float(draw.mass) < top_p or float(draw.mass) == 0:
+                return int(draw.choice if shortlist is None else shortlist[draw.choice])
+            draw = _drawn(draw.better, probabilities, draw.key)
+
+
+class _Draw(NamedTuple):
+    """A choice, the next key, and for top-p the scores and the mass of the better tokens."""
+
+    choice: mx.array
+    key: mx.array
+    better: mx.array
+    mass: mx.array | None
+
+
+def _drawn(scores: mx.array, probabilities: mx.array | None, key: mx.array) -> _Draw:
+    following, key = mx.random.split(key)
+    choice = mx.random.categorical(scores[None], key=key)[0]
+    if probabilities is None:
+        return _Draw(choice, following, scores, None)
+    earlier, score = mx.arange(scores.size, dtype=choice.dtype) < choice, scores[choice]
+    is_better = mx.where(earlier, scores >= score, scores > score)
+    mass = mx.sum(mx.where(is_better, probabilities, 0))
+    return _Draw(choice, following, mx.where(is_better, scores, -math.inf), mass)
+
+
+@lru_cache(16)
+def _first_draw(
+    top_k: int, has_top_p: bool
+) -> Callable[..., tuple[mx.array | None, mx.array | None, _Draw]]:
+    """From logits to the tokens that top-k keeps, their probabilities, and a draw among them."""
+
+    def draw(
+        logits: mx.array, best: mx.array, temp: mx.array, floor: mx.array | None, key: mx.array
+    ) -> tuple[mx.array | None, mx.array | None, _Draw]:
+        # Sorted, since each device partitions in its own order and a seed should mean one text.
+        shortlist = mx.sort(best_tokens(logits[None], top_k)[0]) if top_k else None
+        scores = ((logits if shortlist is None else logits[shortlist]) - best) / temp
+        probabilities = mx.softmax(scores) if has_top_p else None
+        if floor is not None:
+            scores = mx.where(scores >= floor, scores, -math.inf)
+        return shortlist, probabilities, _drawn(scores, probabilities, key)
+
+    # On a shortlist, building the ops takes longer than running them.
+    return mx.compile(draw) if top_k else draw
 
 
 def choose(samplers: Sequence[Sampler], logits: Sequence[mx.array]) -> list[int | ValueError]:
@@ -231,7 +260,7 @@ def choose(samplers: Sequence[Sampler], logits: Sequence[mx.array]) -> list[int 
 
 
 def _is_bias(value: object) -> bool:
-    return isinstance(value, Real) and abs(value) < _LARGEST_BIAS
+    return isinstance(value, Real) and abs(float(value)) < _LARGEST_BIAS
 
 
 def checked_seed(seed: int | None) -> int:

@@ -23,7 +23,7 @@ _LEAST_CHANCE = 0.1
 # Chances and costs are estimates, so guessing has to promise this much more than it costs.
 _LEAST_GAIN = 1.08
 # In steps: tracing a plan, spread over its likely uses.
-_COST_OF_A_NEW_WIDTH = 0.15
+_COST_OF_A_NEW_WIDTH = 0.3
 # After a wrong guess, a recurrent state goes back to the start of its span and reads it again.
 _COST_OF_REREADING = 1.4
 

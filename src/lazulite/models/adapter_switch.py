@@ -76,7 +76,7 @@ class SwitchedLayer(nn.Module):
             if given.dtype not in products:
                 products[given.dtype] = self.base(given, *chosen)
             y = products[given.dtype]
-            return layer.updated(y, x, *chosen) if is_adapted else y  # type: ignore[no-any-return]
+            return layer.updated(y, x, *chosen) if is_adapted else y
 
         return self._selection.mixed(output_of)
 

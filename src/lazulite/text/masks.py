@@ -1,7 +1,9 @@
 """Which tokens a grammar allows next, by llguidance."""
 
+import re
 import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,11 +13,18 @@ import lazulite.core as mx
 from lazulite.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance follows references by recursion, which in a long grammar can overflow a usual stack.
+_SHORT_GRAMMAR = 2048  # characters
+_LARGE_STACK = 256 * 2**20
+# Forced text is tokenized at every step, during which all the rows wait.
+_MOST_FORCED_BYTES = 16_384
 # llguidance takes a token that starts with this byte for a special one. UTF-8 never has it.
 _SPECIAL_MARK = b"\xff"
 
+_SCHEMA_PLACE = re.compile(r"at \d+\(\d+\): failed to compile JSON schema: ")
+
 _tables: WeakKeyDictionary[Tokenizer, tuple[set[int], LLTokenizer]] = WeakKeyDictionary()
-_tables_lock = threading.Lock()
+_tables_lock, _stack_lock = threading.Lock(), threading.Lock()
 
 
 class GrammarMask:
@@ -35,16 +44,14 @@ class GrammarMask:
     ) -> None:
         self._table = _table(tokenizer)
         self._stop_tokens, self._ignore_eos = list(stop_tokens), ignore_eos
-        grammar = LLMatcher.grammar_from_lark(lark)
-        self._matcher = matcher = LLMatcher(self._table, grammar, log_level=0, limits=_LIMITS)
+        self._matcher = matcher = _compiled(self._table, lark)
         # A warning tells of something that would be ignored.
         faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         if faults:
             raise ValueError(f"The reply's format cannot be enforced: {_brief(faults[0])}")
         # It trails the reply, to judge the text before a stop string.
         self._trailing, self._trailed = matcher.deep_copy(), 0
-        matcher.compute_bitmask()
-        self._check()
+        self._bits()
 
     @property
     def is_finished(self) -> bool:
@@ -53,8 +60,7 @@ class GrammarMask:
 
     def allowed(self, size: int) -> mx.array:
         """For each of `size` tokens, whether it may come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        bits = np.frombuffer(self._bits(), np.uint8)
         # With a larger `count`, the tokens that only the model has are ruled out.
         count = max(size, self._table.vocab_size)
         allowed = np.unpackbits(bits, count=count, bitorder="little").view(np.bool_)
@@ -92,6 +98,15 @@ class GrammarMask:
         is_whole = taken == len(more) and not trailing.is_error() and trailing.is_accepting()
         trailing.rollback(taken)
         return is_whole
+
+    def _bits(self) -> bytes:
+        if len(self._matcher.compute_ff_bytes()) > _MOST_FORCED_BYTES:
+            raise ValueError(
+                f"The reply's format dictates more than {_MOST_FORCED_BYTES:,} bytes in a row."
+            )
+        bits = self._matcher.compute_bitmask()
+        self._check()
+        return bits
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -149,6 +164,21 @@ class _Spellings:
         return tokens
 
 
+def _compiled(table: LLTokenizer, lark: str) -> LLMatcher:
+    def matcher() -> LLMatcher:
+        return LLMatcher(table, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+
+    if len(lark) <= _SHORT_GRAMMAR:
+        return matcher()
+    with ThreadPoolExecutor(1) as executor, _stack_lock:
+        usual = threading.stack_size(_LARGE_STACK)
+        try:
+            compiling = executor.submit(matcher)
+        finally:
+            threading.stack_size(usual)
+    return compiling.result()
+
+
 def _table(tokenizer: Tokenizer) -> LLTokenizer:
     """Made once for each tokenizer, as it takes a few tenths of a second."""
     with _tables_lock:
@@ -165,6 +195,6 @@ def _brief(fault: str) -> str:
     lines = [line.strip() for line in fault.splitlines()]
     listing = next((at for at, line in enumerate(lines) if line.partition(" |")[0].isdigit()), None)
     words = " ".join(
-        line for line in lines[:listing] if line.strip("^") and line != "<non-verbose>"
+        line for line in lines[:listing] if line.strip("^") and line != "<non-verbose/>"
     )
-    return f"{words:.400}".rstrip(".") + "."
+    return f"{_SCHEMA_PLACE.sub('', words):.400}".rstrip(".") + "."
