@@ -45,7 +45,7 @@ def join_quantized(arrays: Mapping[str, mx.array], config: Settings, *, strict: 
     if read is not None:
         read(joining)
         config = Settings(config.origin, _without_entries(config.values))
-    return Joined(config, joining.tensors, joining.stored_bytes)
+    return Joined(config, joining.in_order(), joining.stored_bytes)
 
 
 def reader_for(config: Settings) -> _Reader | None:

@@ -14,7 +14,13 @@ class Joining:
     def __init__(self, arrays: Mapping[str, mx.array], origin: str) -> None:
         self.tensors: dict[str, Tensor] = dict(arrays)
         self.stored_bytes: dict[str, int] = {}
-        self._origin, self._taken_bytes = origin, 0
+        self._origin, self._arrays = origin, arrays
+        self._places = {name: place for place, name in enumerate(arrays)}
+        self._taken: list[str] = []
+
+    def in_order(self) -> dict[str, Tensor]:
+        """The tensors, with each matrix where the first of its arrays was."""
+        return dict(sorted(self.tensors.items(), key=lambda item: self._places[item[0]]))
 
     def stems(self, ending: str) -> list[str]:
         """What comes before `ending` in each name that has it."""
@@ -33,7 +39,7 @@ class Joining:
             raise self.mismatch(f"{name} holds {array.dtype.name}, not {dtypes[0].name}")
         if array.ndim < axes or not array.size:
             raise self.mismatch(f"{name} has shape {array.shape}")
-        self._taken_bytes += array.nbytes
+        self._taken.append(name)
         return array
 
     def optional(self, name: str, *dtypes: mx.Dtype, axes: int = 0) -> mx.array | None:
@@ -44,8 +50,10 @@ class Joining:
         """Add the matrix of the arrays that were taken since the last one."""
         if name in self.tensors:
             raise self.mismatch(f"they hold {name} both quantized and not")
-        self.tensors[name], self.stored_bytes[name] = matrix, self._taken_bytes
-        self._taken_bytes = 0
+        self.tensors[name] = matrix
+        self.stored_bytes[name] = sum(self._arrays[part].nbytes for part in self._taken)
+        self._places[name] = min(self._places[part] for part in self._taken)
+        self._taken.clear()
 
     def drop(self, endings: tuple[str, ...]) -> None:
         """Leave out the arrays whose names have one of the `endings`."""
