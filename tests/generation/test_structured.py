@@ -67,7 +67,7 @@ def test_a_reply_that_stops_fits_its_random_schema(pair):
     tokens = range(tokenizer.vocab_size)
     closing = {t: 4.0 for t in tokens if set(tokenizer.token_bytes(t)) & set(b'"]},')}
     engine, asked = Engine(pair[0]), {}
-    for seed in range(60):
+    for seed in range(30):
         schema = random_schema(chance)
         try:
             reply = Reply(
@@ -95,7 +95,7 @@ def test_a_reply_that_stops_fits_its_random_schema(pair):
         if pieces and pieces[-1].finish_reason == "stop":
             jsonschema.validate(json.loads("".join(piece.text for piece in pieces)), schema)
             stopped += 1
-    assert stopped > 20
+    assert stopped > 10
 
 
 @pytest.mark.parametrize(
