@@ -111,7 +111,7 @@ def test_experts_come_from_the_best_groups(seed):
         assert found == [e for e in np.argsort(-ranks) if e // size in best][:count]
 
 
-def test_one_quantized_matrix_for_keys_and_values_stays_quantized(folder, tmp_path, choose_bits):
+def test_one_quantized_matrix_for_keys_and_values_is_split_exactly(folder, tmp_path, choose_bits):
     choose_bits(16)
     packed, rounded = weights_of(folder), weights_of(folder)
     for layer in range(LAYERS):
@@ -124,8 +124,8 @@ def test_one_quantized_matrix_for_keys_and_values_stays_quantized(folder, tmp_pa
     quantization = {"quantization": {"group_size": 32, "bits": 4}}
     model = load(written(tmp_path / "packed", packed, DEEPSEEK | quantization))[0]
     attention = model.blocks[0].self_attn
-    assert (attention.embed_q.bits, attention.unembed_out.bits) == (8, 4)
-    assert error(logits(model), logits(load(written(tmp_path / "rounded", rounded))[0])) < 0.01
+    assert (attention.embed_q.weight.dtype, attention.unembed_out.bits) == (mx.float32, 4)
+    assert_close(logits(model), logits(load(written(tmp_path / "rounded", rounded))[0]))
 
 
 def test_the_older_gguf_layout_gives_llama_cpp_s_logits(

@@ -163,6 +163,29 @@ def test_qwen3_vl_s_experts_have_their_inputs_first(tmp_path, in_fp8):
     np.testing.assert_array_equal(logits(load(turned)[0]), logits(load(usual)[0]))
 
 
+def test_peft_s_adapter_for_each_expert_loads_and_fuses(tmp_path):
+    folder = families.write_model(tmp_path / "model", VARIANTS["mixtral"])
+    merged, factors = mx.load(folder / WEIGHTS), {}
+    for name in [name for name in merged if name.endswith(("w2.weight", "w3.weight"))]:
+        a, b = (0.1 * mx.random.normal((2, size)) for size in reversed(merged[name].shape))
+        layer = f"base_model.model.{name.removesuffix('.weight')}"
+        factors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b.T}
+        merged[name] = merged[name] + 3 * b.T @ a
+    packers.save(families.write_settings(tmp_path / "merged", VARIANTS["mixtral"]), merged)
+    (adapter := tmp_path / "adapter").mkdir()
+    tiny.write_json(adapter / "adapter_config.json", {"peft_type": "LORA", "lora_alpha": 6})
+    mx.save_safetensors(adapter / "adapter_model.safetensors", factors)
+
+    expected = logits(load(tmp_path / "merged")[0])
+    assert error(logits(load(folder)[0]), expected) > 0.1
+    assert_close(logits(load(folder, adapter_path=adapter)[0]), expected)
+    convert(folder, tmp_path / "fused", adapter_path=adapter)
+    assert_close(logits(load(tmp_path / "fused")[0]), expected)
+    tiny.edit_json(adapter / "adapter_config.json", target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(ValueError, match="sets target_parameters"):
+        load(folder, adapter_path=adapter)
+
+
 @pytest.mark.parametrize("setting", [{"output_router_logits": True}, {"router_jitter_noise": 0.1}])
 def test_training_refuses_what_only_transformers_would_add(tmp_path, setting):
     folder = families.write_model(tmp_path / "model", VARIANTS["mixtral"] | setting)

@@ -124,7 +124,7 @@ class Reordered(Packed):
         return mx.take_along_axis(values, places[:, None], -1)
 
     def multipliable(self) -> Self | None:
-        return self.matrix.multipliable() and self
+        return self if self.matrix.multipliable() else None
 
 
 def from_exponents(codes: mx.array) -> mx.array:

@@ -1,6 +1,7 @@
 """How files spell the experts that a model keeps as three stacks, under mlx-lm's `switch_mlp`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lazulite.formats import Settings
 from lazulite.models.spelling import Joined, Renamed, Rule, Stacked
@@ -12,7 +13,7 @@ _MATRICES = tuple(f"{role}_proj" for role in _ROLES)
 EXPERT_KEYS = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 
 
-def expert_counts(config: Settings, experts: int, per_token: int) -> dict[str, int]:
+def expert_counts(config: Settings, experts: int, per_token: int) -> dict[str, Any]:
     """`num_local_experts` and `num_experts_per_tok`, with these defaults.
 
     transformers takes `num_experts` for the first too.

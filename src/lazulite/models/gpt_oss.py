@@ -30,7 +30,7 @@ _YARN = {
     "original_max_position_embeddings": 4096,
 }
 # In this family, a config.json that states no scaling has the YaRN above.
-_UNSCALED = {"rope_scaling": {"rope_type": "default"}}
+_UNSCALED: dict[str, Any] = {"rope_scaling": {"rope_type": "default"}}
 _TRUNCATE = "rope.scaling.yarn_truncate"
 
 

@@ -103,10 +103,10 @@ def load_weights(
             packed.append((path, twin))
             mx.eval(matrix_arrays(twin))
         else:
-            is_half = isinstance(tensor, mx.array) and tensor.itemsize < dtype.size
-            is_kept = keeps_halves and is_half and type(layer) in PLAIN
             own = mx.float32 if name.endswith(model.float32_weights) else dtype
-            arrays.append((name, tensor if is_kept else expanded(tensor, own)))
+            if keeps_halves and type(layer) in PLAIN and isinstance(tensor, mx.array):
+                own = min(own, tensor.dtype, key=lambda each: each.size)
+            arrays.append((name, expanded(tensor, own)))
             mx.eval(arrays[-1][1])
         # What had to be copied out of its file would otherwise be in memory twice.
         checkpoint.release()
@@ -252,9 +252,8 @@ def _built(
     family = family_of(checkpoint.config, own)
     if checkpoint.layout == "transformers" and family.tied_weights:
         usual = {f"{alias}.weight": f"{path}.weight" for alias, path in family.tied_aliases.items()}
-        checkpoint = with_tying_settled(
-            checkpoint, *(f"{path}.weight" for path in family.tied_weights), usual
-        )
+        output, embedding = (f"{path}.weight" for path in family.tied_weights)
+        checkpoint = with_tying_settled(checkpoint, output, embedding, usual)
     model = family.build(checkpoint.config)
 
     tensors: Tensors = checkpoint.tensors.items()

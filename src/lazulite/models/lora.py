@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Blocks, Quantized, Tensor
+from lazulite.formats import Blocks, Quantized, Tensor, expanded
 from lazulite.formats.adapters import Adapter, LowRank, read_adapter
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import file_order, layers_in_file_order, restore_model_order
@@ -23,7 +23,7 @@ from lazulite.models.layers.latent_attention import SplitByHead
 from lazulite.models.loading import model_tensors
 from lazulite.models.multimodal import text_part
 from lazulite.models.packed_layers import AdjustedExperts, AdjustedLinear
-from lazulite.models.spelling import Joined, Permuted, Renamed, read_by
+from lazulite.models.spelling import Joined, Permuted, Renamed, Stacked, read_by
 from lazulite.utils import tree_unflatten
 
 # A linear layer with fewer inputs or outputs is a gate, and is adapted only if it is named.
@@ -181,6 +181,7 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
     updates = {_own_path(model, path, kinds): low for path, low in adapter.updates.items()}
     if len(updates) < len(adapter.updates):
         raise ValueError(f"{adapter.path} adapts a layer under two names. Give a single adapter.")
+    updates = _with_stacked_experts(model, updates)
     for split in model.spelling():
         if isinstance(split, SplitByHead):
             updates = split.read_updates(updates)
@@ -248,6 +249,17 @@ def _text_updates(adapter: Adapter) -> Adapter:
         raise ValueError(f"{adapter.path} adapts no layer of the text model, which alone is run.")
     copies = text_part(adapter.base_weights, adapter.path)
     return replace(adapter, updates=updates, base_weights=copies)
+
+
+def _with_stacked_experts(model: LanguageModel, updates: dict[str, LowRank]) -> dict[str, LowRank]:
+    """peft adapts each expert by itself, where a folder has a linear layer for each."""
+    rules = [r for r in (*model.other_spellings(), *model.spelling()) if isinstance(r, Stacked)]
+    firsts = dict(read_by(rules, ((path, low.a) for path, low in updates.items())))
+    seconds = dict(read_by(rules, ((path, low.scale * low.b) for path, low in updates.items())))
+    return {
+        path: updates.get(path) or LowRank(expanded(a), expanded(seconds[path]), 1.0)
+        for path, a in firsts.items()
+    }
 
 
 def _own_path(model: LanguageModel, path: str, own_paths: Collection[str]) -> str:

@@ -25,12 +25,11 @@ class AdjustedLinear(nn.Module):
     That holds GPTQ's act-order, and FP8 with a scale for each row, with no change to a value.
     """
 
-    def __init__(self, packed: nn.Module, **arrays: mx.array | None) -> None:
+    def __init__(self, packed: nn.Module, **arrays: mx.array) -> None:
         super().__init__()
         self.packed = packed
         for name, array in arrays.items():
-            if array is not None:
-                setattr(self, name, array)
+            setattr(self, name, array)
         self.freeze()
 
     def __call__(self, x: mx.array, *chosen: mx.array) -> mx.array:
@@ -64,20 +63,21 @@ def can_pack(layer: nn.Module | None) -> bool:
 
 def packed_layer(layer: nn.Module, stored: Packed, *, may_adjust: bool) -> nn.Module | None:
     """What takes the place of `layer` with the `stored` matrix as its weight, if anything can."""
-    matrix, order, factors = stored.multipliable(), None, None
+    if (matrix := stored.multipliable()) is None:
+        return None
     if isinstance(matrix, Reordered):
-        matrix, order = matrix.matrix, matrix.order
+        arrays = {"order": mx.broadcast_to(matrix.order, (*matrix.shape[:-2], matrix.shape[-1]))}
+        matrix = matrix.matrix
     elif isinstance(matrix, Minifloats) and matrix.factors is not None:
-        matrix, factors = replace(matrix, factors=None), matrix.factors.squeeze(-1)
-    if matrix is None or (order is None and factors is None):
-        return matrix and _twin(layer, matrix)
+        arrays = {"factors": matrix.factors.squeeze(-1)}
+        matrix = replace(matrix, factors=None)
+    else:
+        return _twin(layer, matrix)
     if not may_adjust or type(layer) not in _ADJUSTED:
         return None
-    if order is not None:
-        order = mx.broadcast_to(order, (*matrix.shape[:-2], matrix.shape[-1]))
-    bias = layer.pop("bias", None)
-    adjusted = _ADJUSTED[type(layer)](_twin(layer, matrix), order=order, factors=factors, bias=bias)
-    return adjusted.train(layer.training)
+    # The bias comes after the factors.
+    arrays |= {"bias": layer.pop("bias")} if "bias" in layer else {}
+    return _ADJUSTED[type(layer)](_twin(layer, matrix), **arrays).train(layer.training)
 
 
 def held_matrix(layer: nn.Module) -> Packed | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.formats import Quantized, Tensor
+from lazulite.formats import Blocks, Quantized, Tensor
 from lazulite.formats.adapters import LowRank
 from lazulite.formats.matrices import Float8, transposed
 from lazulite.models.layers.attention import split_heads
@@ -155,13 +155,16 @@ class SplitByHead:
 
 
 def _transposed(stack: Tensor) -> Tensor:
-    """Codes that share a scale along their row cannot be moved: they are rounded to 8 bits."""
+    """Codes that share a scale along their row cannot be moved, so they are expanded.
+
+    That keeps the values of a GPTQ or AWQ model. GGUF's are rounded to 8 bits again, for speed.
+    """
     if isinstance(stack, mx.array | Float8):
         return transposed(stack)
     dense = stack.dense(mx.float32).swapaxes(1, 2)
     if isinstance(stack, Quantized):
         dense = dense.astype(stack.scales.dtype)
-    if dense.shape[-1] % _GROUP_SIZE:
+    if not isinstance(stack, Blocks) or dense.shape[-1] % _GROUP_SIZE:
         return mx.contiguous(dense)
     weight, scales, biases = mx.quantize(dense, _GROUP_SIZE, _BITS)
     return Quantized(weight, scales, biases, _GROUP_SIZE, _BITS)
