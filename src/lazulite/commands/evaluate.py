@@ -18,12 +18,19 @@ from lazulite.commands.train_tables import notation_options
 Examples:
   lazulite evaluate --model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --max-tokens 4096
   lazulite evaluate --model ./my-model --adapter-path adapter --data test.jsonl --json
+  lazulite evaluate --model small.gguf --reference ./my-model --data book.txt
   lazulite evaluate --model prices --data sold.csv
 """,
 )
 @model_option
 @click.option("--data", required=True, metavar="PATH", help="What to score the model on.")
-@click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to use with the model.")
+@click.option("--adapter-path", metavar="PATH", help="A LoRA adapter to use with the model.")
+@click.option(
+    "--reference",
+    metavar="MODEL",
+    help="Also measure KL divergence and top-1 agreement against this model.",
+)
+@click.option("--reference-adapter-path", metavar="PATH", help="A LoRA adapter for the reference.")
 @click.option(
     "--context",
     "--max-seq-length",
@@ -72,6 +79,12 @@ def evaluate(
             f"Perplexity {scores['perplexity']:.4f} (loss {scores['loss']:.4f}) "
             f"on {scores['tokens']:,} tokens."
         )
+        if "kl_divergence" in scores:
+            text += (
+                f"\nKL divergence {scores['kl_divergence']:.5f} and top-1 agreement "
+                f"{scores['top1_agreement']:.2%} with the reference, whose perplexity is "
+                f"{scores['reference_perplexity']:.4f}."
+            )
     if as_json:
         print_json({**scores, "peak_memory_mb": round(peak_memory_mb(), 1)})
     else:

@@ -57,16 +57,19 @@ def perplexity(
     tokens = tokens[:max_tokens]
     if len(tokens) < 2:
         raise ValueError(f"Perplexity needs at least 2 tokens, but the text has {len(tokens)}.")
+    return _score(model, in_windows(tokens, context, progress))
 
-    def windows() -> Iterator[Batch]:
-        for start in range(0, len(tokens), context):
-            window = np.array(tokens[start : start + context], np.uint32) | TARGET
-            if len(window) > 1:
-                yield collate([window], len(window) - 1)
-            if progress:
-                progress(start + len(window), len(tokens))
 
-    return _score(model, windows())
+def in_windows(
+    tokens: Sequence[int], context: int, progress: Callable[[int, int], object] | None = None
+) -> Iterator[Batch]:
+    """A batch for each window of `context` tokens."""
+    for start in range(0, len(tokens), context):
+        window = np.array(tokens[start : start + context], np.uint32) | TARGET
+        if len(window) > 1:
+            yield collate([window], len(window) - 1)
+        if progress:
+            progress(start + len(window), len(tokens))
 
 
 def score_examples(
@@ -80,15 +83,15 @@ def score_examples(
     chosen = np.arange(count) * len(examples) // count
     if group is not None:
         chosen = chosen[group.rank() :: group.size()]
-    score = _score(model, _by_length(examples, chosen.tolist()), group)
+    score = _score(model, by_length(examples, chosen.tolist()), group)
     metrics = {"loss": score.loss, "perplexity": score.perplexity, "tokens": score.tokens}
     if examples.characters_per_target:
         metrics["bits_per_character"] = score.loss / math.log(2) / examples.characters_per_target
     return metrics
 
 
-def _by_length(examples: Examples, chosen: list[int]) -> Iterator[Batch]:
-    """Like lengths go together, so that there is little padding."""
+def by_length(examples: Examples, chosen: Iterable[int]) -> Iterator[Batch]:
+    """Batches of the `chosen` examples, of like lengths so that there is little padding."""
     waiting = sorted(chosen, key=lambda index: len(examples.example(index, None)))
     while waiting:
         size = max(1, _TOKENS_IN_A_BATCH // (len(examples.example(waiting[-1], None)) - 1))
