@@ -143,7 +143,8 @@ class Block(HybridBlock):
         self.mlp = mlp
 
     def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
-        x = x + self.mixer(self.input_layernorm(x), cache)
+        mixed: mx.array = self.mixer(self.input_layernorm(x), cache)
+        x = x + mixed
         y: mx.array = self.mlp(self.post_attention_layernorm(x))
         return x + y
 
