@@ -282,7 +282,7 @@ def test_a_closed_pipe_ends_quietly(greeter):
 
 def test_at_a_terminal_ctrl_c_stops_only_the_reply(greeter):
     keyboard, terminal = pty.openpty()
-    with start("chat", "--model", greeter, *ENDLESS, stdin=terminal) as process:
+    with start("chat", "--model", greeter, "--no-history", *ENDLESS, stdin=terminal) as process:
         os.write(keyboard, b"Hi\n")
         assert process.stdout.read(5) == b"Hello"
         process.send_signal(signal.SIGINT)

@@ -47,8 +47,8 @@ def typed_lines(commands: Sequence[str], keeps_history: bool) -> Iterator[str]:
         complete_while_typing=False,
         reserve_space_for_menu=0,
         key_bindings=keys,
-        # The replies may be going to a file, and our stdout would spell out the escape sequences.
-        output=create_output(sys.stderr if sys.stderr.isatty() else sys.__stdout__),
+        # `sys.stdout` would spell out the escape sequences, and a file of replies gets no prompts.
+        output=create_output(sys.__stdout__ if sys.stdout.isatty() else sys.stderr),
     )
     while True:
         try:
