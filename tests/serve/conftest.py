@@ -1,6 +1,5 @@
-import anthropic
-import openai
 import pytest
+from embedding import encoders
 from generation import tiny
 from serve import samples
 
@@ -26,8 +25,8 @@ def folder(tmp_path_factory):
         samples.write_scripted(folder / name, steps)
     samples.write_adapter(folder / "poet", seed=1)
     samples.write_adapter(folder / "pirate", seed=2)
-    samples.write_encoder(folder / "embedder")
-    samples.write_encoder(folder / "reranker", reranks=True)
+    encoders.write_model(folder / "embedder")
+    encoders.write_model(folder / "reranker", encoders.CROSS)
     return folder
 
 
@@ -47,6 +46,8 @@ def server(folder):
 
 @pytest.fixture(scope="package")
 def client(server):
+    import openai
+
     # It checks each response against its own types, too.
     settings = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
     with openai.OpenAI(base_url=f"{server.url}/v1", **settings) as made:
@@ -55,6 +56,8 @@ def client(server):
 
 @pytest.fixture(scope="package")
 def anthropic_client(server):
+    import anthropic
+
     settings = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
     with anthropic.Anthropic(base_url=server.url, **settings) as made:
         yield made

@@ -149,9 +149,9 @@ def write_scripted(folder, steps, template=TEMPLATE):
     return folder
 
 
-def write_adapter(folder, seed):
+def write_adapter(folder, seed, dims=tiny.CONFIG["hidden_size"]):
     """A LoRA adapter that changes the tiny model's replies."""
-    random, dims = np.random.default_rng(seed), tiny.CONFIG["hidden_size"]
+    random = np.random.default_rng(seed)
     shapes = {"lora_a": (dims, 4), "lora_b": (4, dims)}
     folder.mkdir()
     tensors = {
@@ -162,30 +162,4 @@ def write_adapter(folder, seed):
     safetensors.numpy.save_file(tensors, folder / "adapters.safetensors")
     settings = {"fine_tune_type": "lora", "lora_parameters": {"rank": 4, "scale": 1.0}}
     tiny.write_json(folder / "adapter_config.json", settings)
-    return folder
-
-
-def write_encoder(folder, reranks=False):
-    """A BERT of one layer, with the tokenizer of bytes."""
-    random, dims = np.random.default_rng(0), 32
-    config = {"model_type": "bert", "vocab_size": 320, "hidden_size": dims, "num_hidden_layers": 1}
-    config |= {"intermediate_size": dims, "num_attention_heads": 2, "max_position_embeddings": 256}
-    parts = ("query", "key", "value")
-    inner = [*(f"attention.self.{part}" for part in parts), "attention.output.dense"]
-    dense = [f"encoder.layer.0.{name}" for name in (*inner, "intermediate.dense", "output.dense")]
-    norms = ["embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"]
-    sizes = {"word": 320, "position": 256, "token_type": 2}
-    shapes = {f"embeddings.{name}_embeddings.weight": (rows, dims) for name, rows in sizes.items()}
-    shapes |= {f"{name}.LayerNorm.{part}": (dims,) for name in norms for part in ("weight", "bias")}
-    for name in (*dense, "pooler.dense"):
-        shapes |= {f"{name}.weight": (dims, dims), f"{name}.bias": (dims,)}
-    config["architectures"] = ["BertForSequenceClassification" if reranks else "BertModel"]
-    if reranks:
-        config["id2label"] = {"0": "relevant"}
-        shapes = {f"bert.{name}": shape for name, shape in shapes.items()}
-        shapes |= {"classifier.weight": (1, dims), "classifier.bias": (1,)}
-    tiny.write_tokenizer(folder)
-    tiny.write_json(folder / "config.json", config)
-    weights = {name: random.normal(0, 0.3, shape).astype("f") for name, shape in shapes.items()}
-    safetensors.numpy.save_file(weights, folder / "model.safetensors")
     return folder

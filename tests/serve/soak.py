@@ -19,6 +19,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from embedding import encoders
 from generation import tiny
 from serve import samples
 from serve.calling import begin, call, command, events, metric, wait_until
@@ -32,6 +33,14 @@ _VARYING = {
     *("cached_tokens", "cache_read_input_tokens", "input_tokens"),
 }
 _SCHEMA = samples.WEATHER | {"additionalProperties": False}
+
+
+def write_models(folder):
+    """The models and the adapters. At these sizes, bfloat16 gives the same bits in any batch."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    models = {"tiny": tiny.write_model(folder / "tiny", **sizes)}
+    models["embedder"] = encoders.declare(encoders.write_model(folder / "embedder"))
+    return models, {"poet": samples.write_adapter(folder / "poet", seed=1, dims=64)}
 
 
 def cases_for(url, folder, count):
@@ -79,7 +88,7 @@ def _request(rng, index):
     requests = [
         ("completions", common | {"prompt": text, "max_tokens": length}),
         ("chat/completions", chat | {"n": 3, "stop": "e", "presence_penalty": 1}),
-        ("chat/completions", chat | {"logprobs": True, "top_logprobs": 2}),
+        ("chat/completions", chat | {"model": "tiny", "logprobs": True, "top_logprobs": 2}),
         ("chat/completions", chat | {"response_format": form}),
         (
             "chat/completions",
@@ -125,10 +134,10 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flags = [f"--model=tiny={tiny.write_model(folder / 'tiny')}", "--dtype=bfloat16"]
-        flags += [f"--model=embedder={samples.write_encoder(folder / 'embedder')}"]
-        flags += [f"--adapter=poet={samples.write_adapter(folder / 'poet', seed=1)}"]
-        with command(*flags) as (process, url):
+        models, adapters = write_models(folder)
+        flags = [f"--model={name}={path}" for name, path in models.items()]
+        flags += [f"--adapter={name}={path}" for name, path in adapters.items()]
+        with command(*flags, "--dtype=bfloat16") as (process, url):
             cases, outcomes, resident = cases_for(url, folder, count=270), Counter(), []
             started = time.monotonic()
             for seed in range(_ROUNDS):

@@ -141,6 +141,14 @@ def test_a_strict_tool_cannot_be_called_wrongly(dialect_of, name):
     wrong = SAMPLES[name].reply.replace("days", "weeks")
     mask = mask_of(dialect, Expected(SCHEMAS, strict=["weather"]))
     assert not mask.is_whole(dialect.tokenizer.encode(wrong, False), b"")
+    if alias := dialect.calls.alias:
+        for reply, is_allowed in ((SAMPLES[name].reply, True), (wrong, False)):
+            tokens = dialect.tokenizer.encode(
+                alias + reply.removeprefix(dialect.calls.trigger), False
+            )
+            assert (
+                mask_of(dialect, Expected(SCHEMAS, ["weather"])).is_whole(tokens, b"") is is_allowed
+            )
 
 
 def test_a_schema_that_a_format_cannot_enforce_is_refused(dialect_of):
@@ -161,6 +169,7 @@ def test_a_schema_that_a_format_cannot_enforce_is_refused(dialect_of):
             {"city": "</tool_call>"},
         ),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "weather", "parameters": {}}', {}),
+        ("Granite 3", '<tool_call>[{"arguments": {"days": 1}, "name": "weather"}]', {"days": 1}),
         ("Mistral Nemo", '[TOOL_CALLS] [{"name": "weather", "arguments": {}, "id": "x"}]', {}),
         (
             "LFM2",

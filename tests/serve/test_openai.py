@@ -249,7 +249,7 @@ def test_a_responses_items_can_be_sent_back(respond, client):
 
 
 def test_embeddings_are_the_librarys(client, folder):
-    texts = ["the quick fox", "blue sky " * 20] * 30
+    texts = ["the quick fox", "the sky " * 20] * 30
     expected = np.array(lazulite.load_encoder(folder / "embedder").embed(texts))
     response = client.embeddings.create(model="embedder", input=texts, encoding_format="float")
     np.testing.assert_allclose([item.embedding for item in response.data], expected, atol=1e-5)
@@ -307,6 +307,7 @@ def with_schema(schema):
         ({"logit_bias": {"9999": 1}}, "9999"),
         ({"reasoning_effort": "high"}, "does not reason"),
         ({"messages": []}, "messages: "),
+        ({"stop": ["a"] * 65}, "stop: .* at most 64"),
         ({"messages": [{"content": "Hi"}]}, r"messages\[0\].role: Field required"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},

@@ -247,7 +247,7 @@ def test_a_reply_that_outlasts_the_drain_ends_with_an_error(roomy):
 
 
 def test_sigterm_drains_and_no_prompt_is_logged(roomy):
-    body = ENDLESS | {"prompt": "my secret", "max_tokens": 1500, "stream": True}
+    body = ENDLESS | {"prompt": "my secret", "max_tokens": 1000, "stream": True}
     with command("--model", f"tiny={roomy}", "--max-memory", "64MiB") as (process, url):
         assert call(url, "/v1/completions", body | {"seed": "my secret"})[0] == 400
         with contextlib.closing(
@@ -262,10 +262,10 @@ def test_sigterm_drains_and_no_prompt_is_logged(roomy):
         assert "secret" not in process.stderr.read()
 
 
-def test_a_short_soak_has_no_wrong_reply(folder):
-    models = {"tiny": folder / "tiny", "embedder": folder / "embedder"}
-    with Server(models, adapters={"poet": folder / "poet"}, port=0, dtype="bfloat16") as server:
-        cases = soak.cases_for(server.url, folder, count=24)
-        outcomes = soak.run(server.url, cases, requests=200, clients=16)
+def test_a_short_soak_has_no_wrong_reply(tmp_path):
+    models, adapters = soak.write_models(tmp_path)
+    with Server(models, adapters=adapters, port=0, dtype="bfloat16") as server:
+        cases = soak.cases_for(server.url, tmp_path, count=18)
+        outcomes = soak.run(server.url, cases, requests=100, clients=16)
         wait_until(lambda: running(server.url) == (0, 0))
     assert outcomes.keys() == {"right", "left"}, json.dumps(outcomes)

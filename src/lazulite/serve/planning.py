@@ -14,8 +14,7 @@ from lazulite.text.messages import Message
 from lazulite.text.reply import Reply
 from lazulite.text.tokenizer import Detokenizer
 
-# Counting all the tokens of a longer text would take seconds, only to refuse it.
-_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN = 1_000_000, 8
+_CHARACTERS_PER_TOKEN = 8  # More than in any usual text.
 
 
 @dataclass
@@ -170,7 +169,8 @@ def chat_prompt(model: Generator, chat: Conversation) -> tuple[list[int], Stage]
         raise ValueError(f"{model.name} has no chat template. Use /v1/completions.")
     if not chat.messages:
         raise ValueError("There must be a message to reply to.")
-    effort = {} if chat.effort is None else {"reasoning_effort": chat.effort}
+    level = "high" if chat.effort in ("xhigh", "max") else chat.effort  # No template has those.
+    effort = {} if level is None else {"reasoning_effort": level}
     shown = chat.tools.functions if chat.tools.callable else ()
     text, stage = write_prompt(
         model.dialect,
@@ -219,7 +219,7 @@ def _budget(
 
 
 def _check_size(model: Generator, text: str) -> None:
-    most = max(_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN * model.engine.context_length)
+    most = max(limits.TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN * model.engine.context_length)
     if len(text) > most:
         counted = len(model.tokenizer.encode(text[:most]))
         if counted >= model.engine.context_length:

@@ -91,7 +91,7 @@ class Worker:
             advanced = engine.step()
         except Exception as error:
             failure = internal_error(error)
-            for request in [r for r in rows if r.started_at is not None] or list(rows):
+            for request in list(rows):
                 self._end(engine, request, failure)
             return
         for request in advanced:

@@ -15,6 +15,7 @@ from lazulite.serve.protocols.fields import (
     Effort,
     Fields,
     Json,
+    Many,
     TopLogprobs,
     scored_token,
 )
@@ -55,14 +56,14 @@ class _Message(Fields):
     harmless = ("parsed", "annotations", "provider_specific_fields", *CACHE_MARKS)
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Annotated[_Text, Field(discriminator="type")]], AS_TEXT_PART] | None = (
+    content: Annotated[Many[Annotated[_Text, Field(discriminator="type")]], AS_TEXT_PART] | None = (
         None
     )
     name: str | None = None
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: list[_Call] = []
+    tool_calls: Many[_Call] = []
     tool_call_id: str | None = None
 
     def for_template(self) -> Json:
@@ -92,7 +93,7 @@ class _Tool(Fields):
 
 class _Allowed(Fields):
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: Many[_Tool]
 
 
 class _AllowedTools(Fields):
@@ -109,13 +110,13 @@ class ChatBody(ChoicesBody):
         "cache_prompt": (True,),
     }
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Many[_Message], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Annotated[
-        list[Annotated[_Tool, Field(discriminator="type")]], Field(max_length=limits.TOOLS)
+        Many[Annotated[_Tool, Field(discriminator="type")]], Field(max_length=limits.TOOLS)
     ] = []
     tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedTools = "auto"
     parallel_tool_calls: bool = True

@@ -15,8 +15,10 @@ from lazulite.embedding import Embedder, Encoded, Reranker, TooLong
 from lazulite.serve import limits
 from lazulite.serve.catalog import Catalog
 from lazulite.serve.errors import ApiError
-from lazulite.serve.protocols.fields import Body, Count, Fields, Json, Texts
+from lazulite.serve.protocols.fields import Body, Count, Fields, Json, Many, Texts
 from lazulite.serve.wire import new_id
+
+_Text = Annotated[str, Field(max_length=limits.TEXT_CHARACTERS)]
 
 
 class Job(NamedTuple):
@@ -44,8 +46,8 @@ class EmbeddingBody(EncodingBody):
 
     def job(self, catalog: Catalog) -> Job:
         name, model = catalog.find(self.model, Embedder)
-        if not all(self.input):
-            raise ValueError("An input cannot be empty.")
+        if not all(0 < len(text) <= limits.TEXT_CHARACTERS for text in self.input):
+            raise ValueError(f"An input must have 1 to {limits.TEXT_CHARACTERS:,} characters.")
         encode = partial(model.encode, prompt_name=self.prompt_name, truncate=self.truncate)
         texts = _encoded(partial(encode, self.input))
 
@@ -65,12 +67,12 @@ class EmbeddingBody(EncodingBody):
 
 
 class _Document(Fields):
-    text: str
+    text: _Text
 
 
 class RerankBody(EncodingBody):
-    query: str
-    documents: list[
+    query: _Text
+    documents: Many[
         Annotated[_Document, BeforeValidator(lambda d: {"text": d} if isinstance(d, str) else d)]
     ] = Field(
         min_length=1, max_length=limits.TEXTS, validation_alias=AliasChoices("documents", "texts")

@@ -1,9 +1,10 @@
 """What the bodies of all requests share. A field that is not declared is refused."""
 
+import codecs
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import pydantic
 import pydantic_core
@@ -17,7 +18,12 @@ from lazulite.serve.errors import ApiError
 from lazulite.serve.planning import Plan
 from lazulite.text import Tokenizer
 
+_T = TypeVar("_T")
+
 Json: TypeAlias = dict[str, Any]
+# Listing every fault of a large body would take seconds, so only the first is found.
+Many: TypeAlias = Annotated[list[_T], Field(max_length=limits.ITEMS, fail_fast=True)]
+_MOST_FIELDS = 256
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability where JSON has no number
 
@@ -37,12 +43,14 @@ AS_TEXT_PART = or_text(lambda text: {"type": "text", "text": text})
 Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**63)]
 TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 StopStrings: TypeAlias = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]],
+    Many[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]],
     Field(max_length=limits.STOP_STRINGS),
     or_text(),
 ]
 Texts: TypeAlias = Annotated[
-    list[str | list[int]], Field(min_length=1, max_length=limits.TEXTS), BeforeValidator(_several)
+    Many[str | Annotated[list[int], Field(fail_fast=True)]],
+    Field(min_length=1, max_length=limits.TEXTS),
+    BeforeValidator(_several),
 ]
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -72,6 +80,8 @@ class Fields(pydantic.BaseModel):
     def _without_the_harmless(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MOST_FIELDS:
+            raise ValueError(f"No object has {len(given)} fields")
         return {
             name: value
             for name, value in given.items()
@@ -89,7 +99,8 @@ class Body(Fields):
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
         try:
-            given = pydantic_core.from_json(raw, allow_inf_nan=False, cache_strings="keys")
+            text = raw.removeprefix(codecs.BOM_UTF8)
+            given = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         return cls.checked(given)
@@ -156,7 +167,7 @@ class GenerationBody(Body):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    ] = Field(default={}, fail_fast=True)
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     ignore_eos: bool = False
     regex: str | None = None

@@ -19,6 +19,7 @@ from lazulite.serve.protocols.fields import (
     Fields,
     GenerationBody,
     Json,
+    Many,
     PartWriter,
     StopStrings,
 )
@@ -41,7 +42,7 @@ class _Text(_Block):
     text: str
 
 
-_Texts = Annotated[list[Annotated[_Text, Field(discriminator="type")]], AS_TEXT_PART]
+_Texts = Annotated[Many[Annotated[_Text, Field(discriminator="type")]], AS_TEXT_PART]
 
 
 class _Thinking(_Block):
@@ -77,7 +78,7 @@ _AnyBlock = Annotated[
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_AnyBlock], AS_TEXT_PART]
+    content: Annotated[Many[_AnyBlock], AS_TEXT_PART]
 
     def for_template(self) -> Iterator[Json]:
         """The results of tools are messages of their own, before the rest of a user's turn."""
@@ -109,7 +110,7 @@ class _Tool(Fields):
     name: str
     description: str = ""
     input_schema: Json
-    input_examples: list[Json] = []
+    input_examples: Many[Json] = []
     strict: bool = False
 
     def definition(self) -> Json:
@@ -145,15 +146,15 @@ class _KeepThinking(Fields):
 
 
 class _ContextSettings(Fields):
-    edits: list[_KeepThinking] = []
+    edits: Many[_KeepThinking] = []
 
 
 class CountBody(Body):
     harmless = ("metadata", "cache_control", "service_tier", "speed", "inference_geo")
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Many[_Message], Field(min_length=1)]
     system: _Texts = []
-    tools: Annotated[list[_Tool], Field(max_length=limits.TOOLS)] = []
+    tools: Annotated[Many[_Tool], Field(max_length=limits.TOOLS)] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingSettings | None = None
     output_config: _OutputSettings = _OutputSettings()
@@ -221,7 +222,7 @@ class _MessageWriter(PartWriter):
         return self._frame | {"content": content, **self._ending(), "usage": self._usage()}
 
     def start(self) -> str:
-        unknown = {"content": [], "stop_reason": None, "stop_sequence": None}
+        unknown: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         message = self._frame | unknown | {"usage": self._usage()}
         return named_event("message_start", message=message)
 

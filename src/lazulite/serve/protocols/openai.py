@@ -61,7 +61,7 @@ class Format(Fields):
     harmless = ("name", "description", "strict")
 
     type: Literal["text", "json_object", "json_schema"] = "json_schema"
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
     json_schema: "Format | None" = None
 
     def enforced(self) -> Json | None:

@@ -19,6 +19,7 @@ from lazulite.serve.protocols.fields import (
     Fields,
     GenerationBody,
     Json,
+    Many,
     PartWriter,
     TopLogprobs,
     or_text,
@@ -46,7 +47,7 @@ class _Text(Fields):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_Content = Annotated[list[Annotated[_Text, Field(discriminator="type")]], AS_TEXT_PART]
+_Content = Annotated[Many[Annotated[_Text, Field(discriminator="type")]], AS_TEXT_PART]
 
 
 class _Item(Fields):
@@ -96,7 +97,7 @@ class _Tool(Function):
 class _AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: Many[_Tool]
 
 
 class _ReasoningSettings(Fields):
@@ -117,17 +118,17 @@ class ResponseBody(GenerationBody):
     harmless = (*(set(BOOKKEEPING) - {"metadata"}), "stream_options", "max_tool_calls")
     neutral: ClassVar = {"store": (False,), "background": (False,), "truncation": ("disabled",)}
 
-    input: Annotated[list[_Input], or_text(lambda text: {"role": "user", "content": text})]
+    input: Annotated[Many[_Input], or_text(lambda text: {"role": "user", "content": text})]
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Annotated[
-        list[Annotated[_Tool, Field(discriminator="type")]], Field(max_length=limits.TOOLS)
+        Many[Annotated[_Tool, Field(discriminator="type")]], Field(max_length=limits.TOOLS)
     ] = []
     tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning: _ReasoningSettings = _ReasoningSettings()
     text: _TextSettings = _TextSettings()
-    include: list[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] = []
+    include: Many[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] = []
     top_logprobs: TopLogprobs = 0
     metadata: Json = {}
     chat_template_kwargs: Json = {}
@@ -185,7 +186,7 @@ class _ResponseWriter(PartWriter):
         super().__init__(plan)
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "text"}
         echoed |= {"reasoning", "temperature", "top_p", "top_logprobs", "tool_choice", "tools"}
-        self._frame = body.model_dump(include=echoed) | {
+        self._frame: Json = body.model_dump(include=echoed) | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -216,11 +217,11 @@ class _ResponseWriter(PartWriter):
         }
 
     def start(self) -> str:
-        response = self._frame | {"status": "in_progress", "output": [], "usage": None}
+        response: Json = self._frame | {"status": "in_progress", "output": [], "usage": None}
         return "".join(self._event(kind, response=response) for kind in ("created", "in_progress"))
 
     def open(self, index: int, part: Part) -> str:
-        empty = {"arguments": ""} if part.kind == "call" else {"content": []}
+        empty: Json = {"arguments": ""} if part.kind == "call" else {"content": []}
         item = self._item(part) | empty | {"status": "in_progress"}
         events = self._event("output_item.added", output_index=index, item=item)
         if part.kind != "call":
@@ -252,7 +253,12 @@ class _ResponseWriter(PartWriter):
 
     def fail(self, error: ApiError) -> str:
         cause = {"code": "server_error", "message": error.message}
-        failed = self._frame | {"status": "failed", "output": [], "usage": None, "error": cause}
+        failed: Json = self._frame | {
+            "status": "failed",
+            "output": [],
+            "usage": None,
+            "error": cause,
+        }
         return self._event("failed", response=failed)
 
     def _item(self, part: Part) -> Json:

@@ -23,7 +23,8 @@ class Dialect:
     """The conventions of the model that has this tokenizer.
 
     Attributes:
-        calls: The form of its calls. A model that shows none is taught the commonest.
+        calls: The form of its calls.
+        is_taught: Whether it has no form of its own, and is taught the commonest.
         thinking: The form of its reasoning, or None if it does not reason.
         special: The special tokens that those forms hold.
         waiting_tokens: The names of the tokens that end a reply, beside the end tokens.
@@ -40,7 +41,7 @@ class Dialect:
         self.tokenizer = tokenizer
         source, added = "\n".join(tokenizer.chat_templates.values()), tokenizer.added_tokens
         own = self._own_calls(source)
-        self.calls = own or formats.TAGGED_JSON
+        self.calls, self.is_taught = own or formats.TAGGED_JSON, own is None
         self.thinking = _first_shown(formats.THINKING_SIGNS, source)
         if self.thinking is None and "</think>" in added:
             self.thinking = _first_shown(formats.THINKING_SIGNS, "</think>")

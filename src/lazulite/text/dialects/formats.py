@@ -45,7 +45,7 @@ class Calls:
             call is a JSON object with a "name", and the arguments under that key.
         identifier: What may follow the name, with nine letters or digits after it.
         between: What separates two calls, or None if a reply holds only one.
-        optional: What the model may write before `start`.
+        alias: What the model may write in place of `trigger`.
     """
 
     trigger: str
@@ -57,8 +57,12 @@ class Calls:
     end: str = ""
     key: str | None = None
     identifier: str = ""
-    optional: str = ""
+    alias: str = ""
     syntax: Syntax = field(default_factory=Json)
+
+    @property
+    def triggers(self) -> list[str]:
+        return [marker for marker in (self.trigger, self.alias) if marker]
 
     def around(self, name: str) -> tuple[str, str, str]:
         """A call's text up to the end of its name, from there to its arguments, and after them."""
@@ -139,7 +143,7 @@ _PYTHON_LIST = Calls(
 _PYTHON_LINES = Calls(
     "<function_calls>", "<function_calls>", between="\n", end="</function_calls>", syntax=Keywords()
 )
-_BARE_JSON = Calls("", between="; ", key="parameters", optional="<|python_tag|>")
+_BARE_JSON = Calls("", between="; ", key="parameters", alias="<|python_tag|>")
 
 # The first whose signs are all in the template is the model's.
 CALL_SIGNS: list[tuple[tuple[str, ...], Calls]] = [
@@ -156,7 +160,7 @@ CALL_SIGNS: list[tuple[tuple[str, ...], Calls]] = [
     (("List of tools: [",), _PYTHON_LIST),
     (("<functions>", "<function_calls>"), _PYTHON_LINES),
     (("<|tool|>", "<|/tool|>"), replace(_LISTED, end="]<|/tool_call|>")),
-    (("<|tool_call|>", "JSON list"), _LISTED),
+    (("<|tool_call|>", "JSON list"), replace(_LISTED, alias="<tool_call>")),
     (("<tool_call>", "arguments"), TAGGED_JSON),
     (("ipython", '"parameters": '), _BARE_JSON),
 ]

@@ -1,6 +1,8 @@
 """The grammar of a whole reply: free reasoning, and then the expected text or calls."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import reduce
 
 from lazulite.text.dialects.dialect import Dialect
 from lazulite.text.dialects.formats import Calls, Expected, Stage
@@ -13,6 +15,8 @@ _GAP = "/\\n{1,2}/?"
 def reply_grammar(dialect: Dialect, stage: Stage, expected: Expected) -> str:
     """A grammar, in Lark, for what follows a prompt that leaves off at `stage`."""
     lark, thinking = Lark(dialect.special), dialect.thinking
+    if dialect.is_taught and expected.must_call:
+        expected = replace(expected, parallel=False)  # Such a model would repeat its call for ever.
     has_free_text = expected.schema is None and not expected.must_call
     if has_free_text:
         answers = _text_or_calls(lark, dialect, stage, expected)
@@ -40,12 +44,19 @@ def _text_or_calls(lark: Lark, dialect: Dialect, stage: Stage, expected: Expecte
     shape = ANY_TEXT
     if stage == "open" and dialect.thinking:
         shape = lark.not_starting(dialect.thinking.start)
+    answers = []
     if not calls.trigger:
-        text = lark.terminal(f"{shape} & {lark.not_starting('{')}")
-        return [text, _calls(lark, calls, expected)]
+        shape = f"({shape} & {lark.not_starting('{')})"
+        answers.append(_calls(lark, calls, expected))
+
+    def without(markers: Iterable[str]) -> str:
+        return reduce(lambda text, marker: lark.without(marker, text), markers, shape)
+
     rest = _calls(lark, calls, expected, written=calls.trigger)
-    text = lark.terminal(lark.without(calls.trigger, shape))
-    return [text, f"{lark.until(calls.trigger, shape)} {rest}"]
+    for trigger in calls.triggers:
+        others = (marker for marker in calls.triggers if marker != trigger)
+        answers.append(f"{lark.until(trigger, without(others))} {rest}")
+    return [*answers, lark.terminal(without(calls.triggers))]
 
 
 def _calls(lark: Lark, calls: Calls, expected: Expected, written: str = "") -> str:

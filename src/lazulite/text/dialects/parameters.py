@@ -10,7 +10,7 @@ _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OF_OBJECTS = {*_NOTES, *_DEFINITIONS, "type", "properties", "required", "additionalProperties"}
 _OF_BARE_TEXT = {*_NOTES, "type", "enum", "minLength", "maxLength"}
-_TYPES = {
+_TYPES: dict[type, str] = {
     **{str: "string", bool: "boolean", int: "integer", float: "number"},
     **{list: "array", dict: "object", type(None): "null"},
 }

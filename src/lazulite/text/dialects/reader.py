@@ -73,8 +73,8 @@ class Reader:
         if self._expected.tools and stage != "text":
             yield from self._run_of_calls()
         # The strings in a reply that is JSON may hold anything.
-        if self._expected.tools and self._calls.trigger and self._expected.schema is None:
-            ends.append(self._calls.trigger)
+        if self._expected.tools and self._expected.schema is None:
+            ends += self._calls.triggers
         while not self.is_done and (found := (yield from scanner.until(ends, self._say))):
             if found == closer:
                 yield from scanner.expect(closer)
@@ -117,8 +117,10 @@ class Reader:
     def _run_of_calls(self) -> Parsing[bool]:
         """Read as many calls as follow. Were there any?"""
         calls, start = self._calls, self._scanner.at
-        yield from self._scanner.accept(calls.optional)
-        if not (yield from self._attempt(self._call(calls.start))):
+        opener = calls.start
+        if calls.alias and (yield from self._scanner.accept(calls.alias)):
+            opener = opener.removeprefix(calls.trigger)
+        if not (yield from self._attempt(self._call(opener))):
             self._scanner.at = start
             return False
         while not self.is_done:
