@@ -44,7 +44,7 @@ def snippets(page):
 def pages():
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         if code := snippets(page):
-            marks = [pytest.mark.real_model] if "HuggingFaceTB/" in code else []
+            marks = [pytest.mark.real_model] if re.search("HuggingFaceTB/|MiniLM", code) else []
             yield pytest.param(page, id=page.name, marks=marks)
 
 

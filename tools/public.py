@@ -25,6 +25,7 @@ SHOWN = {
         *("convert", "inspect", "save_model"),
         *("Converted", "Summary", "TensorSummary"),
     ),
+    "lazulite.embedding": ("Embedder", "Reranker", "TooLong"),
     "lazulite.extension": (
         "Node",
         "broadcasting",
