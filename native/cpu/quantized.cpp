@@ -20,7 +20,7 @@ class Weights {
       transpose = settings.transpose, activation_bits_ = settings.activation_bits;
     } else {
       const auto& settings = call.arguments<args::QuantizedMatmul>();
-      const bool is_affine = call.input(2).dtype != Dtype::UInt8;
+      const bool is_affine = call.input(3).dtype != Dtype::UInt8;
       format_ = quant::packed_format(settings.bits, settings.group_size, is_affine);
       transpose = settings.transpose, activation_bits_ = settings.activation_bits;
       scales_ = row_major(call.input(2));

@@ -180,7 +180,7 @@ void gather_mm_backward(const Call& call) {
 void quantized_matmul(const Call& call) {
   const auto& settings = call.arguments<args::QuantizedMatmul>();
   const Tensor& scales = call.input(2);
-  const bool is_affine = scales.dtype != Dtype::UInt8;
+  const bool is_affine = call.input(3).dtype != Dtype::UInt8;
   multiply_packed(call, *quant::packed_format(settings.bits, settings.group_size, is_affine),
                   settings.transpose,
                   {row_major(call.input(1)), row_major(scales), row_major(call.input(3))});

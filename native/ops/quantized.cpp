@@ -36,7 +36,7 @@ Dims weight_shape(const Query& query, int64_t group_size, int64_t bits) {
     fail(query.name, "bits must be 2, 3, 4, 5, 6 or 8, not ", bits, ".");
   }
   const bool is_minifloat =
-      scales.dtype == Dtype::UInt8 && quant::packed_format(bits, group_size, false);
+      query.input(3).dtype == Dtype::UInt8 && quant::packed_format(bits, group_size, false);
   if (!is_minifloat && !quant::packed_format(bits, group_size, true)) {
     fail(query.name, "The group size must be 32, 64 or 128, not ", group_size, ".");
   }
@@ -45,8 +45,8 @@ Dims weight_shape(const Query& query, int64_t group_size, int64_t bits) {
   }
   infer::require_rank(query, words, 2);
   infer::require_rank(query, scales, 2);
-  if (!is_minifloat) require_narrow_float(query, scales, "scales");
-  if (query.input(3) != scales)
+  if (!is_minifloat || scales.dtype != Dtype::UInt8) require_narrow_float(query, scales, "scales");
+  if (!is_minifloat && query.input(3) != scales)
     fail(query.name, "The scales and the biases must have one type and shape.");
   Dims shape = scales.shape;
   shape.back() *= group_size;

@@ -44,10 +44,11 @@ struct Float4 {
   }
 };
 
-// mxfp8.
+// mxfp8, and in groups of 128 the FP8 of DeepSeek and Qwen, whose scales are floats.
+template <int Group>
 struct Float8 {
   LAZULITE_NO_BIAS;
-  enum : int { kType = -1, kValues = 32, kBytes = 32, kGroup = 32, kIsMinifloat = true };
+  enum : int { kType = -1, kValues = Group, kBytes = Group, kGroup = Group, kIsMinifloat = true };
   enum : int { kLargest = 255, kOffset = 0, kPlanes = 1 };
 
   template <typename Block>

@@ -488,7 +488,8 @@ def quantized_matmul(
     w is `unpack_bits(words) * scales + biases` in float32, by groups of 32, 64 or 128 along
     its last axis. All inputs have two axes or more, and batches broadcast. The result has x's dtype
     (float32 or a half type); the scales and the biases share one of those, which may be another.
-    With uint8 scales, given again as the biases, w is nvfp4 in groups of 16, else mxfp4 or mxfp8.
+    Biases of uint8 are not read, and say that the codes are small floats: nvfp4 in groups of 16,
+    and otherwise E2M1 or E4M3. Their scales may be bytes, as in the MX modes.
 
     With `transpose`, the CPU rounds x to integers of `activation_bits` (8 or 16), with a scale for
     each group. Affine weights of 8 bits take 16 whatever is asked, and mxfp8 takes x as it is.
@@ -501,6 +502,33 @@ def block_formats() -> list[tuple[str, int, int, int]]:
 
 def expand_blocks(blocks: array, type_id: int, /) -> array:
     """ "expand_blocks" [uint8 blocks (..., bytes of whole blocks)]: their float32 values."""
+
+class Grid:
+    """The values that a quantized format can hold. native/ops/grids.h has the fields."""
+
+    def __init__(
+        self,
+        group: int,
+        block: int,
+        lowest: int,
+        highest: int,
+        is_uneven: bool,
+        lowest_step: int,
+        highest_step: int,
+        has_bias: bool,
+        precision: Dtype,
+        /,
+    ) -> None: ...
+
+def fit_grids(weights: array, importance: array, emphasis: array, grid: Grid) -> list[array]:
+    """ "fit_grids" [weights (rows, n), importance (n,), emphasis ()]: the codes, the steps, the
+    bias steps, the units and the bias units with the least weighted squared error."""
+
+def round_columns(
+    weights: array, targets: array, scales: array, biases: array, shares: array, grid: Grid
+) -> list[array]:
+    """ "round_columns" [four of (n, rows), shares (n, n)]: the codes and the errors of `weights`,
+    with each of the n rounded from its `targets` plus its `shares` of the errors before it."""
 
 def block_matmul(
     x: array,

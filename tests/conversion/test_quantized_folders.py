@@ -21,6 +21,7 @@ from lazulite.train import train_llama
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FLOAT8 = compressed("float-quantized", {"type": "float", "num_bits": 8})
+WIDE_FP8 = "fp8 in blocks of 128"
 STAYS, GROWS = True, False
 # By name: the packer, its entry in config.json, and whether its matrices stay quantized.
 METHODS = {
@@ -36,6 +37,7 @@ METHODS = {
     "packed": (*packed_integers(), STAYS),
     "packed, 8 bits, act-order": (*packed_integers(8, symmetric=True, actorder=True), STAYS),
     "fp8 in blocks": (fp8((48, 40)), FP8 | {"weight_block_size": [48, 40]}, GROWS),
+    WIDE_FP8: (fp8((128, 128)), FP8 | {"weight_block_size": [128, 128]}, STAYS),
     "fp8 with powers": (fp8((32, 32), powers=True), FP8 | {"weight_block_size": [32, 32]}, STAYS),
     "fp8 by matrix": (fp8((0, 0), "_scale", scale_axes=0), FP8, STAYS),
     "fp8 by row": (fp8((1, 0), "_scale"), FLOAT8, STAYS),
@@ -45,7 +47,13 @@ METHODS = {
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return cache(lambda name: families.write_model(tmp_path_factory.mktemp("m"), VARIANTS[name]))
+    wide = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
+    variants = VARIANTS | {"wide mixtral": VARIANTS["mixtral"] | wide}
+    return cache(lambda name: families.write_model(tmp_path_factory.mktemp("m"), variants[name]))
+
+
+def mixtral_for(method):
+    return "wide mixtral" if method == WIDE_FP8 else "mixtral"
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +75,7 @@ def packed_names(model):
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_gives_its_values(source, tmp_path, method, caplog):
     packer, entry, stays = METHODS[method]
-    packed, plain = write_pair(source("mixtral"), tmp_path, packer, entry)
+    packed, plain = write_pair(source(mixtral_for(method)), tmp_path, packer, entry)
     model, expected = load(packed)[0], load(plain)[0]
     assert_same_weights(model, expected)
     assert_close(logits(model), logits(expected))
@@ -123,9 +131,9 @@ def test_conversion_is_exact_or_says_why_not(source, tmp_path, method, name, not
         assert 0 < error(logits(model), logits(expected)) < 0.03
 
 
-@pytest.mark.parametrize("method", ["gptq, 3 bits, act-order", "fp8 by row"])
+@pytest.mark.parametrize("method", ["gptq, 3 bits, act-order", "fp8 by row", WIDE_FP8])
 def test_adjusted_layers_generate_train_and_are_saved(source, tmp_path, method):
-    packed, plain = write_pair(source("mixtral"), tmp_path, *METHODS[method][:2])
+    packed, plain = write_pair(source(mixtral_for(method)), tmp_path, *METHODS[method][:2])
     prompts, options = [TOKENS[:9], TOKENS[20:22]], {"max_tokens": 5, "ignore_eos": True}
     replies = [lazulite.batch_generate(*load(f), prompts, **options) for f in (packed, plain)]
     assert replies[0] == replies[1]

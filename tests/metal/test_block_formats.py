@@ -11,6 +11,8 @@ import pytest
 
 import lazulite.core as mx
 from lazulite import _native
+from lazulite.core.ops.packing import FP8
+from lazulite.core.ops.rounding import Rounding
 from metal.evidence import IS_EMULATED, wholly_on_gpu
 
 BLOCKS = {name: rest for name, *rest in _native.block_formats()}
@@ -107,6 +109,16 @@ def test_gathered_products(name, rng):
         parts = mx.quantize(stack, **layout)
     values = np.array(mx.dequantize(*parts, **layout, dtype=mx.float32))
     check_gathered(rng, lambda x, **options: mx.gather_qmm(x, *parts, **layout, **options), values)
+
+
+def test_fp8_with_float_scales(rng):
+    codes = mx.to_fp8(mx.array(rng.standard_normal((OUTPUTS, INPUTS), np.float32)))
+    scales = rng.uniform(0.5, 2, (OUTPUTS, INPUTS // 128)).astype(np.float32)
+    parts, rounding = (mx.view(codes, mx.uint32), mx.array(scales)), Rounding.of_op()
+    weights = np.array(mx.from_fp8(codes, mx.float32)) * scales.repeat(128, -1)
+    check_each_kernel(
+        rng, lambda x, turn: FP8.multiply(x, parts, transpose=turn, rounding=rounding), weights
+    )
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import lazulite.core as mx
-from lazulite.core.io.quantized import Minifloats, Packed, Quantized
-from lazulite.core.ops.packing import Layout
+from lazulite.core.io.quantized import Minifloats, Packed
+from lazulite.core.ops.packing import FP8, Layout
 
 MXFP4, MXFP8, NVFP4 = (Layout.read("", None, None, mode) for mode in ("mxfp4", "mxfp8", "nvfp4"))
 _MANTISSA_BITS = 23
@@ -61,7 +61,7 @@ class Float8(Packed):
         codes, scales = (mx.contiguous(part.swapaxes(-1, -2)) for part in parts)
         return Float8(codes, scales, self.height, self.width)
 
-    def multipliable(self) -> Minifloats | None:
+    def multipliable(self) -> "Minifloats | Float8 | None":
         """mxfp8 holds scales that are powers of two. A row's only scale can follow the product."""
         groups, spare = divmod(self.shape[-1], MXFP8.group_size)
         is_by_row = self.scales.shape[-1] == 1
@@ -74,7 +74,9 @@ class Float8(Packed):
             scales = mx.repeat(exponents.astype(mx.uint8), repeats, -1)[..., :groups]
             return Minifloats(words, mx.contiguous(scales), MXFP8)
         if not is_by_row:
-            return None
+            return (
+                self if self.width == FP8.group_size and not self.shape[-1] % self.width else None
+            )
         ones = mx.full((*self.shape[:-1], groups), _EXPONENT_OF_ONE, mx.uint8)
         return Minifloats(words, mx.contiguous(ones), MXFP8, self.scales)
 
@@ -89,7 +91,7 @@ class Reordered(Packed):
     Column i of `matrix` is its column `order[i]`. In a stack, each matrix may have an order.
     """
 
-    matrix: Quantized
+    matrix: Packed
     order: mx.array
 
     @property
@@ -101,7 +103,7 @@ class Reordered(Packed):
         return self.matrix.type_name
 
     @property
-    def layout(self) -> tuple[int, int]:
+    def layout(self) -> Hashable:
         """That of the `matrix`."""
         return self.matrix.layout
 

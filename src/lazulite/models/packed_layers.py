@@ -7,9 +7,10 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.core.ops.block_types import BLOCK_TYPES
 from lazulite.core.ops.minifloats import BLOCK_FORMATS
-from lazulite.core.ops.packing import Layout
+from lazulite.core.ops.packing import FP8, Layout
+from lazulite.core.ops.rounding import Rounding
 from lazulite.formats import Blocks, Minifloats, Packed, Quantized
-from lazulite.formats.matrices import Reordered
+from lazulite.formats.matrices import Float8, Reordered
 from lazulite.models.layers.experts import ExpertLinear
 from lazulite.nn.layers.quantized import with_blocks, with_packed_weight
 from lazulite.utils import tree_flatten
@@ -22,7 +23,8 @@ _ACTIVATION_BITS = 8
 class AdjustedLinear(nn.Module):
     """A quantized layer whose inputs are put in `order`, or whose outputs have `factors`.
 
-    That holds GPTQ's act-order, and FP8 with a scale for each row, with no change to a value.
+    That holds GPTQ's act-order, and FP8 with a scale for each row, with no change to a value. FP8
+    in blocks needs only its bias added.
     """
 
     def __init__(self, packed: nn.Module, **arrays: mx.array) -> None:
@@ -49,6 +51,21 @@ class AdjustedExperts(AdjustedLinear):
     """The same with a matrix, an order and factors for each expert."""
 
 
+class _Float8Product(nn.Module):
+    """FP8 in blocks, which none of MLX's modes holds."""
+
+    def __init__(self, matrix: Float8) -> None:
+        super().__init__()
+        self.weight, self.scales = mx.view(mx.contiguous(matrix.codes), mx.uint32), matrix.scales
+
+    def _statistics(self) -> tuple[str, ...]:
+        return "weight", "scales"
+
+    def __call__(self, x: mx.array, *chosen: mx.array) -> mx.array:
+        parts, rounding = (self.weight, self.scales), Rounding.of_layer(_ACTIVATION_BITS)
+        return FP8.multiply(x, parts, *chosen, transpose=True, rounding=rounding)
+
+
 _ADJUSTED: dict[type[nn.Module], type[AdjustedLinear]] = {
     nn.Linear: AdjustedLinear,
     ExpertLinear: AdjustedExperts,
@@ -71,6 +88,8 @@ def packed_layer(layer: nn.Module, stored: Packed, *, may_adjust: bool) -> nn.Mo
     elif isinstance(matrix, Minifloats) and matrix.factors is not None:
         arrays = {"factors": matrix.factors.squeeze(-1)}
         matrix = replace(matrix, factors=None)
+    elif isinstance(matrix, Float8):
+        arrays = {}
     else:
         return _twin(layer, matrix)
     if not may_adjust or type(layer) not in _ADJUSTED:
@@ -86,8 +105,11 @@ def held_matrix(layer: nn.Module) -> Packed | None:
         matrix = held_matrix(layer.packed)
         if isinstance(matrix, Quantized):
             return Reordered(matrix, layer.order)
-        assert isinstance(matrix, Minifloats)
-        return replace(matrix, factors=layer.factors[..., None])
+        if isinstance(matrix, Minifloats):
+            return replace(matrix, factors=layer.factors[..., None])
+        return matrix
+    if isinstance(layer, _Float8Product):
+        return Float8(mx.view(layer.weight, mx.uint8), layer.scales, FP8.group_size)
     mode = str(getattr(layer, "mode", ""))
     if "scales" in layer and "biases" in layer and hasattr(layer, "group_size"):
         return Quantized(layer.weight, layer.scales, layer.biases, layer.group_size, layer.bits)
@@ -104,6 +126,8 @@ def matrix_arrays(layer: nn.Module) -> dict[str, mx.array]:
 
 
 def _twin(layer: nn.Module, matrix: Packed) -> nn.Module:
+    if isinstance(matrix, Float8):
+        return _Float8Product(matrix)
     packed: nn.Module
     pack = getattr(layer, "with_packed_weight", partial(with_packed_weight, layer))
     if isinstance(matrix, Quantized):

@@ -223,8 +223,10 @@ class Layout(NamedTuple):
 
         With an `index`, the parts are stacks, from which it chooses a matrix for each row.
         """
-        # The primitive takes scales that are bytes in place of the biases too.
         words, scales, biases, bits = parts[0], parts[1], parts[-1], self.bits
+        if self.mode != "affine" and biases.dtype is not uint8:
+            # Bytes in the place of the biases tell the primitive that there are none.
+            biases = _native.view(scales, uint8)
         if bits == 1:
             words, bits = pack_bits(unpack_bits(words, 1), 2), 2
         settings = transpose, self.group_size, bits, rounding.bits
@@ -232,9 +234,12 @@ class Layout(NamedTuple):
         def multiply(rows: array) -> array:
             return _native.quantized_matmul(rows, words, scales, biases, *settings, index)
 
-        is_rounded = transpose and self.mode != "mxfp8"
+        is_rounded = transpose and self.mode not in ("mxfp8", FP8.mode)
         return rounding.product(multiply, x, self.group_size if is_rounded else None, bits)
 
+
+# E4M3 codes with a float for each group. Only `multiply` takes it, for the files that have it.
+FP8 = Layout(128, 8, "fp8")
 
 AnyLayout: TypeAlias = Layout | BlockType
 

@@ -5,7 +5,7 @@ from typing import Any
 from lazulite import _native as native
 from lazulite._native import Node, array, uint8
 from lazulite.core.ops.block_types import BLOCK_TYPES_BY_CODE
-from lazulite.core.ops.packing import AnyLayout, Layout
+from lazulite.core.ops.packing import FP8, AnyLayout, Layout
 from lazulite.core.ops.rounding import Rounding
 from lazulite.core.transforms.building import (
     align,
@@ -23,6 +23,8 @@ from lazulite.core.transforms.rules.patterns import broadcasting, stacked
 register_flat("pack_bits", vmap=stacked)
 register_flat("unpack_bits", vmap=stacked)
 register_flat("expand_blocks", vmap=stacked)
+register_flat("fit_grids", vmap=stacked)
+register_flat("round_columns", vmap=stacked)
 
 
 def _index(node: Node) -> array | None:
@@ -38,8 +40,10 @@ def _layout(node: Node) -> AnyLayout:
     if "type" in given:
         return BLOCK_TYPES_BY_CODE[given["type"]]
     group_size, bits = given["group_size"], given["bits"]
-    if node.inputs[2].dtype is not uint8:
+    if node.inputs[3].dtype is not uint8:
         return Layout(group_size, bits, "affine")
+    if group_size == FP8.group_size:
+        return FP8
     return Layout(group_size, bits, "nvfp4" if group_size == 16 else f"mxfp{bits}")
 
 
