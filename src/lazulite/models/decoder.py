@@ -38,6 +38,12 @@ class DecoderConfig(Sizes):
             tie_word_embeddings=config.flag("tie_word_embeddings", False),
         )
 
+    def require_no_biases(self, config: Settings, *settings: str) -> None:
+        """Raise if `config` turns on one of these `settings`, which the family lacks."""
+        for name in settings:
+            if getattr(self, name):
+                raise config.error(name, "this family has no such biases")
+
     def attention(self, rope: Rope | None, **options: Any) -> Attention:
         """A layer of these sizes and biases, with the other `options` of `Attention`."""
         heads = self.num_attention_heads, self.num_key_value_heads, self.head_dim
@@ -51,28 +57,41 @@ class DecoderConfig(Sizes):
 
 
 class Block(nn.Module):
-    """Attention and then a feed-forward network, each after an RMSNorm.
+    """A layer that mixes positions and then a feed-forward network, each after an RMSNorm.
 
-    Each result is multiplied by `scale` and added to what the layer was given.
+    Each result is multiplied by `scale` and added to what the layer was given. `names` are those
+    that files give the two.
     """
 
     def __init__(
-        self, dims: int, eps: float, attention: nn.Module, mlp: nn.Module, scale: float = 1.0
+        self,
+        dims: int,
+        eps: float,
+        mixer: nn.Module,
+        mlp: nn.Module,
+        scale: float = 1.0,
+        names: tuple[str, str] = ("self_attn", "mlp"),
     ) -> None:
         super().__init__()
         self.scale = scale
+        self.mixer_name, self.mlp_name = names
         self.input_layernorm = LayerInputNorm(dims, eps=eps)
-        self.self_attn = attention
+        setattr(self, self.mixer_name, mixer)
         self.post_attention_layernorm = LayerInputNorm(dims, eps=eps)
-        self.mlp = mlp
+        setattr(self, self.mlp_name, mlp)
 
     def make_cache(self) -> BlockState:
-        cache: BlockState = self.self_attn.make_cache()
+        cache: BlockState = self[self.mixer_name].make_cache()
         return cache
 
     def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
-        x = x + self._scaled(self.self_attn(self.input_layernorm(x), cache))
-        return x + self._scaled(self.mlp(self.post_attention_layernorm(x)))
+        x = x + self._scaled(self[self.mixer_name](self.input_layernorm(x), cache))
+        return x + self._scaled(self.feed_forward(self.post_attention_layernorm(x)))
+
+    def feed_forward(self, x: mx.array) -> mx.array:
+        """The second layer's result, to which a subclass may add."""
+        y: mx.array = self[self.mlp_name](x)
+        return y
 
     def _scaled(self, y: mx.array) -> mx.array:
         return y if self.scale == 1 else self.scale * widened(y)
@@ -90,11 +109,14 @@ class Decoder(LanguageModel):
     Attributes:
         architecture: The class that transformers has for the family.
         defaults: What transformers takes for the settings that config.json leaves out.
+        stated_settings: The fields of `config` that a written config.json always has, beside the
+            sizes, since other programs have no defaults for them, or others.
         embedding_name, layers_name, norm_name: What the three parts of `model` are called.
     """
 
     architecture: ClassVar[str]
     defaults: ClassVar[Mapping[str, Any]] = {}
+    stated_settings: ClassVar[tuple[str, ...]] = ()
     embedding_name: ClassVar[str] = "embed_tokens"
     layers_name: ClassVar[str] = "layers"
     norm_name: ClassVar[str] = "norm"
@@ -151,12 +173,14 @@ class Decoder(LanguageModel):
         return super().run_blocks(x, cache)
 
     def stored_settings(self) -> dict[str, Any]:
-        """With the sizes stated, since programs differ in their defaults.
+        """With the sizes and the `stated_settings`.
 
         One RoPE for all layers is spelt as in transformers 4, which every program reads.
         """
         stored = super().stored_settings()
         if hasattr(self.config, "rope"):
             stored = with_plain_rope(Settings(self.settings.origin, stored))
-        sizes = {size.name: getattr(self.config, size.name) for size in fields(Sizes)}
-        return {"architectures": [self.architecture], **stored, **sizes}
+        names = (*(size.name for size in fields(Sizes)), *self.stated_settings)
+        stated = {name: getattr(self.config, name) for name in names}
+        lists = {name: list(value) for name, value in stated.items() if isinstance(value, tuple)}
+        return {"architectures": [self.architecture], **stored, **stated, **lists}

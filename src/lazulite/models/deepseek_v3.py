@@ -204,6 +204,12 @@ class DeepseekV3(Decoder):
         "topk_method": "noaux_tc",
         "moe_layer_freq": 1,
     }
+    stated_settings = (
+        "first_k_dense_replace",
+        "n_routed_experts",
+        "n_shared_experts",
+        "norm_topk_prob",
+    )
     float32_weights = ("e_score_correction_bias",)
     gguf = DeepseekInGGUF()  # as "deepseek2"
 
@@ -236,11 +242,9 @@ class DeepseekV3(Decoder):
         config, stored = self.config, super().stored_settings()
         for alias in ("num_local_experts", *_PREDICTION_LAYERS):
             stored.pop(alias, None)
-        counts = ("first_k_dense_replace", "n_routed_experts", "n_shared_experts", "norm_topk_prob")
         return {
             **stored,
             **self.neutral_settings,
-            **{name: getattr(config, name) for name in counts},
             "q_lora_rank": config.latent.q_lora_rank or None,
             "num_nextn_predict_layers": 0,
         }

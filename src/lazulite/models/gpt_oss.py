@@ -218,6 +218,7 @@ class GptOss(Decoder):
     }
     # OpenAI's own names for two of the other settings.
     harmless_settings = ("experts_per_token", "initial_context_length")
+    stated_settings = (*EXPERT_KEYS, "layer_types")
     gguf = GptOssInGGUF()
 
     config: GptOssConfig
@@ -239,5 +240,4 @@ class GptOss(Decoder):
         return each_expert(own="experts")
 
     def stored_settings(self) -> dict[str, Any]:
-        stated = {name: getattr(self.config, name) for name in (*EXPERT_KEYS, "layer_types")}
-        return _UNSCALED | super().stored_settings() | stated
+        return _UNSCALED | super().stored_settings()

@@ -9,22 +9,28 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.expert_spelling import gguf_expert_names
+from lazulite.models.decoder import Block
+from lazulite.models.expert_spelling import EXPERT_KEYS, expert_counts, gguf_expert_names
 from lazulite.models.gguf_spelling import refuse_biases
-from lazulite.models.granite import GraniteConfig, GraniteDecoder, GraniteInGGUF
+from lazulite.models.granite import GraniteDecoder, GraniteInGGUF
+from lazulite.models.granite_moe import (
+    EXPERTS_IN_MEMORY,
+    MIXTURE,
+    PUBLISHED_EXPERTS,
+    GraniteMoeConfig,
+    joined_inputs,
+)
 from lazulite.models.layers.feed_forward import FeedForward, gated
 from lazulite.models.layers.mamba import Mamba2, MambaSizes
-from lazulite.models.layers.mixture import Mixture
-from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.sizes import FULL, layer_types
 from lazulite.models.recurrent_spelling import (
     decay_in_gguf,
     kv_heads_by_layer,
+    refuse_one_tap,
     taps_in_gguf,
     taps_in_mlx,
 )
-from lazulite.models.spelling import Changed, Joined, Renamed, Rule, Tensors
-from lazulite.models.state import BlockState
+from lazulite.models.spelling import Changed, Joined, Rule, Tensors
 
 _MAMBA, _ATTENTION = "mamba", "attention"
 # The published names are also those that every program reads.
@@ -35,13 +41,11 @@ _NO_LIMIT = 1e30
 
 
 @dataclass(frozen=True)
-class GraniteHybridConfig(GraniteConfig):
-    """`intermediate_size` is an expert's. There may be none but the shared one."""
+class GraniteHybridConfig(GraniteMoeConfig):
+    """There may be no expert but the shared one."""
 
     layer_types: tuple[str, ...]
     position_embedding_type: str
-    num_local_experts: int
-    num_experts_per_tok: int
     shared_intermediate_size: int
     mamba: MambaSizes
     mamba_conv_bias: bool
@@ -56,16 +60,15 @@ class GraniteHybridConfig(GraniteConfig):
         positions = config.text("position_embedding_type", "nope")
         if positions not in ("rope", "nope"):
             raise config.error("position_embedding_type", "only rope and nope are supported")
-        experts, chosen = config.get("num_local_experts", 8), config.get("num_experts_per_tok")
-        if experts != 0:
-            experts = config.integer("num_local_experts", 8, most=2**12)
-            chosen = config.integer("num_experts_per_tok", 2, most=experts)
+        if config.get("num_local_experts") == 0:
+            counts = dict.fromkeys(EXPERT_KEYS, 0)
+        else:
+            counts = expert_counts(config, experts=8, per_token=2)
         return super().from_settings(
             config,
             layer_types=tuple(_KINDS[kind] for kind in layer_types(config, usual, *_KINDS)),
             position_embedding_type=positions,
-            num_local_experts=int(experts),
-            num_experts_per_tok=chosen if experts else 0,
+            **counts,
             shared_intermediate_size=config.integer("shared_intermediate_size", 1024, most=2**20),
             mamba=_mamba_sizes(config),
             mamba_conv_bias=config.flag("mamba_conv_bias", True),
@@ -112,54 +115,40 @@ class SharedExpert(nn.Module):
         return self.output_linear(gated(self.activation, gate, up, training=self.training))
 
 
-class Block(nn.Module):
+class BlockWithExperts(Block):
+    """Every token takes the shared expert too."""
+
+    def __init__(self, config: GraniteHybridConfig, name: str, mixer: nn.Module) -> None:
+        dims, eps, scale = config.hidden_size, config.rms_norm_eps, config.residual_multiplier
+        super().__init__(dims, eps, mixer, config.mixture(), scale, (name, MIXTURE))
+        self.shared_mlp = SharedExpert(config)
+
+    def feed_forward(self, x: mx.array) -> mx.array:
+        return super().feed_forward(x) + self.shared_mlp(x)
+
+
+def _block(config: GraniteHybridConfig, kind: str) -> Block:
     """Mamba or attention, and then the experts, in the matrices that mlx-lm has for them."""
-
-    def __init__(self, config: GraniteHybridConfig, kind: str) -> None:
-        super().__init__()
-        dims, eps = config.hidden_size, config.rms_norm_eps
-        self.scale = config.residual_multiplier
-        self.input_layernorm = LayerInputNorm(dims, eps=eps)
-        if kind == _MAMBA:
-            self.mamba = Mamba2(
-                dims,
-                config.mamba,
-                eps,
-                activation=config.activation,
-                bias=config.mamba_proj_bias,
-                conv_bias=config.mamba_conv_bias,
-                step_limits=config.time_step_limit,
-            )
-        else:
-            rope = config.rope if config.position_embedding_type == "rope" else None
-            self.self_attn = config.attention(rope, scale=config.attention_multiplier)
-        self.post_attention_layernorm = LayerInputNorm(dims, eps=eps)
-        if config.num_local_experts:
-            sizes = (
-                config.num_local_experts,
-                config.num_experts_per_tok,
-                dims,
-                config.intermediate_size,
-            )
-            self.block_sparse_moe = Mixture(*sizes, activation=config.activation)
-            self.shared_mlp = SharedExpert(config)
-        else:
-            width = config.shared_intermediate_size
-            self.mlp = FeedForward(dims, width, activation=config.activation)
-
-    @property
-    def mixer(self) -> nn.Module:
-        return self.mamba if "mamba" in self else self.self_attn
-
-    def make_cache(self) -> BlockState:
-        cache: BlockState = self.mixer.make_cache()
-        return cache
-
-    def __call__(self, x: mx.array, cache: BlockState) -> mx.array:
-        x = x + self.scale * widened(self.mixer(self.input_layernorm(x), cache))
-        y = self.post_attention_layernorm(x)
-        y = self.mlp(y) if "mlp" in self else self.block_sparse_moe(y) + self.shared_mlp(y)
-        return x + self.scale * widened(y)
+    dims, eps = config.hidden_size, config.rms_norm_eps
+    mixer: nn.Module
+    if kind == _MAMBA:
+        mixer = Mamba2(
+            dims,
+            config.mamba,
+            eps,
+            activation=config.activation,
+            bias=config.mamba_proj_bias,
+            conv_bias=config.mamba_conv_bias,
+            step_limits=config.time_step_limit,
+        )
+    else:
+        rope = config.rope if config.position_embedding_type == "rope" else None
+        mixer = config.attention(rope, scale=config.attention_multiplier)
+    name = "mamba" if kind == _MAMBA else "self_attn"
+    if config.num_local_experts:
+        return BlockWithExperts(config, name, mixer)
+    mlp = FeedForward(dims, config.shared_intermediate_size, activation=config.activation)
+    return Block(dims, eps, mixer, mlp, config.residual_multiplier, (name, "mlp"))
 
 
 class _SharedHalves:
@@ -189,7 +178,7 @@ class GraniteHybridInGGUF(GraniteInGGUF):
     """A block with no heads of keys has Mamba. `rope.scaling.finetuned` switches RoPE on."""
 
     architectures: ClassVar = {"granitehybrid": "granitemoehybrid"}
-    names: ClassVar = {**GraniteInGGUF.names, **gguf_expert_names("block_sparse_moe")} | {
+    names: ClassVar = {**GraniteInGGUF.names, **gguf_expert_names(MIXTURE)} | {
         f"model.layers.{{}}.{own}": f"blk.{{}}.{theirs}"
         for own, theirs in [
             ("mamba.in_proj", "ssm_in"),
@@ -241,8 +230,7 @@ class GraniteHybridInGGUF(GraniteInGGUF):
             raise settings.error("time_step_limit", "llama.cpp does not limit the steps")
         if mamba.inner_dims != 2 * config.hidden_size:
             raise settings.error("mamba_expand", "llama.cpp needs 2")
-        if mamba.conv_width == 1:
-            raise settings.error("mamba_d_conv", "llama.cpp needs 2 or more")
+        refuse_one_tap(model, "mamba_d_conv")
         shared = config.shared_intermediate_size
         return super().write_settings(model) | {
             _KV_HEADS: kv_heads_by_layer(model, _MAMBA),
@@ -301,8 +289,12 @@ class GraniteHybrid(GraniteDecoder):
 
     model_types = ("granitemoehybrid",)
     architecture = "GraniteMoeHybridForCausalLM"
-    harmless_settings = ("router_aux_loss_coef", "mamba_chunk_size", "init_method")
+    harmless_settings = ("mamba_chunk_size", "init_method", "num_experts_per_tok")
     neutral_settings: ClassVar = {"normalization_function": "rmsnorm"}
+    stated_settings = (
+        *("layer_types", "position_embedding_type", "shared_intermediate_size", *EXPERT_KEYS),
+        *("mamba_conv_bias", "mamba_proj_bias", "time_step_limit"),
+    )
     float32_weights = (".A_log",)
     gguf = GraniteHybridInGGUF()
 
@@ -310,40 +302,19 @@ class GraniteHybrid(GraniteDecoder):
 
     def __init__(self, settings: Settings) -> None:
         config = GraniteHybridConfig.from_settings(settings)
-        if config.mlp_bias:
-            raise settings.error("mlp_bias", "this family has no such biases")
-        super().__init__(config, (Block(config, kind) for kind in config.layer_types))
+        config.require_no_biases(settings, "mlp_bias")
+        super().__init__(config, (_block(config, kind) for kind in config.layer_types))
 
     def spelling(self) -> Sequence[Rule]:
-        """Unlike `Renamed`, `Joined` leaves a quantized matrix under the name that mlx-lm wants."""
-        stored, own = "shared_mlp", "mlp"
-        if self.config.num_local_experts:
-            stored, own = "block_sparse_moe", "block_sparse_moe.switch_mlp"
-        return [
-            Renamed("block_sparse_moe.router.layer", "block_sparse_moe.gate"),
-            Joined(f"{stored}.input_linear", (f"{own}.gate_proj", f"{own}.up_proj")),
-            Joined(f"{stored}.output_linear", (f"{own}.down_proj",)),
-        ]
+        has_experts = self.config.num_local_experts > 0
+        return PUBLISHED_EXPERTS if has_experts else joined_inputs("shared_mlp", "mlp")
 
     def other_spellings(self) -> Sequence[Rule]:
-        """The taps of mlx-lm, and the names that transformers 5 has in memory."""
-        return [
-            taps_in_mlx(),
-            Renamed("router.weight", "gate.weight"),
-            Renamed("experts.gate_up_proj", "input_linear.weight"),
-            Renamed("experts.down_proj", "output_linear.weight"),
-        ]
+        return [taps_in_mlx(), *EXPERTS_IN_MEMORY]
 
     def stored_settings(self) -> dict[str, Any]:
-        """With the settings for which mlx-lm has no defaults, or others."""
-        config, mamba = self.config, self.config.mamba
-        stated = ("position_embedding_type", "mamba_conv_bias", "mamba_proj_bias")
-        experts = ("num_local_experts", "num_experts_per_tok", "shared_intermediate_size")
-        return {
-            **super().stored_settings(),
-            **{name: getattr(config, name) for name in (*stated, *experts)},
-            "layer_types": list(config.layer_types),
-            "time_step_limit": list(config.time_step_limit),
+        mamba = self.config.mamba
+        return super().stored_settings() | {
             "mamba_n_heads": mamba.heads,
             "mamba_d_head": mamba.head_dim,
             "mamba_d_state": mamba.state_dim,

@@ -18,7 +18,12 @@ from lazulite.models.layers.norms import LayerInputNorm
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, Sizes, layer_types
 from lazulite.models.multimodal import Wrapper
-from lazulite.models.recurrent_spelling import kv_heads_by_layer, taps_in_gguf, taps_in_mlx
+from lazulite.models.recurrent_spelling import (
+    kv_heads_by_layer,
+    refuse_one_tap,
+    taps_in_gguf,
+    taps_in_mlx,
+)
 from lazulite.models.spelling import Rule
 from lazulite.models.state import BlockState, KVCache, RecurrentState
 
@@ -189,10 +194,8 @@ class LiquidInGGUF(GGUFSpelling):
         return config
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
-        config, settings = model.config, model.settings
         refuse_biases(model, "conv_bias")
-        if config.conv_L_cache == 1:
-            raise settings.error("conv_L_cache", "llama.cpp needs 2 or more")
+        refuse_one_tap(model, "conv_L_cache")
         heads = kv_heads_by_layer(model, CONVOLUTION)
         return super().write_settings(model) | {"attention.head_count_kv": heads}
 
@@ -239,6 +242,7 @@ class Lfm2(Decoder):
         block__name_mlp *sequence_parallel_norm_across_tp *ffn_te_autocast *ffn_use_quantized_params
     """)
     neutral_settings: ClassVar = {"block_use_swiglu": True, "use_pos_enc": True}
+    stated_settings = ("layer_types", "conv_L_cache", "conv_bias")
     gguf = Lfm2InGGUF()
 
     config: Lfm2Config
@@ -257,9 +261,6 @@ class Lfm2(Decoder):
         return {
             **{k: v for k, v in super().stored_settings().items() if k not in restated},
             "rope_theta": Rope.parameters(_rope_settings(self.settings))[2],
-            "layer_types": list(config.layer_types),
-            "conv_L_cache": config.conv_L_cache,
-            "conv_bias": config.conv_bias,
             "norm_eps": config.rms_norm_eps,
             "block_dim": config.hidden_size,
             "block_ff_dim": config.intermediate_size,

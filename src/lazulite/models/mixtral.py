@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import lazulite.core as mx
-from lazulite import nn
 from lazulite.formats import Settings, Tensor, TokenizerData
 from lazulite.models.base import LanguageModel
-from lazulite.models.decoder import Decoder, DecoderConfig
+from lazulite.models.decoder import Block, Decoder, DecoderConfig
 from lazulite.models.expert_spelling import (
     EXPERT_KEYS,
     each_expert,
@@ -22,11 +21,10 @@ from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_wi
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.mixture import Mixture
-from lazulite.models.layers.norms import LayerInputNorm
 from lazulite.models.layers.rope import Rope
+from lazulite.models.layers.sizes import window_within
 from lazulite.models.llama import Llama
 from lazulite.models.spelling import Renamed, Rule
-from lazulite.models.state import KVCache
 
 
 @dataclass(frozen=True)
@@ -42,42 +40,22 @@ class MixtralConfig(DecoderConfig):
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json."""
         common = DecoderConfig.read(config)
-        for name in ("attention_bias", "mlp_bias"):
-            if getattr(common, name):
-                raise config.error(name, "Mixtral has no biases")
+        common.require_no_biases(config, "attention_bias", "mlp_bias")
         rope = Rope.from_settings(config, common.head_dim)
-        window = config.integer("sliding_window", rope.context_length)
         return cls(
             **vars(common),
             **expert_counts(config, experts=8, per_token=2),
-            sliding_window=window if window < rope.context_length else 0,
+            sliding_window=window_within(config, rope.context_length),
             rope=rope,
         )
 
 
-class Block(nn.Module):
-    """Attention and then the experts, each added to what it was given."""
-
-    def __init__(self, config: MixtralConfig) -> None:
-        super().__init__()
-        dims, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = LayerInputNorm(dims, eps=eps)
-        self.self_attn = config.attention(config.rope, window=config.sliding_window)
-        self.post_attention_layernorm = LayerInputNorm(dims, eps=eps)
-        self.block_sparse_moe = Mixture(
-            config.num_local_experts,
-            config.num_experts_per_tok,
-            dims,
-            config.intermediate_size,
-            activation=config.activation,
-        )
-
-    def make_cache(self) -> KVCache:
-        return self.self_attn.make_cache()
-
-    def __call__(self, x: mx.array, cache: KVCache) -> mx.array:
-        x = x + self.self_attn(self.input_layernorm(x), cache)
-        return x + self.block_sparse_moe(self.post_attention_layernorm(x))
+def _block(config: MixtralConfig) -> Block:
+    dims, counts = config.hidden_size, (config.num_local_experts, config.num_experts_per_tok)
+    attention = config.attention(config.rope, window=config.sliding_window)
+    mixture = Mixture(*counts, dims, config.intermediate_size, activation=config.activation)
+    names = ("self_attn", "block_sparse_moe")
+    return Block(dims, config.rms_norm_eps, attention, mixture, names=names)
 
 
 class MixtralInGGUF(GGUFSpelling):
@@ -129,13 +107,14 @@ class Mixtral(Decoder):
     # Many were merged from models of that family, and have what those left over.
     harmless_settings = Llama.harmless_settings
     neutral_settings = Llama.neutral_settings
+    stated_settings = (*EXPERT_KEYS,)
     gguf = MixtralInGGUF()
 
     config: MixtralConfig
 
     def __init__(self, settings: Settings) -> None:
         config = MixtralConfig.from_settings(settings)
-        super().__init__(config, (Block(config) for _ in range(config.num_hidden_layers)))
+        super().__init__(config, (_block(config) for _ in range(config.num_hidden_layers)))
 
     def spelling(self) -> Sequence[Rule]:
         return each_expert(("w1", "w3", "w2"))
@@ -143,9 +122,6 @@ class Mixtral(Decoder):
     def other_spellings(self) -> Sequence[Rule]:
         """The names that transformers 5 has in memory, and that some quantizers save."""
         return [Renamed("mlp", "block_sparse_moe"), *fused_experts(), *each_expert()]
-
-    def stored_settings(self) -> dict[str, Any]:
-        return super().stored_settings() | {key: getattr(self.config, key) for key in EXPERT_KEYS}
 
     @classmethod
     def overrule_tokenizer(cls, data: TokenizerData) -> TokenizerData:

@@ -19,6 +19,7 @@ from lazulite.models.gguf_spelling import (
 from lazulite.models.layers.feed_forward import gated, require_activation
 from lazulite.models.layers.fused_attention import FusedAttention
 from lazulite.models.layers.rope import Rope, with_plain_rope
+from lazulite.models.layers.sizes import window_within
 from lazulite.models.spelling import Tensors
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -38,10 +39,8 @@ class Phi3Config(DecoderConfig):
         """Read config.json."""
         usual = DecoderConfig.read(config)
         rope = Rope.from_settings(config, usual.head_dim, partial=True, long=True)
-        window = config.integer("sliding_window", rope.context_length)
-        return cls(
-            **vars(usual), rope=rope, sliding_window=window if window < rope.context_length else 0
-        )
+        window = window_within(config, rope.context_length)
+        return cls(**vars(usual), rope=rope, sliding_window=window)
 
 
 class FeedForward(nn.Module):

@@ -27,6 +27,7 @@ from lazulite.models.recurrent_spelling import (
     are_taps_of_mlx,
     decay_in_gguf,
     recurrent_layers,
+    refuse_one_tap,
     taps_in_gguf,
     taps_in_mlx,
 )
@@ -205,8 +206,7 @@ class Qwen35InGGUF(GGUFSpelling):
         refuse_biases(model, "attention_bias")
         if sizes.key_dim != sizes.value_dim:
             raise settings.error("linear_value_head_dim", "llama.cpp needs that of the keys")
-        if sizes.conv_width == 1:
-            raise settings.error("linear_conv_kernel_dim", "llama.cpp needs 2 or more")
+        refuse_one_tap(model, "linear_conv_kernel_dim")
         # Time, height and width take turns. llama.cpp would not turn a pair that they left out.
         sections = [len(config.rope.frequencies[axis::3]) for axis in range(3)]
         return super().write_settings(model) | {

@@ -92,7 +92,6 @@ class Qwen35Moe(Qwen35):
         "num_hidden_layers": 40,
         "num_key_value_heads": 2,
     }
-    harmless_settings = Qwen35.harmless_settings | {"router_aux_loss_coef"}
     neutral_settings: ClassVar = {
         **Qwen35.neutral_settings,
         "norm_topk_prob": True,

@@ -18,7 +18,7 @@ from lazulite.models.expert_spelling import (
     gguf_expert_names,
     other_gguf_experts,
 )
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_windows
+from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases, refuse_windows
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.mixture import Mixture
 from lazulite.models.layers.rope import Rope
@@ -48,8 +48,7 @@ class Qwen3MoeConfig(DecoderConfig):
     def from_settings(cls, config: Settings) -> Self:
         """Read config.json."""
         common = DecoderConfig.read(config)
-        if common.mlp_bias:
-            raise config.error("mlp_bias", "Qwen 3's networks have no biases")
+        common.require_no_biases(config, "mlp_bias")
         dense = config.get("mlp_only_layers", [])
         if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
             raise config.error("mlp_only_layers", "it must list the indices of layers")
@@ -133,8 +132,7 @@ class Qwen3MoeInGGUF(GGUFSpelling):
             raise settings.error(name, "llama.cpp needs experts in every block")
         if not config.norm_topk_prob:
             raise settings.error("norm_topk_prob", "llama.cpp would normalize the experts' weights")
-        if config.attention_bias:
-            raise settings.error("attention_bias", "llama.cpp's qwen3moe has no such biases")
+        refuse_biases(model, "attention_bias")
         return super().write_settings(model)
 
     def other_spellings(self, model: LanguageModel) -> Sequence[Rule]:
@@ -161,6 +159,10 @@ class Qwen3Moe(Decoder):
         "use_qk_norm": True,
         "shared_expert_intermediate_size": 0,
     }
+    stated_settings = (
+        *("num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob", "rms_norm_eps"),
+        *("decoder_sparse_step", "mlp_only_layers", "tie_word_embeddings"),
+    )
     gguf = Qwen3MoeInGGUF()
 
     config: Qwen3MoeConfig
@@ -176,15 +178,10 @@ class Qwen3Moe(Decoder):
         return [InputsFirst(self.config), *fused_experts()]
 
     def stored_settings(self) -> dict[str, Any]:
-        """With all that mlx-lm has no defaults for, and the count under its published name."""
-        config, stored = self.config, super().stored_settings()
+        """With the count of experts under its published name."""
+        stored = super().stored_settings()
         stored.pop("num_local_experts", None)
-        stated = (
-            *("num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob", "rms_norm_eps"),
-            *("decoder_sparse_step", "mlp_only_layers", "tie_word_embeddings"),
-        )
-        stored["num_experts"] = config.num_local_experts
-        return stored | {name: getattr(config, name) for name in stated}
+        return stored | {"num_experts": self.config.num_local_experts}
 
     @classmethod
     def overrule_tokenizer(cls, data: TokenizerData) -> TokenizerData:

@@ -32,6 +32,12 @@ def decay_in_gguf() -> Rule:
     return Changed(".A_log", lambda rate: mx.log(-widened(rate)), lambda log: -mx.exp(widened(log)))
 
 
+def refuse_one_tap(model: LanguageModel, setting: str) -> None:
+    """Raise if this `setting` leaves a convolution no state, which llama.cpp needs."""
+    if model.settings.get(setting) == 1:
+        raise model.settings.error(setting, "llama.cpp needs 2 or more")
+
+
 def recurrent_layers(model: LanguageModel, kind: str) -> list[bool]:
     """Which layers are of this recurrent `kind`. llama.cpp aborts if all are, or if none is."""
     recurrent = [own == kind for own in model.config.layer_types]

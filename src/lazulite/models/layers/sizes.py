@@ -41,6 +41,12 @@ class Sizes:
         )
 
 
+def window_within(config: Settings, context: int) -> int:
+    """`sliding_window`, or 0 if there is none that is shorter than the `context`."""
+    window = config.integer("sliding_window", context)
+    return window if window < context else 0
+
+
 def periodic(period: int, layers: int) -> list[str]:
     """Kinds of layer, of which the last of every `period` sees the whole context."""
     return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
