@@ -1,5 +1,6 @@
 #include <unordered_map>
 
+#include "ops/grids.h"
 #include "python/bindings.h"
 #include "quant/formats.h"
 
@@ -84,6 +85,12 @@ void bind_products(nb::module_& m) {
     }
     return rows;
   });
+  ops::define_grid_primitives();
+  nb::class_<args::Grid>(m, "Grid").def(
+      nb::init<int64_t, int64_t, int64_t, int64_t, bool, int64_t, int64_t, bool, Dtype>());
+  m.def("fit_grids", &ops::fit_grids, "weights"_a, "importance"_a, "emphasis"_a, "grid"_a);
+  m.def("round_columns", &ops::round_columns, "weights"_a, "targets"_a, "scales"_a, "biases"_a,
+        "shares"_a, "grid"_a);
   m.def("lu_factor", &ops::lu_factor, "a"_a);
   m.def("solve_triangular", &ops::solve_triangular, "a"_a, "b"_a, "upper"_a, "unit_diagonal"_a);
 }

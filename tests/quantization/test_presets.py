@@ -3,7 +3,6 @@
 import itertools
 import math
 
-import gguf
 import numpy as np
 import pytest
 from generation import tiny
@@ -12,8 +11,10 @@ import lazulite
 import lazulite.core as mx
 from lazulite import _native
 from lazulite.convert import convert
-from lazulite.convert.calibration import calibrate, plan_feedback, round_with_feedback
-from lazulite.convert.quantization import Scheme, choose_schemes, quantize_matrix
+from lazulite.convert.feedback import plan_feedback, round_with_feedback
+from lazulite.convert.grids import Scheme, quantize_matrix
+from lazulite.convert.quantization import choose_schemes
+from lazulite.core.ops.block_types import BLOCK_TYPES
 from lazulite.train.language.scoring import perplexity
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -38,8 +39,8 @@ SMALL = llama_shapes(30, 576, 1536, 192, 49152, tied=True)
 LARGE = llama_shapes(32, 4096, 11008, 4096, 32000, tied=False)
 
 
-def dense(packed, scheme):
-    return np.array(mx.dequantize(*packed, scheme.group_size, scheme.bits, dtype=mx.float32))
+def dense(packed):
+    return np.array(packed.dense())
 
 
 def squared(a):
@@ -48,16 +49,10 @@ def squared(a):
 
 @pytest.mark.parametrize(("shapes", "output"), [(SMALL, EMBEDDING), (LARGE, HEAD)])
 def test_q4_spends_a_tenth_more_than_q4_0(shapes, output):
-    def bits(schemes, group_bits):
-        return sum(
-            math.prod(shapes[name]) * (s.bits + group_bits / s.group_size)
-            for name, s in schemes.items()
-        )
-
-    ends = {"embedding": EMBEDDING, "output": output}
-    ours, q4_0 = (choose_schemes(shapes, "q4", symmetric=s, **ends) for s in (False, True))
-    assert q4_0 == dict.fromkeys(shapes, Scheme(4, 32, True)) | {output: Scheme(8, 32, True)}
-    assert 1.05 < bits(ours, 32) / bits(q4_0, 16) <= 1.1
+    ours = choose_schemes(shapes, "q4", embedding=EMBEDDING, output=output)
+    bits = sum(math.prod(shapes[name]) * (s.bits + 32 / s.group_size) for name, s in ours.items())
+    q4_0 = sum(math.prod(shape) * (8.5 if n == output else 4.5) for n, shape in shapes.items())
+    assert 1.05 < bits / q4_0 <= 1.1
     assert ours.keys() == shapes.keys()
     assert {ours[name].bits for name in shapes if "v_proj" in name or name == output} == {8}
     assert {ours[name].bits for name in shapes if "up_proj" in name} == {4}
@@ -83,8 +78,6 @@ def test_awkward_widths_get_smaller_groups_or_stay_dense(caplog):
         ({"preset": "q5"}, "q5"),
         ({"preset": "q4", "bits": 0}, "not 0"),
         ({"preset": "q4", "group_size": 16}, "not 16"),
-        ({"preset": "q4", "bits": 6, "symmetric": True}, "GGUF.*6 bits"),
-        ({"preset": "q8", "group_size": 64, "symmetric": True}, "GGUF.*groups of 64"),
     ],
 )
 def test_bad_choices(options, message):
@@ -98,29 +91,17 @@ def test_the_search_loses_less_than_plain_quantize():
     for bits, dtype, group in zip((2, 3, 4, 5, 6, 8), dtypes * 2, (32, 64, 128) * 2, strict=True):
         w, scheme = mx.array(values, dtype), Scheme(bits, group)
         searched, exact = quantize_matrix(w, scheme), np.array(w.astype(mx.float32))
-        assert searched[1].dtype is dtype and searched[2].dtype is dtype
-        plain = mx.quantize(w, group, bits)
-        ours, theirs = (squared(dense(each, scheme) - exact) for each in (searched, plain))
+        assert searched.scales.dtype is dtype and searched.biases.dtype is dtype
+        plain = searched.with_parts(mx.quantize(w, group, bits))
+        ours, theirs = (squared(dense(each) - exact) for each in (searched, plain))
         assert ours < 0.95 * theirs, bits
-
-
-@pytest.mark.parametrize(("bits", "ratio"), [(4, 0.95), (8, 1.001)])
-def test_symmetric_grids_are_those_of_gguf(bits, ratio):
-    w = np.random.default_rng(1).normal(size=(40, 96)).astype(np.float32)
-    w[0] = 0
-    scheme, kind = Scheme(bits, 32, True), gguf.GGMLQuantizationType[f"Q{bits}_0"]
-    words, scales, biases = packed = quantize_matrix(mx.array(w), scheme)
-    assert scales.dtype is mx.float16 and mx.array_equal(biases, scales * -(2 ** (bits - 1)))
-    assert bits == 4 or _native.unpack_bits(words, 8).min() > 0
-    theirs = gguf.dequantize(gguf.quantize(w, kind), kind)
-    assert squared(dense(packed, scheme) - w) < ratio * squared(theirs - w)
 
 
 def test_constant_and_tiny_groups_survive():
     ramp = np.linspace(-1, 1, 32)
     w = np.array([0 * ramp, 0 * ramp + 3, 0 * ramp - 0.5, ramp * 1e-12, ramp + 1000], np.float32)
     for scheme in (Scheme(4, 32), Scheme(8, 32)):
-        error = abs(dense(quantize_matrix(mx.array(w), scheme), scheme) - w).max(1)
+        error = abs(dense(quantize_matrix(mx.array(w), scheme)) - w).max(1)
         assert (error <= np.ptp(w, axis=1) / (2**scheme.bits - 1)).all()
 
 
@@ -134,16 +115,17 @@ def test_feedback_is_optimal_brain_quantization():
     rng, scheme = np.random.default_rng(2), Scheme(3, 32)
     x, w = correlated_inputs(rng, 400, 96), rng.normal(size=(7, 96)).astype(np.float32)
     moments = (x.T @ x).astype(np.float64)
-    packed = round_with_feedback(mx.array(w), plan_feedback(mx.array(x.T @ x), 400), scheme)
-    scales, biases = (np.array(part).repeat(32, 1) for part in packed[1:])
-    energy, errors = moments.diagonal(), w - dense(packed, scheme)
+    feedback = plan_feedback(mx.array(x.T @ x), 400)
+    packed = round_with_feedback(mx.array(w), feedback, scheme)
+    scales, biases = (np.array(part).repeat(32, 1) for part in packed.parts[1:])
+    energy, errors = moments.diagonal(), w - dense(packed)
     moments = moments + np.diag(energy * 96 / 400 + 0.01 * energy.mean())
-    order = np.argsort(-energy)
+    order = np.array(feedback.order)
     for step, column in enumerate(order):
         done, rest = order[:step], order[step:]
         shifts = np.linalg.solve(moments[rest][:, rest], moments[rest][:, done] @ errors[:, done].T)
         ideal = (w[:, column] + shifts[0] - biases[:, column]) / scales[:, column]
-        codes = np.array(_native.unpack_bits(packed[0], 3))[:, column]
+        codes = np.array(_native.unpack_bits(packed.weight, 3))[:, column]
         assert (abs(codes - ideal.clip(0, 7)) <= 0.501).all()
 
 
@@ -153,9 +135,9 @@ def test_feedback_lessens_the_error_on_other_inputs():
     seen[:, 5] = unseen[:, 5] = 0
     w = rng.normal(size=(16, 128)).astype(np.float32)
     feedback = plan_feedback(mx.array(seen.T @ seen), len(seen))
-    for scheme in (Scheme(4, 64), Scheme(4, 32, True), Scheme(8, 32, True)):
-        calibrated = dense(round_with_feedback(mx.array(w), feedback, scheme), scheme)
-        nearest = dense(quantize_matrix(mx.array(w), scheme), scheme)
+    for scheme in (Scheme(4, 64), *(BLOCK_TYPES[name] for name in ("Q4_0", "IQ4_NL", "Q8_0"))):
+        calibrated = dense(round_with_feedback(mx.array(w), feedback, scheme))
+        nearest = dense(quantize_matrix(mx.array(w), scheme))
         assert squared(unseen @ (calibrated - w).T) < 0.4 * squared(unseen @ (nearest - w).T)
 
 
@@ -181,13 +163,17 @@ def test_calibrated_models_stay_nearer_the_original(folder, tmp_path, caplog):
     assert "The calibration text has only" in caplog.text
 
 
-def test_calibration_refuses_short_texts_and_overflow(folder):
-    model, _ = lazulite.load(folder)
-    with pytest.raises(ValueError, match="has 100 tokens, but needs 512"):
-        next(calibrate(model, [5] * 100, {}))
-    model.model.layers[1].mlp.up_proj.weight *= float("inf")
+def test_calibration_refuses_short_texts_and_overflow(folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("ant bee")
+    with pytest.raises(ValueError, match="tokens, but needs 512"):
+        convert(folder, tmp_path / "out", calibrate=text)
+    text.write_text("ant bee " * 300)
+    name = "model.layers.1.mlp.up_proj.weight"
+    broken = tiny.write_model(
+        tmp_path / "broken", WEIGHTS | {name: WEIGHTS[name] * np.inf}, **SIZES
+    )
     with pytest.raises(ValueError, match="layer 1 are not finite"):
-        list(calibrate(model, [5] * 600, {}))
+        convert(broken, tmp_path / "out", calibrate=text)
 
 
 def test_perplexity_scores_all_but_the_first_token_of_each_window(folder):

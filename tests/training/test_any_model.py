@@ -13,8 +13,10 @@ from training.toy import arrays, same_bits
 import lazulite
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
-from lazulite.convert.calibration import calibrate
-from lazulite.convert.quantization import Scheme, choose_schemes, quantize_matrix
+from lazulite.convert.calibration import Calibration, calibrate
+from lazulite.convert.grids import Scheme, quantize_matrix
+from lazulite.convert.quantization import choose_schemes
+from lazulite.convert.streaming import StreamedModel
 from lazulite.formats import Settings
 from lazulite.formats.adapters import Adapter, LowRank, write_adapter
 from lazulite.models.loading import model_tensors, new_model
@@ -67,14 +69,16 @@ def test_each_expert_is_calibrated_on_its_own_inputs(tower):
     floor, name = model.blocks[0], "floors.0.rooms.up_proj.weight"
     floor.usher.bias = mx.array([0, 0, 0, -1e4])  # The last expert is never chosen.
     tokens = np.random.default_rng(0).integers(0, 8, 1024).tolist()
-    packed = dict(calibrate(model, tokens, {name: scheme}))[name]
+    streamed = StreamedModel(model, model_tensors(model).__getitem__)
+    streamed.model.blocks[0].usher.bias = floor.usher.bias
+    packed = dict(calibrate(streamed, Calibration(tokens), {name: scheme}))[name]
     layer, heard = floor.rooms.up_proj, []
     nearest = quantize_matrix(layer.weight, scheme)
 
     floor.rooms["up_proj"] = lambda x, chosen: heard.extend([x, chosen]) or layer(x, chosen)
     floor(model.embed(mx.array([tokens])), floor.make_cache())
     x, chosen = np.array(heard[0])[0, :, 0], np.array(heard[1])[0]
-    errors = [np.array(mx.dequantize(*each, 32, 3) - layer.weight) for each in (packed, nearest)]
+    errors = [np.array(each.dense() - layer.weight) for each in (packed, nearest)]
     for expert in range(3):
         ours, plain = (np.square(x[(chosen == expert).any(1)] @ e[expert].T).sum() for e in errors)
         assert ours < 0.5 * plain

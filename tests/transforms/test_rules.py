@@ -28,7 +28,7 @@ STEPPED = {"floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient"}
 SOURCES = {"arange", "placeholder"}
 DISCRETE = {
     *elementwise("Predicate", "Logical", "Bits", "Integer"),
-    *("pack_bits", "unpack_bits", "expand_blocks", "all", "any"),
+    *("pack_bits", "unpack_bits", "expand_blocks", "fit_grids", "round_columns", "all", "any"),
     *("argmax", "argmin", "argsort", "argpartition", "random_bits"),
 }
 WITHOUT_COMPLEX_DERIVATIVE = elementwise("Real", "Floating") | {"maximum", "minimum"}

@@ -27,7 +27,7 @@ from lazulite.commands.reporting import note, peak_memory_mb, print_json
     epilog="""\b
 Examples:
   lazulite convert HuggingFaceTB/SmolLM2-135M-Instruct smollm-q4 --quantize q4
-  lazulite convert ./my-model/original model.gguf --quantize q8
+  lazulite convert ./my-model/original model.gguf --quantize q4_k_m --calibrate text.txt
   lazulite convert model.gguf ./dense --dequantize --dtype bfloat16
 """,
 )
@@ -35,11 +35,12 @@ Examples:
 @dtype_option("The type of the weights that are not quantized, and of the scales.")
 @click.option(
     "--quantize",
-    type=click.Choice(["q4", "q8"]),
+    metavar="PRESET",
     is_flag=False,
     flag_value="q4",
     show_default="as stored",
-    help="A preset for the matrices. In a GGUF file, q4 is Q4_0 and q8 is Q8_0.",
+    help="q4 or q8. For GGUF, where q4 is Q4_K_M, also Q2_K, Q3_K_S/M/L, Q4_K_S/M, Q5_K_S/M, "
+    "Q6_K, IQ4_NL, IQ4_XS, Q4_0/1, Q5_0/1 or Q8_0.",
 )
 @click.option("-q", "short_quantize", is_flag=True, help="Short for --quantize q4.")
 @click.option(
@@ -55,10 +56,17 @@ Examples:
     help="Weights that share a scale and a bias.",
 )
 @click.option(
+    "--bits-per-weight",
+    type=click.FloatRange(0, min_open=True),
+    metavar="X",
+    help="In place of a preset, take at most X bits a weight, and spend them where they matter.",
+)
+@click.option(
     "--calibrate",
     metavar="TEXT_FILE",
     help="Quantize so as to change the model's output on this text the least. Takes minutes.",
 )
+@click.option("--imatrix", metavar="FILE", help="Round by an importance matrix of llama.cpp's.")
 @click.option("--dequantize", "-d", is_flag=True, help="Expand quantized matrices.")
 @click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to fuse into the weights.")
 @model_code_option
@@ -88,7 +96,7 @@ def convert(
         raise click.UsageError("Give a MODEL to read and a DEST to write.")
     if short_quantize:
         options["quantize"] = options["quantize"] or "q4"
-    quantizing = ("quantize", "q_bits", "q_group_size", "calibrate")
+    quantizing = ("quantize", "q_bits", "q_group_size", "bits_per_weight", "calibrate", "imatrix")
     if options["dequantize"] and any(options[name] is not None for name in quantizing):
         raise click.UsageError("--dequantize cannot go with the flags that quantize.")
     if given[1].lower().endswith(".gguf") and (
@@ -97,8 +105,13 @@ def convert(
         raise click.UsageError("A GGUF file takes only --q-bits 4 or 8, and --q-group-size 32.")
 
     from lazulite import convert as library
+    from lazulite.convert.presets import mixture_named
     from lazulite.files.errors import format_size
 
+    try:
+        mixture_named("q4" if options["quantize"] is None else options["quantize"])
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="'--quantize'") from None
     use_hardware(threads, device)
     with _exiting_on_termination(), progress_bar("Converting") as progress:
         result = library.convert(given[0], given[1], progress=progress, **options)

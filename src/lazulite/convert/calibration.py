@@ -1,239 +1,236 @@
-"""Rounding that keeps each layer's outputs on a sample of text, rather than each weight's value.
+"""Quantizing a model so that it computes on a text what the dense model does, a block at a time.
 
-A matrix is rounded a column at a time, and the columns still to come make up for the error so far,
-as far as their inputs correlate with those of the rounded ones. This is the method of GPTQ (Frantar
-and others, 2022).
+Each block runs once, on a batch that holds the text twice: as the dense model sees it, and as the
+model that is quantized so far does. When a layer is called, its matrix is first refitted by least
+squares, to give the dense outputs from the second half's inputs. It is then rounded with feedback,
+and computes the second half as rounded. So each layer makes up for those before it.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.convert.grids import Grid, Scheme, fit_grid
-from lazulite.convert.quantization import Packed, pack, quantize_matrix
-from lazulite.models import LanguageModel
+from lazulite.convert.feedback import round_with_feedback
+from lazulite.convert.grids import AnyScheme, joined, quantize_matrix
+from lazulite.convert.journal import Journal
+from lazulite.convert.moments import Inputs
+from lazulite.convert.streaming import FEWEST_TOKENS, StreamedModel, intercepted
+from lazulite.formats import Packed
+from lazulite.formats.matrices import Reordered
 from lazulite.models.layers.experts import ExpertLinear
-from lazulite.utils import tree_unflatten
+from lazulite.utils import tree_flatten
 
 TOKENS = 16_384
-_FEWEST_TOKENS = 512
 _FEWEST_FOR_AN_EXPERT = 64  # From fewer tokens, even the sizes of its inputs are partly chance.
-_WINDOW = 512
-_DAMPING = 0.01  # of the mean energy of a column
-_LONGEST = 8  # times the median length of an input
+_PROBE = 16  # tokens
+_REFIT = _DRIFT = _HEAD = True
 
 _log = logging.getLogger(__name__)
 
 
-def calibrate(
-    model: LanguageModel, tokens: Sequence[int], schemes: Mapping[str, Scheme]
-) -> Iterator[tuple[str, Packed]]:
-    """Quantize each matrix that `schemes` names, a block of the dense `model` at a time."""
-    states = [model.embed(window) for window in _windows(tokens, model.context_length)]
-    weights = {f"{path}.weight": m.weight for path, m in model.named_modules() if "weight" in m}
-    remaining = dict(schemes)
+@dataclass(frozen=True)
+class Calibration:
+    """A text's tokens, and where to keep finished blocks so that a stopped run can go on."""
 
-    for index, (prefix, block) in enumerate(zip(model.paths().blocks, model.blocks, strict=True)):
-        for paths, moments in _advance(block, states).items():
-            if not all(mx.isfinite(each.products).all() for each in moments.values()):
+    tokens: Sequence[int]
+    journal: Journal | None = None
+
+    def __post_init__(self) -> None:
+        count = len(self.tokens)
+        if count < FEWEST_TOKENS:
+            raise ValueError(
+                f"The calibration text has {count:,} tokens, but needs {FEWEST_TOKENS}. "
+                f"Use a longer one: up to {TOKENS:,} tokens are read."
+            )
+        if count < TOKENS // 4:
+            _log.warning(
+                "The calibration text has only %d tokens. One of %d would lose less.", count, TOKENS
+            )
+
+
+def calibrate(
+    streamed: StreamedModel,
+    calibration: Calibration,
+    schemes: Mapping[str, AnyScheme],
+    orders: Mapping[str, mx.array] | None = None,
+) -> Iterator[tuple[str, Packed]]:
+    """Quantize those matrices of `schemes` that multiply something. Tables for lookup are left.
+
+    A matrix that is in `orders` is stored with its columns in that order.
+    """
+    windows, journal, paths = (
+        streamed.windows(calibration.tokens, TOKENS),
+        calibration.journal,
+        streamed.paths,
+    )
+    with streamed.ends() as model:
+        probe = model.embed(windows[:1, :_PROBE])
+        state = model.embed(mx.concatenate([windows, windows]))
+        mx.eval(probe, state)
+    done = 0
+    if journal is not None:
+        done, state = journal.resume(state, (windows.tolist(), sorted(schemes.items())))
+        yield from journal.matrices(done, schemes, orders or {})
+
+    for index, prefix in list(enumerate(paths.blocks))[done:]:
+        with streamed.block(index) as block:
+            run = _Run(f"{prefix}.", len(windows), schemes, orders or {})
+            try:
+                state = run.through(block, state, probe)
+            except OverflowError:
                 raise ValueError(
                     f"The activations of layer {index} are not finite on the calibration text. "
                     "If the model computes in float16, try bfloat16 or float32."
-                )
-            names = [name for path in paths if (name := f"{prefix}.{path}.weight") in remaining]
-            sharers = [(weights[name], remaining.pop(name)) for name in names]
-            if sharers:
-                yield from zip(names, _rounded(sharers, moments), strict=True)
+                ) from None
+        if journal is not None:
+            journal.record(index, run.matrices, state)
+        yield from run.matrices.items()
 
-    # What is left lies outside the blocks, as the embedding does, or was never called.
-    for name, scheme in remaining.items():
-        yield name, quantize_matrix(weights[name], scheme)
+    if _HEAD and streamed.model.generates and (name := f"{paths.output}.weight") in schemes:
+        yield from _output_matrix(streamed, state[len(windows) :], name, schemes[name])
 
 
-def _windows(tokens: Sequence[int], context_length: int) -> list[mx.array]:
-    """Windows of shape (1, length), spread evenly over the text."""
-    if len(tokens) < _FEWEST_TOKENS:
-        raise ValueError(
-            f"The calibration text has {len(tokens):,} tokens, but needs {_FEWEST_TOKENS}. "
-            f"Use a longer one: up to {TOKENS:,} tokens are read."
-        )
-    if len(tokens) < TOKENS // 4:
-        _log.warning(
-            "The calibration text has only %d tokens. One of %d would lose less.",
-            len(tokens),
-            TOKENS,
-        )
-    length = min(_WINDOW, context_length)
-    count = min(len(tokens), TOKENS) // length
-    starts = [index * len(tokens) // count for index in range(count)]
-    return [mx.array([list(tokens[start : start + length])]) for start in starts]
+def _output_matrix(
+    streamed: StreamedModel, state: mx.array, name: str, scheme: AnyScheme
+) -> Iterator[tuple[str, Packed]]:
+    """It is not refitted, since it may be the embedding too."""
+    heard = []
+
+    def listen(_: str, layer: nn.Module, x: mx.array) -> mx.array:
+        heard.append(x)
+        return mx.zeros((*x.shape[:-1], len(layer.weight)))
+
+    with streamed.ends() as model, intercepted(model, [name.removesuffix(".weight")], listen):
+        model.head(state)
+        for x in heard[:1]:
+            feedback = Inputs(x.flatten(0, -2)).feedback
+            yield name, round_with_feedback(streamed.weight(name), feedback, scheme)
 
 
 @dataclass
-class _Moments:
-    """The sum of `x.T @ x` over `count` inputs x."""
+class _Run:
+    """One block's turn. The first `windows` rows of a batch are those of the dense model."""
 
-    products: mx.array
-    count: int
+    prefix: str
+    windows: int
+    schemes: Mapping[str, AnyScheme]
+    orders: Mapping[str, mx.array]
+    matrices: dict[str, Packed] = field(default_factory=dict)
+    # The layers whose outputs are added to the block's input, each with its factor in that sum.
+    _summands: dict[str, float] = field(default_factory=dict)
+    # What the quantized model's sum lacks so far.
+    _drift: mx.array | None = None
+    # The last call's input, which layers such as those for queries, keys and values share.
+    _shared: tuple[mx.array, Inputs] | None = None
+
+    def through(self, block: nn.Module, state: Any, probe: Any) -> Any:
+        """The block's output, with `matrices` filled on the way."""
+        layers = {p: m for p, m in block.named_modules() if type(m) in (nn.Linear, ExpertLinear)}
+        if isinstance(state, mx.array) and _DRIFT:
+            self._summands = _summands(block, list(layers), probe)
+            self._drift = state[: self.windows] - state[self.windows :]
+        wanted = [path for path in layers if self._name(path) in self.schemes]
+        with intercepted(block, wanted, self._call):
+            state = block(state, block.make_cache())
+        self._shared = self._drift = None
+        if not all(mx.isfinite(leaf).all() for _, leaf in tree_flatten(state)):
+            raise OverflowError
+        return state
+
+    def _name(self, path: str) -> str:
+        return f"{self.prefix}{path}.weight"
+
+    def _call(self, path: str, layer: nn.Module, *inputs: mx.array) -> mx.array:
+        name, w = self._name(path), layer.weight
+        if any(a.ndim < 2 or len(a) != 2 * self.windows for a in inputs):
+            # Its halves cannot be told apart, so it is rounded without calibration.
+            unchanged: mx.array = layer(*inputs)
+            return unchanged
+        own = [a[self.windows :] for a in inputs]
+        wanted = layer(*(a[: self.windows] for a in inputs))
+        if not mx.isfinite(wanted).all():
+            raise OverflowError
+        if name not in self.matrices and w.ndim > 2:
+            self.matrices[name] = _round_experts(w, self.schemes[name], *own)
+        elif name not in self.matrices:
+            heard = self._heard(inputs[0], self.orders.get(name))
+            missing = None
+            if path in self._summands:
+                missing = wanted - layer(*own) + self._drift / self._summands[path]
+            self.matrices[name] = self._round(name, w, heard, missing)
+        layer.weight = self.matrices[name].dense(w.dtype)
+        given = layer(*own)
+        layer.weight = w
+        if path in self._summands:
+            self._drift += self._summands[path] * (wanted.astype(mx.float32) - given)
+        outputs = mx.concatenate([wanted, given])
+        mx.eval(outputs, self._drift if self._summands else [])
+        return outputs
+
+    def _heard(self, x: mx.array, order: mx.array | None) -> Inputs:
+        if order is not None:
+            x = mx.take(x, order, -1)
+        if self._shared is None or self._shared[0] is not x:
+            self._shared = None
+            dense, own = mx.split(x.flatten(0, -2), 2)
+            self._shared = x, Inputs(own, dense)
+        return self._shared[1]
+
+    def _round(self, name: str, w: mx.array, heard: Inputs, missing: mx.array | None) -> Packed:
+        """`missing` is what the layer's outputs should gain, if not just what its inputs lost."""
+        order = self.orders.get(name)
+        target = (w if order is None else mx.take(w, order, -1)).astype(mx.float32)
+        if not _REFIT:
+            pass
+        elif missing is not None:
+            target += heard.regression(missing.flatten(0, -2)).T
+        elif len(w) < w.shape[1] // 2:
+            target += heard.regression((heard.dense - heard.x) @ target.astype(w.dtype).T).T
+        else:
+            target += target @ heard.repair.T
+        matrix = round_with_feedback(target, heard.feedback, self.schemes[name], w.dtype)
+        return matrix if order is None else Reordered(matrix, order)
 
 
-# By the expert that was given the inputs. A linear layer has those of expert 0 alone.
-_ByExpert: TypeAlias = dict[int, _Moments]
+def _summands(block: nn.Module, paths: Sequence[str], probe: mx.array) -> dict[str, float]:
+    """The layers of whose outputs the block adds a multiple to its input, found by trying it."""
+    outputs: dict[str, mx.array] = {}
 
-
-class _Listener(nn.Module):
-    """Stands in for a layer, and reports what it is given."""
-
-    def __init__(self, layer: nn.Module, report: Callable[[tuple[mx.array, ...]], None]) -> None:
-        super().__init__()
-        self.layer, self.report = layer, report
-
-    def __call__(self, *inputs: mx.array) -> mx.array:
-        self.report(inputs)
-        y: mx.array = self.layer(*inputs)
+    def listen(path: str, layer: nn.Module, *inputs: mx.array) -> mx.array:
+        y: mx.array = layer(*inputs)
+        if y.shape == probe.shape:
+            outputs[path] = y.astype(mx.float32).flatten()
         return y
 
-
-def _advance(block: nn.Module, states: list[mx.array]) -> dict[tuple[str, ...], _ByExpert]:
-    """Take `states` through `block`, and sum up the inputs of its linear layers and its experts.
-
-    Each key holds the paths of the layers that share their inputs.
-    """
-    layers = {p: m for p, m in block.named_modules() if type(m) in (nn.Linear, ExpertLinear)}
-    calls: dict[str, list[tuple[mx.array, ...]]] = {path: [] for path in layers}
-    listeners = {path: _Listener(layer, calls[path].append) for path, layer in layers.items()}
-    block.update_modules(tree_unflatten(listeners))
-    moments: dict[tuple[str, ...], _ByExpert] = {}
-    try:
-        for index, state in enumerate(states):
-            states[index] = block(state, block.make_cache())
-            mx.eval(states[index])
-            for paths in _sharers(calls):
-                for inputs in calls[paths[0]]:
-                    _add_inputs(moments.setdefault(paths, {}), *inputs)
-            for heard in calls.values():
-                heard.clear()
-    finally:
-        block.update_modules(tree_unflatten(layers))
-    return moments
+    with intercepted(block, paths, listen):
+        result = block(probe, block.make_cache())
+    if not outputs or not isinstance(result, mx.array) or result.shape != probe.shape:
+        return {}
+    added, terms = (result - probe).astype(mx.float32).flatten(), mx.stack(list(outputs.values()))
+    if not mx.isfinite(terms).all():
+        raise OverflowError
+    factors = added @ mx.linalg.pinv(terms)
+    noise = 0.01 * mx.linalg.norm(added)
+    if not mx.linalg.norm(added - factors @ terms) < noise:
+        return {}
+    sizes = mx.abs(factors) * mx.linalg.norm(terms, axis=1)
+    return {path: float(factors[i]) for i, path in enumerate(outputs) if sizes[i] > noise}
 
 
-def _sharers(calls: Mapping[str, list[tuple[mx.array, ...]]]) -> list[tuple[str, ...]]:
-    """The paths, grouped by the very arrays that their layers were called with."""
-    groups: dict[tuple[int, ...], tuple[str, ...]] = {}
-    for path, heard in calls.items():
-        key = tuple(id(array) for inputs in heard for array in inputs)
-        groups[key] = (*groups.get(key, ()), path)
-    return list(groups.values())
-
-
-def _add_inputs(moments: _ByExpert, x: mx.array, chosen: mx.array | None = None) -> None:
-    """Count one call of a linear layer, or of experts with their `chosen` indices."""
-    if chosen is not None:
-        x = mx.broadcast_to(x, (*chosen.shape, x.shape[-1]))
-    x = _tamed(x.reshape(-1, x.shape[-1]).astype(mx.float32))
-    for expert, rows in ({0: x} if chosen is None else _by_expert(x, chosen)).items():
-        sums = moments.setdefault(expert, _Moments(mx.array(0.0), 0))
-        sums.products += rows.T @ rows
-        sums.count += len(rows)
-        mx.eval(sums.products)
-
-
-def _by_expert(x: mx.array, chosen: mx.array) -> dict[int, mx.array]:
-    places: dict[int, list[int]] = {}
+def _round_experts(w: mx.array, scheme: AnyScheme, x: mx.array, chosen: mx.array) -> Packed:
+    """Each expert on its own tokens. None is refitted, as the two models may route differently."""
+    rows = x.flatten(0, -2)
+    places: list[list[int]] = [[] for _ in range(len(w))]
     for place, expert in enumerate(chosen.flatten().tolist()):
-        places.setdefault(expert, []).append(place)
-    return {expert: x[mx.array(own)] for expert, own in places.items()}
+        places[expert].append(place * len(rows) // chosen.size)
 
+    def rounded(expert: int) -> Packed:
+        if len(places[expert]) < _FEWEST_FOR_AN_EXPERT:
+            return quantize_matrix(w[expert], scheme)
+        feedback = Inputs(rows[mx.array(places[expert])]).feedback
+        return round_with_feedback(w[expert], feedback, scheme)
 
-def _rounded(sharers: Sequence[tuple[mx.array, Scheme]], moments: _ByExpert) -> list[Packed]:
-    """Quantize matrices, or stacks of experts, whose inputs had these `moments`."""
-    first, _ = sharers[0]
-    if first.ndim == 2:
-        feedback = plan_feedback(moments[0].products, moments[0].count)
-        return [round_with_feedback(w, feedback, scheme) for w, scheme in sharers]
-
-    def of_expert(expert: int) -> list[Packed]:
-        own = [(w[expert], scheme) for w, scheme in sharers]
-        if expert in moments and moments[expert].count >= _FEWEST_FOR_AN_EXPERT:
-            return _rounded(own, {0: moments[expert]})
-        return [quantize_matrix(w, scheme) for w, scheme in own]
-
-    return [_stacked(experts) for experts in zip(*map(of_expert, range(len(first))), strict=True)]
-
-
-def _stacked(matrices: Sequence[Packed]) -> Packed:
-    words, scales, biases = (mx.stack(parts) for parts in zip(*matrices, strict=True))
-    return words, scales, biases
-
-
-def _tamed(x: mx.array) -> mx.array:
-    """The rows of `x`, of which the longest are shortened to a few times the median length.
-
-    At a window's first position some activations are huge. Left as they are they would drown all
-    others; left out, their columns would look idle and be handed the errors of the rest.
-    """
-    lengths = mx.sqrt(mx.square(x).sum(-1, keepdims=True))
-    return x * mx.minimum(1, _LONGEST * mx.median(lengths) / (lengths + 1e-20))
-
-
-class Feedback(NamedTuple):
-    """How the columns of the matrices that share an input make up for each other's errors."""
-
-    order: mx.array
-    """The columns in the order of their rounding: those with the largest inputs go first."""
-    shares: mx.array
-    """Entry (i, j), for i > j, is the share of the jth column's error that the ith takes on."""
-    importance: mx.array
-    """For each column, in the matrix's own order, the cost of the error that no other makes up."""
-
-
-def plan_feedback(moments: mx.array, count: int) -> Feedback:
-    """Factor `moments`, the sum of `x.T @ x` over `count` inputs."""
-    energy = moments.diagonal()
-    # Correlations from few samples are partly chance, so they are trusted only so far.
-    ridge = energy * (len(energy) / count) + (_DAMPING * energy.mean() + 1e-20)
-    backwards = mx.argsort(energy)
-    damped = (moments + mx.diag(ridge))[backwards][:, backwards]
-    # As damped = factor.T @ factor, the squared error of the outputs is that of factor @ errors, in
-    # which row i involves only the columns up to the ith.
-    factor = mx.linalg.cholesky(damped, upper=True)[::-1, ::-1]
-    order, pivots = backwards[::-1], factor.diagonal()
-    feedback = Feedback(order, factor / pivots[:, None], mx.square(pivots)[mx.argsort(order)])
-    mx.eval(feedback)
-    return feedback
-
-
-def round_with_feedback(w: mx.array, feedback: Feedback, scheme: Scheme) -> Packed:
-    """Quantize `w` on grids that are fitted beforehand, so that columns can go in any order."""
-    columns = mx.contiguous(w.T.astype(mx.float32))
-    by_group = (-1, scheme.group_size, len(w))
-    importance = feedback.importance.reshape(-1, scheme.group_size, 1)
-    grid = fit_grid(columns.reshape(by_group), importance, scheme, w.dtype)
-    scales, biases = grid.scales.astype(mx.float32), grid.biases.astype(mx.float32)
-    columns = columns[feedback.order]
-    groups: list[int] = (feedback.order // scheme.group_size).tolist()
-    grids = [Grid(s, b, grid.lowest, grid.highest) for s, b in zip(scales, biases, strict=True)]
-    codes: list[mx.array] = []
-
-    def round_from(first: int, targets: mx.array) -> mx.array:
-        """Round as many columns as `targets` has, and return their errors."""
-        if len(targets) == 1:
-            own = grids[groups[first]]
-            codes.append(own.codes(targets))
-            return columns[first] - (codes[-1] * own.scales + own.biases)
-        # Halving turns nearly all of the feedback into large matrix products.
-        half = len(targets) // 2
-        middle, end = first + half, first + len(targets)
-        errors = round_from(first, targets[:half])
-        rest = targets[half:] + feedback.shares[middle:end, first:middle] @ errors
-        return mx.concatenate([errors, round_from(middle, rest)])
-
-    round_from(0, columns)
-    in_place = mx.concatenate(codes)[mx.argsort(feedback.order)]
-    packed = pack(in_place.T, grid.scales[:, 0].T, grid.biases[:, 0].T, scheme.bits)
-    mx.eval(packed)
-    return packed
+    return joined([rounded(expert) for expert in range(len(w))], mx.stack)

@@ -1,6 +1,7 @@
 """Converting a model, and saving one that is in memory."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,9 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import lazulite.core as mx
+from lazulite.convert.budget import Budget
+from lazulite.convert.calibration import Calibration
 from lazulite.convert.fusing import Fuser
 from lazulite.convert.gguf_export import export_gguf
+from lazulite.convert.importance import read_importance
+from lazulite.convert.journal import Journal
 from lazulite.convert.recipe import Progress, Recipe
+from lazulite.convert.sensitivity import sample_text
 from lazulite.files.staging import claimed, is_draft
 from lazulite.files.text import read_text
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
@@ -54,7 +60,9 @@ def convert(
     quantize: str | None = None,
     q_bits: int | None = None,
     q_group_size: int | None = None,
+    bits_per_weight: float | None = None,
     calibrate: Source | None = None,
+    imatrix: Source | None = None,
     dequantize: bool = False,
     adapter_path: Source | None = None,
     model_code: Source | None = None,
@@ -68,9 +76,14 @@ def convert(
         model: A Hugging Face name, a folder or a file.
         dest: A folder, or a file that ends in .gguf or .npz.
         dtype: float32, float16 or bfloat16. By default each tensor keeps its type.
-        quantize: "q4" or "q8", which in a GGUF file are Q4_0 and Q8_0.
+        quantize: "q4" or "q8". A GGUF file also takes llama.cpp's presets, such as "Q5_K_M", and
+            there the two are Q4_K_M and Q8_0.
         q_bits, q_group_size: Override the preset, which is then "q4" by default.
-        calibrate: A text file on which to lessen the error of quantizing.
+        bits_per_weight: In place of a preset, the most that all tensors may take on average. Each
+            matrix gets its bits by how much its errors matter.
+        calibrate: A text file on which to lessen the error of quantizing. A run that was stopped
+            goes on from its last finished block.
+        imatrix: An importance matrix from llama-imatrix, to guide the rounding in place of a text.
         dequantize: Expand quantized matrices.
         adapter_path: A LoRA adapter to fuse into the weights. By default they are widened as far
             as its update needs. A `dtype` or a quantization that would lose it is refused.
@@ -79,7 +92,14 @@ def convert(
         force: Replace a model at `dest`.
         progress: Called with the number of values done, and their total.
     """
-    if quantize is None and any(x is not None for x in (q_bits, q_group_size, calibrate)):
+    if bits_per_weight is not None and any(x is not None for x in (quantize, q_bits, q_group_size)):
+        raise ValueError("Give the bits a weight, or else a preset or its bits and groups.")
+    if bits_per_weight is not None and not 0 < bits_per_weight < math.inf:
+        raise ValueError(f"The bits a weight must be a positive number, not {bits_per_weight}.")
+    if calibrate is not None and imatrix is not None:
+        raise ValueError("Give a text to calibrate on or an importance matrix. A text loses less.")
+    implying = (q_bits, q_group_size, bits_per_weight, calibrate, imatrix)
+    if quantize is None and any(x is not None for x in implying):
         quantize = "q4"
     if quantize is not None and dequantize:
         raise ValueError("A conversion either quantizes or dequantizes, not both.")
@@ -87,12 +107,6 @@ def convert(
     suffix = path.suffix.lower()
     text = None if calibrate is None else read_text(Path(calibrate).expanduser())
     adapter = None if adapter_path is None else read_adapter(adapter_path)
-
-    network, checkpoint = read_model(model, tokenizer, model_code, generates=False)
-    _announce_text_only(path, checkpoint)
-    unquantized = gguf_spelling(network).float32 if suffix == ".gguf" else ()
-    needs_tokenizer = suffix == ".gguf" or text is not None
-    opened = open_tokenizer(checkpoint) if checkpoint.tokenizer or needs_tokenizer else None
     recipe = Recipe(
         layout="gguf" if suffix == ".gguf" else "mlx",
         dtype=dtype,
@@ -100,9 +114,27 @@ def convert(
         bits=q_bits,
         group_size=q_group_size,
         dequantize=dequantize,
+        importance=None if imatrix is None else read_importance(Path(imatrix).expanduser()),
+    )
+
+    network, checkpoint = read_model(model, tokenizer, model_code, generates=False)
+    _announce_text_only(path, checkpoint)
+    unquantized = gguf_spelling(network).float32 if suffix == ".gguf" else ()
+    needs_tokenizer = suffix == ".gguf" or text is not None or bits_per_weight is not None
+    opened = open_tokenizer(checkpoint) if checkpoint.tokenizer or needs_tokenizer else None
+    journal, tokens = None, None
+    if opened and text is not None:
+        tokens = opened.encode(text)
+        sources = [checkpoint.path, adapter and adapter.path, model_code]
+        journal = Journal(path, [Path(s).expanduser() for s in sources if s], dtype)
+        recipe = replace(recipe, calibration=Calibration(tokens, journal))
+    if opened and bits_per_weight is not None:
+        budget = Budget(bits_per_weight, tokens or opened.encode(sample_text()))
+        recipe = replace(recipe, budget=budget)
+    recipe = replace(
+        recipe,
         unquantized=unquantized,
         fuser=None if adapter is None else Fuser(fitted(adapter, network, checkpoint.tensors)),
-        calibration=opened.encode(text) if opened and text is not None else None,
     ).wide_enough_for(checkpoint)
     dtype = recipe.dtype or prevailing_dtype(checkpoint.tensors)
     about = _described(network, checkpoint, opened, dtype)
@@ -116,12 +148,14 @@ def convert(
     with claimed(path):
         _destination(dest, force)
         if opened and suffix == ".gguf":
-            stored = export_gguf(path, network, checkpoint, opened, tensors())
+            stored = export_gguf(path, network, checkpoint, opened, tensors(), recipe.file_type)
         elif suffix == ".npz":
             stored = saving.write_npz(path, about, stored_tensors(network, tensors()))
         else:
             names = stored_names(network)
             stored = saving.write_folder(path, about, names, stored_tensors(network, tensors()))
+        if journal is not None:
+            journal.remove()
         files = weight_files(path) if path.is_dir() else [path]
         size = sum(file.stat().st_size for file in files)
     return Converted(path, size, round(8 * stored / count, 3))

@@ -24,9 +24,17 @@ _RULES_NOT_LOST = ("suppress_tokens", "max_length", "max_new_tokens", "sampling_
 
 
 def export_gguf(
-    path: Path, model: LanguageModel, checkpoint: Checkpoint, tokenizer: Tokenizer, tensors: Tensors
+    path: Path,
+    model: LanguageModel,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    tensors: Tensors,
+    file_type: int | None = None,
 ) -> int:
-    """Write `tensors`, those of `checkpoint` in their final types, and return their bytes."""
+    """Write `tensors`, those of `checkpoint` in their final types, and return their bytes.
+
+    `file_type` is GGUF's number for the preset that they follow, if they follow one.
+    """
     assert checkpoint.tokenizer is not None
     spelling = gguf_spelling(model)
     settings = spelling.metadata_of(model)
@@ -48,7 +56,7 @@ def export_gguf(
     planned = spelling.write_tensors(model, checkpoint.tensors.items())
     shapes = {name: tensor.shape for name, tensor in planned}
     written = spelling.write_tensors(model, tensors)
-    return write_gguf(path, metadata, shapes, written, checkpoint.file_type)
+    return write_gguf(path, metadata, shapes, written, file_type or checkpoint.file_type)
 
 
 def _pooling(

@@ -1,119 +1,124 @@
-"""The scale and the bias that fit a group of weights best.
+"""Quantizing one matrix: the grid of values that each group of weights gets, and the nearest codes.
 
-Groups lie along the last axis but one, so that every step works on long rows of many groups.
+The search is native. It treats MLX's layouts and GGUF's types alike.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import lazulite.core as mx
+from lazulite import _native
+from lazulite.convert.block_types import WRITABLE, Fields
+from lazulite.core.ops.block_types import BlockType
+from lazulite.core.ops.packing import pack_bits
+from lazulite.formats import Blocks, Packed, Quantized, Tensor, expanded
 
-# Grids to try, by how many steps longer than the codes reach a group's range is, at each end.
-_OVERHANGS = [
-    (0.0, 0.0),
-    (-0.3, -0.3),
-    (0.3, 0.3),
-    (0.4, -0.3),
-    (-0.3, 0.4),
-    (0.7, 0.1),
-    (0.1, 0.7),
-]
-_SYMMETRIC_OVERHANGS = [0.0, -0.9, -0.6, -0.3, 0.3, 0.6, 0.9]
+_VALUES_AT_ONCE = 2**21
+# With nothing known of the inputs, the errors of large weights count for more.
+_EMPHASIS = 1.0
 
 
 class Scheme(NamedTuple):
-    """How one matrix is quantized.
-
-    A `symmetric` grid has zero at its middle code and a float16 scale, as in GGUF's Q4_0 and Q8_0.
-    """
+    """One of MLX's affine layouts."""
 
     bits: int
     group_size: int
-    symmetric: bool = False
 
 
-class Grid(NamedTuple):
-    """Each group's values are `code * scales + biases`, for codes from `lowest` to `highest`."""
-
-    scales: mx.array
-    biases: mx.array
-    lowest: int
-    highest: int
-
-    def codes(self, values: mx.array) -> mx.array:
-        """The nearest codes, as float32."""
-        scales = self.scales.astype(mx.float32)
-        steps = (values - self.biases.astype(mx.float32)) * _divide(1, scales)
-        # A group of zeros has no scale. Its codes must still be valid, and stand for zero.
-        return mx.clip(mx.rint(steps), self.lowest, self.highest)
+AnyScheme: TypeAlias = Scheme | BlockType
 
 
-def fit_grid(groups: mx.array, importance: mx.array, scheme: Scheme, dtype: mx.Dtype) -> Grid:
-    """Search for the least sum of `importance` times the squared error, in float32 `groups`.
+def bits_of(scheme: AnyScheme, dtype: mx.Dtype = mx.bfloat16) -> float:
+    """The bits that a weight takes, with its share of the scales. Affine ones are of `dtype`."""
+    if isinstance(scheme, BlockType):
+        return scheme.bits
+    return scheme.bits + 2 * 8 * dtype.size / scheme.group_size
 
-    The scales and the biases keep the groups' axis, with a size of 1. They are rounded to `dtype`,
-    or to float16 for a symmetric grid, before any code is chosen, so the codes make up for that.
+
+def grid_of(scheme: AnyScheme, dtype: mx.Dtype) -> _native.Grid:
+    """The values that a scheme can hold, as the native search wants them described."""
+    size = scheme.group_size
+    if isinstance(scheme, Scheme):
+        return _native.Grid(size, size, 0, 2**scheme.bits - 1, False, 1, 1, True, dtype)
+    kind = WRITABLE[scheme.mode]
+    is_uneven = scheme.mode.startswith("IQ4")
+    has_bias = kind.levels[0] == 0
+    return _native.Grid(
+        kind.group, size, *kind.levels, is_uneven, *kind.steps, has_bias, mx.float16
+    )
+
+
+def fit(
+    w: mx.array, scheme: AnyScheme, dtype: mx.Dtype, importance: mx.array | None = None
+) -> Fields:
+    """The fields with the least squared error in the float32 matrix `w`.
+
+    `importance` has what the error of each column counts for.
     """
-    low, high = groups.min(-2, keepdims=True), groups.max(-2, keepdims=True)
-    if scheme.symmetric:
-        return _fit_symmetric(groups, importance, mx.where(-low > high, low, high), scheme.bits)
-
-    top = 2**scheme.bits - 1
-    if scheme.bits == 8:
-        # Rounding the grid to a half type moves it further than a search would.
-        biases = low.astype(dtype)
-        return Grid(((high - biases) / top).astype(dtype), biases, 0, top)
-
-    shares = importance / _sum(importance)
-    mean = _sum(shares * groups)
-    centred = groups - mean
-    weighted = shares * centred
-    above_low = groups - low
-    best = None
-    for below, above in _OVERHANGS:
-        steps = above_low * _divide(top + below + above, high - low) - below
-        codes = mx.clip(mx.rint(steps), 0, top)
-        # With the codes fixed, the best grid is a weighted regression of the values on them.
-        shared_codes = shares * codes
-        mean_code, covariance = _sum(shared_codes), _sum(weighted * codes)
-        scales = _divide(covariance, _sum(shared_codes * codes) - mean_code * mean_code)
-        best = _better(best, (covariance * scales, scales, mean_code))
-    assert best is not None
-    scales = best[1].astype(dtype)
-    return Grid(scales, (mean - scales * best[2]).astype(dtype), 0, top)
-
-
-def _fit_symmetric(groups: mx.array, importance: mx.array, peak: mx.array, bits: int) -> Grid:
-    middle = 2 ** (bits - 1)
-    if bits == 8:
-        # llama.cpp's kernels negate 8-bit codes, so -128 is out.
-        scales, lowest = mx.abs(peak) / (middle - 1), 1
+    if importance is None:
+        weights, emphasis = mx.ones(w.shape[-1]), _EMPHASIS
     else:
-        # The negative side has one more code, so the scale takes the sign that puts the peak there.
-        best, lowest, weighted = None, 0, importance * groups
-        for overhang in _SYMMETRIC_OVERHANGS:
-            codes = mx.clip(
-                mx.rint(groups * _divide(-middle - overhang, peak)), -middle, middle - 1
+        # No column counts for nothing, since other inputs may use it.
+        weights, emphasis = importance / (importance.mean() + 1e-30) + 1e-4, 0.0
+    return Fields(*_native.fit_grids(w, weights, mx.array(emphasis), grid_of(scheme, dtype)))
+
+
+def packed(fields: Fields, scheme: AnyScheme, dtype: mx.Dtype) -> Packed:
+    """The matrix that has these fields, evaluated."""
+    if not (mx.isfinite(fields.units) & mx.isfinite(fields.bias_units)).all():
+        raise ValueError("Some weights are not finite, or are too large for 16-bit scales.")
+    matrix: Packed
+    if isinstance(scheme, Scheme):
+        scales, biases = fields.units.astype(dtype), fields.bias_units.astype(dtype)
+        words = pack_bits(fields.codes, scheme.bits)
+        matrix = Quantized(words, scales, biases, scheme.group_size, scheme.bits)
+    else:
+        by_block = Fields(*(field.reshape(fields.units.size, -1) for field in fields))
+        data = mx.concatenate(WRITABLE[scheme.mode].encode(by_block), 1)
+        matrix = Blocks(data.reshape(len(fields.codes), -1), scheme)
+    mx.eval(matrix.parts)
+    return matrix
+
+
+def quantize_matrix(
+    w: Tensor,
+    scheme: AnyScheme,
+    importance: mx.array | None = None,
+    dtype: mx.Dtype | None = None,
+) -> Packed:
+    """Round `w`, one matrix or a stack, to the nearest points of the grids that fit it best.
+
+    Args:
+        w: Dense or quantized.
+        scheme: The result's.
+        importance: What an error counts for in each column. A stack may have a row for each matrix.
+        dtype: That of affine scales. By default it is that of `w`.
+    """
+    precision = dtype or (w.dtype if isinstance(w, mx.array) else mx.float32)
+    if len(w.shape) > 2:
+        if importance is not None:
+            importance = mx.broadcast_to(importance, (w.shape[0], w.shape[-1]))
+        matrices = [
+            quantize_matrix(
+                expanded(w[i : i + 1])[0],
+                scheme,
+                None if importance is None else importance[i],
+                precision,
             )
-            agreement = _sum(weighted * codes)
-            scales = _divide(agreement, _sum(importance * codes * codes))
-            best = _better(best, (agreement * scales, scales))
-        assert best is not None
-        scales = best[1]
-    scales = scales.astype(mx.float16)
-    return Grid(scales, scales * -middle, lowest, 2 * middle - 1)
+            for i in range(w.shape[0])
+        ]
+        return joined(matrices, mx.stack)
+    step = max(_VALUES_AT_ONCE // w.shape[-1], 1)
+    pieces = (expanded(w[start : start + step]) for start in range(0, w.shape[0], step))
+    return joined(
+        [packed(fit(p, scheme, precision, importance), scheme, precision) for p in pieces]
+    )
 
 
-def _better(best: tuple[mx.array, ...] | None, other: tuple[mx.array, ...]) -> tuple[mx.array, ...]:
-    """For each group, the candidate whose first member, the error that it removes, is larger."""
-    if best is None:
-        return other
-    wins = other[0] > best[0]
-    return tuple(mx.where(wins, new, old) for new, old in zip(other, best, strict=True))
-
-
-def _sum(a: mx.array) -> mx.array:
-    return a.sum(-2, keepdims=True)
-
-
-def _divide(a: mx.array | float, b: mx.array) -> mx.array:
-    return mx.where(mx.abs(b) < 1e-30, 0, a / b)
+def joined(
+    matrices: Sequence[Packed], join: Callable[[list[mx.array]], mx.array] = mx.concatenate
+) -> Packed:
+    """Matrices of one scheme, below each other or else as `join` puts their parts together."""
+    parts = [join(list(alike)) for alike in zip(*(m.parts for m in matrices), strict=True)]
+    mx.eval(parts)
+    return matrices[0].with_parts(parts)

@@ -1,17 +1,12 @@
-"""The presets `q4` and `q8`: a layout for each matrix, and its rounding without calibration."""
+"""The presets `q4` and `q8` outside GGUF: one of MLX's affine layouts for each matrix."""
 
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-import lazulite.core as mx
-from lazulite.convert.grids import Scheme as Scheme
-from lazulite.convert.grids import fit_grid
-from lazulite.core.ops.packing import GROUP_SIZES, pack_bits, read_layout
-
-Packed: TypeAlias = tuple[mx.array, mx.array, mx.array]
-"""Words, scales and biases, as `mx.quantize` returns them."""
+from lazulite.convert.grids import Scheme
+from lazulite.core.ops.packing import GROUP_SIZES, read_layout
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -20,7 +15,6 @@ _ALLOWANCE = 1.1  # the size of `q4` over that of Q4_0
 # Layers by the usual last part of their paths: the nearer the front, the more their errors cost.
 _VALUES, _DOWN = "v_proj", "down_proj"
 _BY_SENSITIVITY = (_VALUES, _DOWN, "k_proj", "up_proj", "gate_proj", "o_proj", "q_proj")
-_BLOCK = 2**18  # values whose search stays in the cache
 
 _log = logging.getLogger(__name__)
 
@@ -33,33 +27,24 @@ def choose_schemes(
     output: str | None = None,
     bits: int | None = None,
     group_size: int | None = None,
-    symmetric: bool = False,
 ) -> dict[str, Scheme]:
     """A scheme for each matrix of `shapes`, in the model's order. One left out stays dense.
 
     `embedding` and `output` name the matrices at the model's two ends, which may be the same one.
-    With `bits` or `group_size`, all matrices get the same. `symmetric` asks for GGUF's Q4_0 or
-    Q8_0, where the output matrix has 8 bits either way.
+    With `bits` or `group_size`, all matrices get the same.
     """
     if preset not in PRESETS:
         raise ValueError(f"The preset must be q4 or q8, not {preset!r}.")
     is_overridden = bits is not None or group_size is not None
-    if symmetric and group_size is None:
-        group_size = 32
     group_size, bits = read_layout(
         "quantize", group_size, PRESETS[preset] if bits is None else bits, "affine"
     )
-    if symmetric and (bits not in (4, 8) or group_size != 32):
-        raise ValueError(
-            f"A GGUF file is written with 4 or 8 bits in groups of 32, not {bits} bits in groups "
-            f"of {group_size}. Write a folder instead."
-        )
 
-    schemes = _fitted(shapes, Scheme(bits, group_size, symmetric))
+    schemes = _fitted(shapes, Scheme(bits, group_size))
     _report_misfits(shapes, schemes, group_size)
-    if output is not None and output in schemes and (symmetric or not is_overridden):
+    if output is not None and output in schemes and not is_overridden:
         schemes[output] = schemes[output]._replace(bits=8)
-    if bits == 4 and not (symmetric or is_overridden):
+    if bits == 4 and not is_overridden:
         inner = {name: shape for name, shape in shapes.items() if name not in (embedding, output)}
         schemes = _spend_allowance(shapes, schemes, output, _upgrades(inner))
     return schemes
@@ -125,28 +110,3 @@ def _upgrades(shapes: Shapes) -> Iterator[dict[str, Scheme]]:
         yield _fitted({name: shapes[name]}, Scheme(8, 64))
     for of_a_kind in (*(kinds[kind] for kind in _BY_SENSITIVITY), *others):
         yield _fitted(of_a_kind, Scheme(4, 32))
-
-
-def quantize_matrix(w: mx.array, scheme: Scheme) -> Packed:
-    """Round `w`, one matrix or a stack, to the nearest points of the grids that fit it best."""
-    every_row = w.flatten(0, -2)
-    step = max(_BLOCK // w.shape[-1], 1)
-    blocks = []
-    for start in range(0, len(every_row), step):
-        rows = every_row[start : start + step]
-        groups = mx.contiguous(rows.reshape(-1, scheme.group_size).T.astype(mx.float32))
-        grid = fit_grid(groups, mx.ones((scheme.group_size, 1)), scheme, w.dtype)
-        parts = (grid.codes(groups).T, grid.scales, grid.biases)
-        codes, scales, biases = (part.reshape(len(rows), -1) for part in parts)
-        blocks.append(pack(codes, scales, biases, scheme.bits))
-        mx.eval(blocks[-1])
-    words, scales, biases = (
-        mx.concatenate(parts).reshape(*w.shape[:-1], -1) for parts in zip(*blocks, strict=True)
-    )
-    return words, scales, biases
-
-
-def pack(codes: mx.array, scales: mx.array, biases: mx.array, bits: int) -> Packed:
-    """A matrix of codes in words, with its scales and biases laid out as the kernels read them."""
-    words = pack_bits(codes.astype(mx.uint8), bits)
-    return words, mx.contiguous(scales), mx.contiguous(biases)

@@ -62,6 +62,7 @@ class GGUFSpelling:
         names: GGUF's name for each path that the `gguf` package does not map, or maps wrongly.
             `{}` stands for the number of the block.
         float32: How the names of the matrices end that llama.cpp takes only in float32.
+        without_lora: GGUF's names, in any block, of layers whose adapter llama.cpp would ignore.
         epsilon: The setting and the key of the norms' epsilon.
         needs_output: Whether llama.cpp wants an output matrix even if it is the embedding.
         partial_rope: Whether RoPE may turn only the first features of a head.
@@ -73,6 +74,7 @@ class GGUFSpelling:
     keys: ClassVar[Mapping[str, str]] = {}
     names: ClassVar[Mapping[str, str]] = {}
     float32: ClassVar[tuple[str, ...]] = ()
+    without_lora: ClassVar[tuple[str, ...]] = ()
     epsilon: ClassVar = ("rms_norm_eps", "attention.layer_norm_rms_epsilon")
     needs_output: ClassVar = False
     partial_rope: ClassVar = False
@@ -168,7 +170,7 @@ class GGUFSpelling:
 
     def read_tensors(self, model: LanguageModel, file: Checkpoint) -> dict[str, Tensor]:
         """The tensors of a GGUF file, as `model` has them."""
-        own = {theirs: ours for ours, theirs in self._names(model).items()}
+        own = {theirs: ours for ours, theirs in self.tensor_names(model).items()}
         if twice := file.tensors.keys() & (set(own.values()) - own.keys()):
             raise ValueError(f"{file.path} holds {min(twice)}, which is not a name of GGUF's.")
         usual = read_by(self.other_spellings(model), file.tensors.items())
@@ -177,7 +179,7 @@ class GGUFSpelling:
 
     def write_tensors(self, model: LanguageModel, tensors: Tensors) -> Tensors:
         """The tensors of `model`, one at a time, as a GGUF file has them."""
-        names = self._names(model)
+        names = self.tensor_names(model)
         if (factors := self.rope_factors(model)) is not None:
             yield ROPE_FACTORS, factors
         for name, tensor in written_by(self.rules(model), tensors):
@@ -192,7 +194,7 @@ class GGUFSpelling:
             if names[name] == "token_embd.weight" and self.needs_output and "lm_head" not in model:
                 yield "output.weight", tensor
 
-    def _names(self, model: LanguageModel) -> dict[str, str]:
+    def tensor_names(self, model: LanguageModel) -> dict[str, str]:
         """GGUF's name for each tensor that has one, by the name that it has after `rules`."""
         parameters = written_by(self.rules(model), tree_flatten(model.parameters()))
         names: dict[str, str | None] = {name: self._own_name(name) for name, _ in parameters}

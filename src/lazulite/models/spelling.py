@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 
 import lazulite.core as mx
 from lazulite.formats import Blocks, Quantized, Tensor
-from lazulite.formats.matrices import stacked
+from lazulite.formats.matrices import Reordered, stacked
 
 Tensors: TypeAlias = Iterable[tuple[str, Tensor]]
 _Change: TypeAlias = Callable[[mx.array], mx.array]
@@ -265,6 +265,9 @@ def _permuted(tensor: Tensor, orders: dict[str, mx.array], name: str, axis: int)
 
     if isinstance(tensor, mx.array):
         return moved(tensor)
+    if axis and isinstance(tensor, Reordered):
+        if mx.array_equal(tensor.order, moved(mx.arange(tensor.shape[axis]))):
+            return tensor.matrix
     run = tensor.shape[axis] // len(order)
     # Columns that share a scale can only move together.
     if axis == 0 or (isinstance(tensor, Quantized) and run % tensor.group_size == 0):

@@ -28,12 +28,12 @@ def write_gguf(
     metadata: Mapping[str, Any],
     shapes: Mapping[str, tuple[int, ...]],
     tensors: Iterable[tuple[str, Tensor]],
-    source_type: FileType | None = None,
+    source_type: FileType | int | None = None,
 ) -> int:
     """Write `tensors`, which have these `shapes` and llama.cpp's names, and return their bytes.
 
     A quantized matrix must be one that `blocks.as_blocks` finds a type for. The file has
-    the `source_type` if it holds the same mixture of types.
+    the `source_type` if that is a number, or if it holds the same mixture of types.
     """
     typed = {key: _typed(value) for key, value in metadata.items()}
 
@@ -59,7 +59,7 @@ def write_gguf(
     return sum(stored.size for stored in table)
 
 
-def _file_type(table: list[gguf.Stored], source_type: FileType | None) -> int:
+def _file_type(table: list[gguf.Stored], source_type: FileType | int | None) -> int:
     """llama.cpp's number for the mixture, or else for the type of most of the layers' values."""
     quantized: Counter[str] = Counter()
     in_layers: Counter[int] = Counter()
@@ -67,7 +67,10 @@ def _file_type(table: list[gguf.Stored], source_type: FileType | None) -> int:
         in_layers[code] += math.prod(shape) if name.startswith("blk.") else 0
         if code in BLOCK_TYPES_BY_CODE:
             quantized[BLOCK_TYPES_BY_CODE[code].mode] += math.prod(shape)
-    if source_type is not None and source_type.values == quantized:
+    if isinstance(source_type, int):
+        if quantized:
+            return source_type
+    elif source_type is not None and source_type.values == quantized:
         return source_type.number
     return _FILE_TYPES.get(in_layers.most_common(1)[0][0], _UNKNOWN_FILE_TYPE)
 
