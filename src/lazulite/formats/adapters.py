@@ -1,4 +1,4 @@
-"""LoRA adapters. Those of mlx-lm and of peft are read, and mlx-lm's layout is written."""
+"""LoRA adapters. Those of mlx-lm, peft and llama.cpp are read. All but peft's are written."""
 
 import json
 import math
@@ -14,6 +14,13 @@ from lazulite.files.atomic import atomic_write
 from lazulite.files.text import regular
 from lazulite.formats import runs
 from lazulite.formats.adapter_settings import check_mlx_settings, check_peft_settings
+from lazulite.formats.gguf import is_gguf
+from lazulite.formats.gguf.adapter import (
+    StoredAdapter,
+    holds_adapter,
+    read_stored_adapter,
+    write_stored_adapter,
+)
 from lazulite.formats.hub_names import HubName
 from lazulite.formats.settings import Settings, read_settings
 
@@ -61,6 +68,8 @@ class Adapter:
     base_weights: dict[str, mx.array] = field(default_factory=dict, repr=False)
     # The paths of the model's embeddings, which no file states: `fitted` fills them in.
     embeddings: frozenset[str] = frozenset()
+    # GGUF's architecture, as long as the updates have GGUF's names and order.
+    architecture: str | None = None
 
     def factors(self, path: str) -> tuple[mx.array, mx.array]:
         """Two matrices whose product is the update of a layer, laid out as its weight is."""
@@ -78,16 +87,30 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     is_local = not isinstance(source, str) or Path(source.partition("/")[0]).is_dir()
     if is_local or (name := HubName.parse(os.fspath(source))) is None:
         raise FileNotFoundError(
-            f"The adapter '{source}' does not exist. Give its folder, or a name like owner/adapter."
+            f"The adapter '{source}' does not exist. Give its path, or a name like owner/adapter."
         )
     from lazulite.formats.hub import fetch_adapter
 
     return fetch_adapter(name)
 
 
+def is_adapter(source: str | os.PathLike[str]) -> bool:
+    """Whether `source` is a local file or folder that holds an adapter, and no model."""
+    path = Path(source).expanduser()
+    if not (os.fspath(source) and path.exists()):
+        return False
+    if is_gguf(path):
+        return holds_adapter(path)
+    if path.is_dir():
+        return (path / CONFIG).exists() and not (path / "config.json").exists()
+    return path.name in (CONFIG, WEIGHTS, PEFT_WEIGHTS)
+
+
 def read_adapter(source: str | os.PathLike[str]) -> Adapter:
-    """The adapter in a folder, in a safetensors file beside its settings, or on the Hub."""
+    """The adapter in a folder, a GGUF file or a safetensors file by its settings, or on the Hub."""
     path = _locate(source)
+    if is_gguf(path):
+        return _read_gguf(path)
     folder = path if path.is_dir() else path.parent
     if not (folder / CONFIG).exists():
         if (folder / "config.json").exists():
@@ -143,6 +166,21 @@ def write_adapter(folder: Path, adapter: Adapter, base_model: str, blocks: Seque
         file.write(json.dumps(config, indent=2).encode() + b"\n")
 
 
+def write_gguf_adapter(path: Path, adapter: Adapter, dtype: mx.Dtype) -> None:
+    """Write an adapter whose updates have GGUF's names and order."""
+    assert adapter.architecture is not None
+    first = next(iter(adapter.updates.values()))
+    alpha, factors = first.scale * first.rank, {}
+    for name, update in adapter.updates.items():
+        # The file has one alpha for all.
+        b = update.b * (update.scale * update.rank / alpha)
+        for key, factor in {f"{name}.lora_a": update.a, f"{name}.lora_b": b}.items():
+            factors[key] = _as_in_mlx(factor).astype(dtype)
+            if not mx.isfinite(factors[key]).all():
+                raise ValueError(f"{key} has values too large for {dtype.name}. Use float32.")
+    write_stored_adapter(path, StoredAdapter(adapter.architecture, alpha, factors))
+
+
 def _as_in_mlx(factor: mx.array) -> mx.array:
     """To mlx-lm's layout or from it, in which only the factors of experts are transposed."""
     return factor.swapaxes(1, 2) if factor.ndim == 3 else factor
@@ -158,6 +196,13 @@ def _read_mlx(path: Path, file: Path, config: Settings) -> Adapter:
     updates = {name: LowRank(a, b, scale) for name, (a, b) in pairs.items()}
     order = config.flag("rope_traditional", False) if "format_version" in config else None
     return Adapter(path, updates, _dropout(parameters, "dropout"), rope_traditional=order)
+
+
+def _read_gguf(path: Path) -> Adapter:
+    architecture, alpha, factors = read_stored_adapter(path)
+    pairs = _pairs(path, factors, _MLX_NAME, from_peft=False).items()
+    updates = {name: LowRank(a, b, alpha / a.shape[-1] or 1.0) for name, (a, b) in pairs}
+    return Adapter(path, updates, follows_ties=False, architecture=architecture)
 
 
 def _read_peft(path: Path, file: Path, config: Settings) -> Adapter:

@@ -52,6 +52,10 @@ class DeepseekInGGUF(GGUFSpelling):
         **{f"model.layers.{{}}.{own}": f"blk.{{}}.{theirs}" for own, theirs in _NAMES.items()},
     }
     float32 = ("mlp.gate.weight",)
+    without_lora = (
+        *(f"attn_{end}" for end in ("q", "q_a", "q_b", "kv_a_mqa", "k_b", "v_b")),
+        "output",
+    )
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         # Without this key, only the routers' biases tell a model from DeepSeek-V2.

@@ -50,6 +50,7 @@ class Gemma4InGGUF(GemmaInGGUF):
         ]
     }
     float32 = ("router.proj.weight",)
+    without_lora = ("per_layer_model_proj",)
     # Converters write them for a model that has no experts too.
     harmless_keys = tuple(_EXPERT_KEYS.values())
 

@@ -1,8 +1,9 @@
 """Low-rank adaptation: small trainable updates beside a model's frozen layers."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from lazulite.formats import Blocks, Quantized, Tensor, expanded
 from lazulite.formats.adapters import Adapter, LowRank, read_adapter
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import file_order, layers_in_file_order, restore_model_order
+from lazulite.models.gguf_updates import from_gguf
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.experts import (
     ExpertLinear,
@@ -176,7 +178,10 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
     """
     kinds = {path: _ADAPTED[type(layer)] for path, layer in _adaptable(model).items()}
     embeddings = frozenset(path for path, kind in kinds.items() if kind is LoRAEmbedding)
-    if adapter.updates.keys().isdisjoint(kinds) or model.is_built_in():
+    is_gguf = adapter.architecture is not None
+    if is_gguf:
+        adapter = from_gguf(adapter, model)
+    elif adapter.updates.keys().isdisjoint(kinds) or model.is_built_in():
         adapter = _text_updates(adapter)
     updates = {_own_path(model, path, kinds): low for path, low in adapter.updates.items()}
     if len(updates) < len(adapter.updates):
@@ -195,6 +200,8 @@ def fitted(adapter: Adapter, model: LanguageModel, tensors: Mapping[str, Tensor]
                 f"{adapter.path} holds its own {name}, which differs from the model's. "
                 "Use the model that the adapter was trained on, or merge it with peft."
             )
+    if is_gguf:
+        return adapter
     for rule in _permutations(model):
         adapter = replace(adapter, updates=_permuted(adapter.updates, rule))
     order = adapter.rope_traditional
@@ -221,6 +228,17 @@ def lora_updates(model: LanguageModel) -> dict[str, LowRank]:
         for name, module in sorted(model.named_modules())
         if isinstance(module, _Adapted)
     }
+
+
+@contextlib.contextmanager
+def switched_off(model: LanguageModel) -> Iterator[LanguageModel]:
+    """`model` with its base layers in the place of the adapted ones."""
+    adapted = {path: layer for path, layer in model.named_modules() if isinstance(layer, _Adapted)}
+    model.update_modules(tree_unflatten({path: layer.base for path, layer in adapted.items()}))
+    try:
+        yield model
+    finally:
+        model.update_modules(tree_unflatten(adapted))
 
 
 def _adaptable(model: LanguageModel) -> dict[str, nn.Module]:
