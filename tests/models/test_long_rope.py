@@ -20,6 +20,14 @@ MODELS = {
     "mistral": VARIANTS["mistral, window"]
     | {"rope_scaling": long_rope(16) | SWITCHING | {"factor": 4.0, "attention_factor": 1.3}},
 }
+# Their first layers keep a recurrent state, or have a RoPE of their own.
+LONG = {"rope_scaling": long_rope(8) | SWITCHING | {"rope_type": "longrope", "factor": 4.0}}
+MODELS["granite_hybrid"] = (
+    VARIANTS["granite_hybrid, dense"]
+    | LONG
+    | {"position_embedding_type": "rope", "attention_multiplier": 1.0}
+)
+MODELS["olmo3"] = VARIANTS["olmo3"] | LONG
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -59,6 +67,12 @@ def test_other_families_cannot_have_it_in_gguf(tmp_path):
     folder = families.write_model(tmp_path / "model", MODELS["mistral"] | {"sliding_window": None})
     with pytest.raises(ValueError, match="GGUF cannot describe the longrope RoPE"):
         convert(folder, tmp_path / "model.gguf")
+
+
+def test_a_hybrid_without_attention_has_nothing_to_read_again(tmp_path):
+    settings = MODELS["granite_hybrid"] | {"layer_types": ["mamba"] * 2}
+    model, _ = load(families.write_model(tmp_path, settings))
+    assert_close(families.logits_in_pieces(model), logits(model), 1e-4)
 
 
 @pytest.mark.parametrize("factors", [None, [1.0] * 5, [0] * 6, ["1"] * 6])

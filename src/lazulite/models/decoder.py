@@ -12,7 +12,7 @@ from lazulite.models.layers.attention import Attention
 from lazulite.models.layers.feed_forward import Activation, FeedForward, read_activation
 from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.rope import Rope, with_plain_rope
-from lazulite.models.layers.sizes import Sizes
+from lazulite.models.layers.sizes import FULL, Sizes
 from lazulite.models.rereading import RereadingCache
 from lazulite.models.state import BlockState
 
@@ -102,7 +102,8 @@ class Decoder(LanguageModel):
 
     Args:
         config: `Sizes` with `tie_word_embeddings`. Unless the family says otherwise, its `rope`
-            sets the context length, and its `rms_norm_eps` is that of the last norm.
+            sets the context length, and its `rms_norm_eps` is that of the last norm. In place of
+            `rope` it may have `ropes`, with one for each kind of layer.
         layers: The blocks.
         norm: The last norm, if it is not the usual RMSNorm.
 
@@ -153,15 +154,21 @@ class Decoder(LanguageModel):
         return logits
 
     @property
+    def _rope(self) -> Rope | None:
+        """That of the layers which see the whole context."""
+        ropes = getattr(self.config, "ropes", None) or {FULL: getattr(self.config, "rope", None)}
+        return ropes[FULL]
+
+    @property
     def context_length(self) -> int:
         """The most tokens that a sequence may have."""
-        return int(self.config.rope.context_length)
+        assert self._rope is not None
+        return self._rope.context_length
 
     @property
     def short_context(self) -> int:
         """With LongRoPE, the length past which a sequence is computed anew from its start."""
-        rope: Rope | None = getattr(self.config, "rope", None)
-        return 0 if rope is None else rope.short_context
+        return 0 if self._rope is None else self._rope.short_context
 
     def make_cache(self) -> list[BlockState]:
         make = super().make_cache

@@ -54,7 +54,7 @@ class DeepseekV3Config(Sizes):
         if latent.qk_rope_head_dim % 2:
             raise config.error("qk_rope_head_dim", "it must be even")
         implied = {"head_dim": latent.qk_rope_head_dim, "num_key_value_heads": heads}
-        rope = Rope.from_settings(config, latent.qk_rope_head_dim)
+        rope = Rope.from_settings(config, latent.qk_rope_head_dim, long=True)
         return cls(
             **vars(Sizes.read(replace(config, values={**config.values, **implied}))),
             latent=latent,

@@ -132,11 +132,6 @@ class Gemma(Decoder):
         logits, cap = super().head(x), self.config.final_logit_softcapping
         return cap * mx.tanh(logits / cap) if cap else logits
 
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a sequence may have."""
-        return self.config.ropes[FULL].context_length
-
 
 class GemmaInGGUF(GGUFSpelling):
     """Which layers slide is a list, or a period.

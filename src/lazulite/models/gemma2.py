@@ -60,7 +60,7 @@ class Gemma2(Gemma):
     gguf = Gemma2InGGUF()
 
     def __init__(self, settings: Settings) -> None:
-        rope = Rope.from_settings(settings, Sizes.read(settings).head_dim)
+        rope = Rope.from_settings(settings, Sizes.read(settings).head_dim, long=True)
         config = GemmaConfig.read_with(
             settings,
             _PERIOD,

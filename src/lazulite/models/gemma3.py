@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.gemma import PATTERN_KEY, Block, EarlyGemmaInGGUF, Gemma, GemmaConfig
-from lazulite.models.layers.rope import Rope, settings_by_kind, with_plain_rope
+from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, periodic
 from lazulite.models.multimodal import Wrapper
 
@@ -69,11 +69,10 @@ class Gemma3(Gemma):
     gguf = Gemma3InGGUF()
 
     def __init__(self, settings: Settings) -> None:
-        head_dim, ropes = Sizes.read(settings).head_dim, _rope_settings(settings)
         config = GemmaConfig.read_with(
             settings,
             settings.integer("sliding_window_pattern", _USUAL_PERIOD),
-            ropes={kind: Rope.from_settings(own, head_dim) for kind, own in ropes.items()},
+            ropes=ropes_of(_rope_settings(settings), Sizes.read(settings).head_dim),
             query_pre_attn_scalar=settings.number("query_pre_attn_scalar"),
         )
         blocks = (Block(config, kind, normalizes_heads=True) for kind in config.layer_types)

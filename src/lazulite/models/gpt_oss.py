@@ -59,7 +59,7 @@ class GptOssConfig(DecoderConfig):
             swiglu_limit=config.number("swiglu_limit"),
             layer_types=layer_types(config, periodic(2, common.num_hidden_layers), FULL, SLIDING),
             sliding_window=config.integer("sliding_window"),
-            rope=Rope.from_settings(config, common.head_dim),
+            rope=Rope.from_settings(config, common.head_dim, long=True),
         )
 
 

@@ -62,7 +62,7 @@ class Lfm2Config(LiquidConfig):
             layer_types=layer_types(config, kinds, FULL, CONVOLUTION),
             conv_L_cache=config.integer("conv_L_cache", 3, most=256),
             conv_bias=config.flag("conv_bias", False),
-            rope=Rope.from_settings(_rope_settings(config), sizes.head_dim),
+            rope=Rope.from_settings(_rope_settings(config), sizes.head_dim, long=True),
             rms_norm_eps=config.number("norm_eps", 1e-5),
             tie_word_embeddings=config.flag("tie_word_embeddings", True) and may_tie,
         )

@@ -15,7 +15,7 @@ from lazulite.models.gguf_rope import slowdowns
 from lazulite.models.gguf_spelling import DECODER_NAMES, refuse_biases
 from lazulite.models.layers.attention import Attention, join_heads
 from lazulite.models.layers.norms import widened
-from lazulite.models.layers.rope import Rope, settings_by_kind
+from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, layer_types
 from lazulite.models.lfm2 import CONVOLUTION, Block, LiquidConfig, LiquidInGGUF
 from lazulite.models.multimodal import Wrapper
@@ -43,7 +43,6 @@ class Lfm3Config(LiquidConfig):
         """Read config.json."""
         sizes, cycle = Sizes.read(config), (SLIDING, CONVOLUTION, FULL, CONVOLUTION)
         kinds = [cycle[i % 4] if i else CONVOLUTION for i in range(sizes.num_hidden_layers)]
-        ropes = _rope_settings(config)
         return cls(
             **vars(sizes),
             layer_types=layer_types(config, kinds, CONVOLUTION, FULL, SLIDING),
@@ -51,7 +50,7 @@ class Lfm3Config(LiquidConfig):
             conv_bias=config.flag("conv_bias", False),
             rms_norm_eps=config.number("rms_norm_eps", config.number("norm_eps", 1e-5)),
             tie_word_embeddings=config.flag("tie_word_embeddings", True),
-            ropes={kind: Rope.from_settings(ropes[kind], sizes.head_dim) for kind in ropes},
+            ropes=ropes_of(_rope_settings(config), sizes.head_dim),
             sliding_window=config.integer("sliding_window", 256),
             attention_bias=config.flag("attention_bias", False),
             use_attention_gate=config.flag("use_attention_gate", True),
@@ -223,11 +222,6 @@ class Lfm3(Decoder):
     @classmethod
     def build(cls, settings: Settings) -> Self:
         return super().build(_without_own_code(settings))
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a sequence may have."""
-        return self.config.ropes[FULL].context_length
 
     def other_spellings(self) -> Sequence[Rule]:
         """transformers has another name for the gates in memory, and in adapters."""

@@ -41,7 +41,7 @@ class MixtralConfig(DecoderConfig):
         """Read config.json."""
         common = DecoderConfig.read(config)
         common.require_no_biases(config, "attention_bias", "mlp_bias")
-        rope = Rope.from_settings(config, common.head_dim)
+        rope = Rope.from_settings(config, common.head_dim, long=True)
         return cls(
             **vars(common),
             **expert_counts(config, experts=8, per_token=2),

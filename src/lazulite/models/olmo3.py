@@ -18,7 +18,7 @@ from lazulite.models.gguf_spelling import (
 from lazulite.models.layers.attention import join_heads, split_heads
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.norms import widened
-from lazulite.models.layers.rope import Rope, settings_by_kind, with_plain_rope
+from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, layer_types, periodic
 from lazulite.models.state import KVCache
 
@@ -41,10 +41,7 @@ class Olmo3Config(DecoderConfig):
         return cls(
             **vars(usual),
             layer_types=layer_types(config, implied, FULL, SLIDING),
-            ropes={
-                kind: Rope.from_settings(settings, usual.head_dim)
-                for kind, settings in _rope_settings(config).items()
-            },
+            ropes=ropes_of(_rope_settings(config), usual.head_dim),
             sliding_window=config.integer("sliding_window"),
         )
 
@@ -155,11 +152,6 @@ class Olmo3(Decoder):
     def __init__(self, settings: Settings) -> None:
         config = Olmo3Config.from_settings(settings)
         super().__init__(config, (Block(config, kind) for kind in config.layer_types))
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a sequence may have."""
-        return self.config.ropes[FULL].context_length
 
     def stored_settings(self) -> dict[str, Any]:
         """RoPE in both spellings: mlx-lm reads one, and transformers 5 misreads a lone theta."""

@@ -63,7 +63,7 @@ class Qwen35Config(Sizes):
             layer_types=layer_types(config, kinds, LINEAR, *cls.attention_types),
             delta_net=DeltaNetSizes.read(config),
             activation=read_activation(config),
-            rope=Rope.from_settings(config, sizes.head_dim, partial=True),
+            rope=Rope.from_settings(config, sizes.head_dim, partial=True, long=True),
             rms_norm_eps=config.number("rms_norm_eps", 1e-6),
             attention_bias=config.flag("attention_bias", False),
             tie_word_embeddings=config.flag("tie_word_embeddings", False),

@@ -52,7 +52,7 @@ class Qwen3MoeConfig(DecoderConfig):
         dense = config.get("mlp_only_layers", [])
         if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
             raise config.error("mlp_only_layers", "it must list the indices of layers")
-        rope = Rope.from_settings(config, common.head_dim)
+        rope = Rope.from_settings(config, common.head_dim, long=True)
         window = _window(config, common.num_hidden_layers)
         return cls(
             **vars(common),

@@ -51,6 +51,8 @@ class Qwen4Config(Qwen35Config):
             raise config.error("indexer_budget", "it must be a multiple of indexer_compress_ratio")
         if read.indexer_head_dim < read.rope.dims:
             raise config.error("indexer_head_dim", f"RoPE turns {read.rope.dims} features")
+        if read.rope.long_frequencies:
+            raise config.error("rope_parameters", "this family does not support LongRoPE")
         return read
 
 

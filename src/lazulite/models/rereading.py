@@ -23,8 +23,12 @@ class RereadingCache(list[BlockState]):
         self, blocks: Callable[[mx.array, list[BlockState]], mx.array], x: mx.array
     ) -> mx.array:
         """`blocks(x, states)`, for the embeddings `x` of the next tokens."""
-        assert isinstance(self[0], KVCache)
-        if (start := int(self[0].offset)) > self._short_context:
+        states = (
+            part for state in self for part in (state if isinstance(state, tuple) else [state])
+        )
+        keys = next((state for state in states if isinstance(state, KVCache)), None)
+        # A hybrid with no attention has no RoPE either.
+        if keys is None or (start := int(keys.offset)) > self._short_context:
             return blocks(x, self)
         whole = x
         if self._embeddings is not None:

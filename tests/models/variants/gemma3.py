@@ -41,7 +41,7 @@ VARIANTS = {
     | {
         "max_position_embeddings": 512,
         "rope_parameters": {
-            FULL: YARN | {"rope_theta": 900.0},
+            FULL: YARN | {"rope_theta": 900.0, "truncate": False},
             SLIDING: {"rope_type": "linear", "factor": 2.0, "rope_theta": 30.0},
         },
     },

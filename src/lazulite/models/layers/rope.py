@@ -249,10 +249,20 @@ def settings_by_kind(
         kind: {**usual, **stated.section(kind).values} for kind, usual in defaults.items()
     }
     parameters[FULL] |= config.section("rope_scaling").values
+    for values in parameters.values():
+        # transformers does not look for it under a kind of layer, so its models are cut.
+        values.pop("truncate", None)
     context = {"max_position_embeddings": _stated_context(config)}
     return {
         kind: Settings(config.origin, {**context, "rope_parameters": values})
         for kind, values in parameters.items()
+    }
+
+
+def ropes_of(settings: Mapping[str, Settings], head_dim: int) -> dict[str, Rope]:
+    """The RoPEs for the result of `settings_by_kind`. Only full attention may have LongRoPE."""
+    return {
+        kind: Rope.from_settings(own, head_dim, long=kind == FULL) for kind, own in settings.items()
     }
 
 
