@@ -26,7 +26,6 @@ from lazulite.formats.gguf import is_gguf
 from lazulite.formats.settings import read_settings
 from lazulite.formats.sources import Source
 from lazulite.models import LanguageModel
-from lazulite.models.gguf_spelling import gguf_spelling
 from lazulite.models.loading import (
     checkpoint_of,
     float_dtype,
@@ -36,6 +35,7 @@ from lazulite.models.loading import (
     stored_tensors,
 )
 from lazulite.models.lora import fitted
+from lazulite.models.spelling.gguf import gguf_spelling
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 

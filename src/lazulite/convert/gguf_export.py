@@ -15,8 +15,8 @@ from lazulite.formats.gguf.writing import write_gguf
 from lazulite.formats.pipeline import declares_pooling
 from lazulite.models import LanguageModel
 from lazulite.models.encoder import declared_pipeline
-from lazulite.models.gguf_spelling import gguf_spelling
 from lazulite.models.spelling import Tensors
+from lazulite.models.spelling.gguf import gguf_spelling
 from lazulite.text import Tokenizer
 
 # In llama.cpp the length of a reply is the caller's to choose.

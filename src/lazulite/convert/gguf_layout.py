@@ -8,8 +8,8 @@ from lazulite.convert.quantization import Shapes
 from lazulite.core.ops.block_types import BlockType
 from lazulite.formats import Tensor
 from lazulite.models import LanguageModel
-from lazulite.models.gguf_spelling import gguf_spelling
 from lazulite.models.spelling import Permuted
+from lazulite.models.spelling.gguf import gguf_spelling
 
 
 class GGUFLayout:

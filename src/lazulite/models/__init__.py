@@ -2,12 +2,12 @@
 
 from lazulite.formats import Settings
 from lazulite.models.base import LanguageModel
-from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.layers.rope import Rope
 from lazulite.models.llama import Llama, LlamaConfig
 from lazulite.models.loading import build_model, default_settings, new_model
-from lazulite.models.multimodal import Wrapper
 from lazulite.models.spelling import Changed, Joined, Renamed, Rule, Stacked
+from lazulite.models.spelling.gguf import GGUFSpelling
+from lazulite.models.spelling.multimodal import Wrapper
 from lazulite.models.state import FixedCache, KVCache, RecurrentState, RingCache, SharedCache
 
 __all__ = [

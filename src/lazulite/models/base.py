@@ -11,12 +11,12 @@ from lazulite.models.known_settings import (
     refuse_other_models,
     refuse_unknown_settings,
 )
-from lazulite.models.multimodal import Wrapper
 from lazulite.models.spelling import Rule
+from lazulite.models.spelling.multimodal import Wrapper
 from lazulite.models.state import BlockState
 
 if TYPE_CHECKING:
-    from lazulite.models.gguf_spelling import GGUFSpelling
+    from lazulite.models.spelling.gguf import GGUFSpelling
 
 # Each class that states its `model_types`, in the order of their definitions.
 FAMILIES: list[type["LanguageModel"]] = []

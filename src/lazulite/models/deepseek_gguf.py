@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import lazulite.core as mx
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.expert_spelling import gguf_expert_names, other_gguf_experts
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.latent_attention import SplitByHead
 from lazulite.models.layers.rope import Rope, yarn_gain
 from lazulite.models.spelling import Dropped, Permuted, Rule
+from lazulite.models.spelling.experts import gguf_expert_names, other_gguf_experts
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases
 
 _KEY_LENGTH, _VALUE_LENGTH = "attention.key_length", "attention.value_length"
 _GAIN, _LOG_GAIN = "rope.scaling.attn_factor", "rope.scaling.yarn_log_multiplier"

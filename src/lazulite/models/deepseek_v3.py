@@ -9,13 +9,13 @@ from lazulite import nn
 from lazulite.formats import Settings
 from lazulite.models.decoder import Block, Decoder
 from lazulite.models.deepseek_gguf import DeepseekInGGUF
-from lazulite.models.expert_spelling import each_expert, fused_experts
 from lazulite.models.layers.experts import Experts, Router, top_experts
 from lazulite.models.layers.feed_forward import Activation, FeedForward, read_activation
 from lazulite.models.layers.latent_attention import LatentAttention, LatentSizes, SplitByHead
 from lazulite.models.layers.rope import Rope, yarn_gain
 from lazulite.models.layers.sizes import Sizes
 from lazulite.models.spelling import Dropped, Rule
+from lazulite.models.spelling.experts import each_expert, fused_experts
 
 # Published files have the first name, and transformers has both.
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers")

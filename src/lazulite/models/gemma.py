@@ -10,7 +10,6 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.layers.attention import Attention
 from lazulite.models.layers.feed_forward import (
     Activation,
@@ -22,6 +21,7 @@ from lazulite.models.layers.norms import OffsetNorm, widened
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, layer_types, periodic
 from lazulite.models.spelling import Changed, Rule
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.state import KVCache
 
 PATTERN_KEY = "attention.sliding_window_pattern"

@@ -8,7 +8,7 @@ from lazulite.models.base import LanguageModel
 from lazulite.models.gemma import PATTERN_KEY, Block, EarlyGemmaInGGUF, Gemma, GemmaConfig
 from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, periodic
-from lazulite.models.multimodal import Wrapper
+from lazulite.models.spelling.multimodal import Wrapper
 
 _USUAL_PERIOD = 6
 

@@ -12,7 +12,6 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings
 from lazulite.models.base import Paths
-from lazulite.models.expert_spelling import each_expert, fused_experts
 from lazulite.models.gemma import Gemma
 from lazulite.models.gemma4_config import Gemma4Config, rope_settings
 from lazulite.models.gemma4_gguf import Gemma4InGGUF
@@ -21,8 +20,9 @@ from lazulite.models.layers.experts import Experts, Router, top_experts
 from lazulite.models.layers.feed_forward import FeedForward, gated
 from lazulite.models.layers.norms import LayerInputNorm, widened
 from lazulite.models.layers.sizes import FULL, SLIDING
-from lazulite.models.multimodal import Wrapper
 from lazulite.models.spelling import Dropped, Rule
+from lazulite.models.spelling.experts import each_expert, fused_experts
+from lazulite.models.spelling.multimodal import Wrapper
 from lazulite.models.state import KVCache, RingCache, SharedCache
 
 _EXPERTS = "experts.switch_glu"

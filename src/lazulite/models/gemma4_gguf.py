@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 from lazulite.formats import Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS
 from lazulite.models.base import LanguageModel
-from lazulite.models.expert_spelling import other_gguf_experts
 from lazulite.models.gemma import PATTERN_KEY, GemmaInGGUF, require_sliding_layers
 from lazulite.models.gemma4_config import Gemma4Config, Heads, rope_settings
-from lazulite.models.gguf_rope import read_proportional, slowdowns
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING
 from lazulite.models.spelling import Dropped, Rule, Tensors
+from lazulite.models.spelling.experts import other_gguf_experts
+from lazulite.models.spelling.gguf_rope import read_proportional, slowdowns
 
 _KV_HEADS = "attention.head_count_kv"
 _EXPERT_KEYS = {

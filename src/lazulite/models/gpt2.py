@@ -9,7 +9,6 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.layers.feed_forward import (
     Activation,
     UngatedFeedForward,
@@ -20,6 +19,7 @@ from lazulite.models.layers.fused_attention import FusedAttention
 from lazulite.models.layers.norms import CentredInputNorm
 from lazulite.models.layers.sizes import Sizes
 from lazulite.models.spelling import Dropped, Renamed, Rule, Tensors
+from lazulite.models.spelling.gguf import GGUFSpelling
 from lazulite.models.state import KVCache
 
 # GPT-2's name for each size, and its default. transformers takes the usual name too.

@@ -9,13 +9,13 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import GGUFSpelling
 from lazulite.models.layers.feed_forward import Activation, UngatedFeedForward, read_activation
 from lazulite.models.layers.fused_attention import FusedAttention
 from lazulite.models.layers.norms import CentredInputNorm
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import Sizes
 from lazulite.models.spelling import Dropped, Permuted, Renamed, Rule, Tensors
+from lazulite.models.spelling.gguf import GGUFSpelling
 from lazulite.models.state import KVCache
 
 # For each of RoPE's settings, the older name and its default.

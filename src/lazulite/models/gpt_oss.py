@@ -10,17 +10,17 @@ from lazulite.formats import Packed, Settings, Tensor
 from lazulite.formats.matrices import transposed
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.expert_spelling import (
+from lazulite.models.layers.experts import Experts, Router, top_experts
+from lazulite.models.layers.rope import Rope
+from lazulite.models.layers.sizes import FULL, SLIDING, layer_types, periodic
+from lazulite.models.spelling import Rule, Tensors
+from lazulite.models.spelling.experts import (
     EXPERT_KEYS,
     each_expert,
     expert_counts,
     gguf_expert_names,
 )
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling
-from lazulite.models.layers.experts import Experts, Router, top_experts
-from lazulite.models.layers.rope import Rope
-from lazulite.models.layers.sizes import FULL, SLIDING, layer_types, periodic
-from lazulite.models.spelling import Rule, Tensors
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling
 
 _SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _YARN = {

@@ -8,12 +8,12 @@ import lazulite.core as mx
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.gguf_rope import rope_factors
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.rope import Rope
 from lazulite.models.spelling import Rule
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling
+from lazulite.models.spelling.gguf_rope import rope_factors
 
 
 @dataclass(frozen=True)

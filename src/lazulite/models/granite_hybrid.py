@@ -10,8 +10,6 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block
-from lazulite.models.expert_spelling import EXPERT_KEYS, expert_counts, gguf_expert_names
-from lazulite.models.gguf_spelling import refuse_biases
 from lazulite.models.granite import GraniteDecoder, GraniteInGGUF
 from lazulite.models.granite_moe import (
     EXPERTS_IN_MEMORY,
@@ -23,14 +21,16 @@ from lazulite.models.granite_moe import (
 from lazulite.models.layers.feed_forward import FeedForward, gated
 from lazulite.models.layers.mamba import Mamba2, MambaSizes
 from lazulite.models.layers.sizes import FULL, layer_types
-from lazulite.models.recurrent_spelling import (
+from lazulite.models.spelling import Changed, Joined, Rule, Tensors
+from lazulite.models.spelling.experts import EXPERT_KEYS, expert_counts, gguf_expert_names
+from lazulite.models.spelling.gguf import refuse_biases
+from lazulite.models.spelling.recurrences import (
     decay_in_gguf,
     kv_heads_by_layer,
     refuse_one_tap,
     taps_in_gguf,
     taps_in_mlx,
 )
-from lazulite.models.spelling import Changed, Joined, Rule, Tensors
 
 _MAMBA, _ATTENTION = "mamba", "attention"
 # The published names are also those that every program reads.

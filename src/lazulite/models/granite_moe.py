@@ -6,15 +6,15 @@ from typing import ClassVar
 
 from lazulite.formats import Settings
 from lazulite.models.decoder import Block
-from lazulite.models.expert_spelling import (
+from lazulite.models.granite import GraniteConfig, GraniteDecoder, GraniteInGGUF
+from lazulite.models.layers.mixture import Mixture
+from lazulite.models.spelling import Joined, Renamed, Rule
+from lazulite.models.spelling.experts import (
     EXPERT_KEYS,
     expert_counts,
     fused_experts,
     gguf_expert_names,
 )
-from lazulite.models.granite import GraniteConfig, GraniteDecoder, GraniteInGGUF
-from lazulite.models.layers.mixture import Mixture
-from lazulite.models.spelling import Joined, Renamed, Rule
 
 MIXTURE = "block_sparse_moe"
 

@@ -10,21 +10,21 @@ from lazulite.formats import Settings, Tensor
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import GGUFSpelling, refuse_biases, require_full_width
 from lazulite.models.layers.attention import join_heads, split_heads
 from lazulite.models.layers.convolution import ShortConvolution
 from lazulite.models.layers.feed_forward import gated
 from lazulite.models.layers.norms import LayerInputNorm
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, Sizes, layer_types
-from lazulite.models.multimodal import Wrapper
-from lazulite.models.recurrent_spelling import (
+from lazulite.models.spelling import Rule
+from lazulite.models.spelling.gguf import GGUFSpelling, refuse_biases, require_full_width
+from lazulite.models.spelling.multimodal import Wrapper
+from lazulite.models.spelling.recurrences import (
     kv_heads_by_layer,
     refuse_one_tap,
     taps_in_gguf,
     taps_in_mlx,
 )
-from lazulite.models.spelling import Rule
 from lazulite.models.state import BlockState, KVCache, RecurrentState
 
 CONVOLUTION = "conv"

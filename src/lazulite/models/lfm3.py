@@ -11,16 +11,16 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_rope import slowdowns
-from lazulite.models.gguf_spelling import DECODER_NAMES, refuse_biases
 from lazulite.models.layers.attention import Attention, join_heads
 from lazulite.models.layers.norms import widened
 from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, layer_types
 from lazulite.models.lfm2 import CONVOLUTION, Block, LiquidConfig, LiquidInGGUF
-from lazulite.models.multimodal import Wrapper
-from lazulite.models.recurrent_spelling import taps_in_mlx
 from lazulite.models.spelling import Renamed, Rule
+from lazulite.models.spelling.gguf import DECODER_NAMES, refuse_biases
+from lazulite.models.spelling.gguf_rope import slowdowns
+from lazulite.models.spelling.multimodal import Wrapper
+from lazulite.models.spelling.recurrences import taps_in_mlx
 from lazulite.models.state import BlockState, KVCache
 
 _PARTIAL = "partial_rotary_factor"

@@ -12,18 +12,18 @@ from lazulite.formats.settings import names
 from lazulite.formats.tokenizer_config import GENERIC_CLASS
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.gguf_rope import rope_factors
-from lazulite.models.gguf_spelling import (
-    DECODER_NAMES,
-    GGUFSpelling,
-    refuse_windows,
-    require_full_width,
-)
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING
 from lazulite.models.spelling import Rule
+from lazulite.models.spelling.gguf import (
+    DECODER_NAMES,
+    GGUFSpelling,
+    refuse_windows,
+    require_full_width,
+)
+from lazulite.models.spelling.gguf_rope import rope_factors
 from lazulite.utils import tree_flatten
 
 # The tensors show these, and are checked.

@@ -20,8 +20,6 @@ from lazulite.models import encoder
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import in_model_order, keep_file_order
 from lazulite.models.fitting import checked_tensors, with_tying, with_tying_settled
-from lazulite.models.gguf_spelling import GGUFSpelling
-from lazulite.models.multimodal import other_parts, text_part
 from lazulite.models.packed_layers import (
     PLAIN,
     AdjustedLinear,
@@ -41,6 +39,8 @@ from lazulite.models.registry import (
     wrapper_of,
 )
 from lazulite.models.spelling import Tensors, read_by, written_by
+from lazulite.models.spelling.gguf import GGUFSpelling
+from lazulite.models.spelling.multimodal import other_parts, text_part
 from lazulite.utils import tree_flatten, tree_unflatten
 
 ModelCode: TypeAlias = str | os.PathLike[str] | None

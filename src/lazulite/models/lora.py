@@ -13,7 +13,6 @@ from lazulite.formats import Blocks, Quantized, Tensor, expanded
 from lazulite.formats.adapters import Adapter, LowRank, read_adapter
 from lazulite.models.base import LanguageModel
 from lazulite.models.file_order import file_order, layers_in_file_order, restore_model_order
-from lazulite.models.gguf_updates import from_gguf
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.experts import (
     ExpertLinear,
@@ -23,9 +22,10 @@ from lazulite.models.layers.experts import (
 )
 from lazulite.models.layers.latent_attention import SplitByHead
 from lazulite.models.loading import model_tensors
-from lazulite.models.multimodal import text_part
 from lazulite.models.packed_layers import AdjustedExperts, AdjustedLinear
 from lazulite.models.spelling import Joined, Permuted, Renamed, Stacked, read_by
+from lazulite.models.spelling.gguf_updates import from_gguf
+from lazulite.models.spelling.multimodal import text_part
 from lazulite.utils import tree_unflatten
 
 # A linear layer with fewer inputs or outputs is a gate, and is adapted only if it is named.

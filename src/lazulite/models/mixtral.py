@@ -8,16 +8,6 @@ import lazulite.core as mx
 from lazulite.formats import Settings, Tensor, TokenizerData
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.expert_spelling import (
-    EXPERT_KEYS,
-    each_expert,
-    expert_counts,
-    fused_experts,
-    gguf_expert_names,
-    other_gguf_experts,
-)
-from lazulite.models.gguf_rope import rope_factors
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_windows
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.mixture import Mixture
@@ -25,6 +15,16 @@ from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import window_within
 from lazulite.models.llama import Llama
 from lazulite.models.spelling import Renamed, Rule
+from lazulite.models.spelling.experts import (
+    EXPERT_KEYS,
+    each_expert,
+    expert_counts,
+    fused_experts,
+    gguf_expert_names,
+    other_gguf_experts,
+)
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_windows
+from lazulite.models.spelling.gguf_rope import rope_factors
 
 
 @dataclass(frozen=True)

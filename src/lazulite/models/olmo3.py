@@ -9,17 +9,17 @@ from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder, DecoderConfig
-from lazulite.models.gguf_spelling import (
-    DECODER_NAMES,
-    GGUFSpelling,
-    refuse_biases,
-    require_full_width,
-)
 from lazulite.models.layers.attention import join_heads, split_heads
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.norms import widened
 from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, layer_types, periodic
+from lazulite.models.spelling.gguf import (
+    DECODER_NAMES,
+    GGUFSpelling,
+    refuse_biases,
+    require_full_width,
+)
 from lazulite.models.state import KVCache
 
 _USUAL_PERIOD = 4

@@ -9,18 +9,18 @@ from lazulite import nn
 from lazulite.formats import Checkpoint, Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.gguf_spelling import (
+from lazulite.models.layers.feed_forward import gated, require_activation
+from lazulite.models.layers.fused_attention import FusedAttention
+from lazulite.models.layers.rope import Rope, with_plain_rope
+from lazulite.models.layers.sizes import window_within
+from lazulite.models.spelling import Tensors
+from lazulite.models.spelling.gguf import (
     DECODER_NAMES,
     GGUFSpelling,
     refuse_biases,
     refuse_windows,
     require_full_width,
 )
-from lazulite.models.layers.feed_forward import gated, require_activation
-from lazulite.models.layers.fused_attention import FusedAttention
-from lazulite.models.layers.rope import Rope, with_plain_rope
-from lazulite.models.layers.sizes import window_within
-from lazulite.models.spelling import Tensors
 
 _ORIGINAL = "original_max_position_embeddings"
 # The tensors in which GGUF has LongRoPE's two settings.

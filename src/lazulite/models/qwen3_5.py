@@ -10,7 +10,6 @@ from lazulite.formats import Settings, Tensor
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Decoder
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases
 from lazulite.models.layers.attention import join_heads, split_heads
 from lazulite.models.layers.delta_net import DeltaNetSizes, GatedDeltaNet
 from lazulite.models.layers.feed_forward import (
@@ -22,8 +21,10 @@ from lazulite.models.layers.feed_forward import (
 from lazulite.models.layers.norms import OffsetNorm, widened
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, Sizes, layer_types
-from lazulite.models.multimodal import Wrapper
-from lazulite.models.recurrent_spelling import (
+from lazulite.models.spelling import Changed, Dropped, Joined, Rule, Tensors
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases
+from lazulite.models.spelling.multimodal import Wrapper
+from lazulite.models.spelling.recurrences import (
     are_taps_of_mlx,
     decay_in_gguf,
     recurrent_layers,
@@ -31,7 +32,6 @@ from lazulite.models.recurrent_spelling import (
     taps_in_gguf,
     taps_in_mlx,
 )
-from lazulite.models.spelling import Changed, Dropped, Joined, Rule, Tensors
 from lazulite.models.state import BlockState, KVCache
 
 LINEAR = "linear_attention"

@@ -8,18 +8,18 @@ import lazulite.core as mx
 from lazulite import nn
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.expert_spelling import (
+from lazulite.models.layers.experts import Router
+from lazulite.models.layers.feed_forward import FeedForward
+from lazulite.models.layers.mixture import Mixture
+from lazulite.models.qwen3_5 import Qwen35, Qwen35Config, Qwen35InGGUF
+from lazulite.models.spelling import Changed, Rule
+from lazulite.models.spelling.experts import (
     each_expert,
     fused_experts,
     gguf_expert_names,
     other_gguf_experts,
 )
-from lazulite.models.layers.experts import Router
-from lazulite.models.layers.feed_forward import FeedForward
-from lazulite.models.layers.mixture import Mixture
-from lazulite.models.multimodal import Wrapper
-from lazulite.models.qwen3_5 import Qwen35, Qwen35Config, Qwen35InGGUF
-from lazulite.models.spelling import Changed, Rule
+from lazulite.models.spelling.multimodal import Wrapper
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,13 @@ from lazulite.formats import Settings, Tensor, TokenizerData
 from lazulite.formats.matrices import transposed
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.expert_spelling import (
+from lazulite.models.layers.feed_forward import require_activation
+from lazulite.models.layers.mixture import Mixture
+from lazulite.models.layers.rope import Rope
+from lazulite.models.layers.sizes import FULL, SLIDING, layer_types
+from lazulite.models.llama import Llama
+from lazulite.models.spelling import Rule, Tensors
+from lazulite.models.spelling.experts import (
     EXPERT_KEYS,
     each_expert,
     expert_counts,
@@ -18,13 +24,7 @@ from lazulite.models.expert_spelling import (
     gguf_expert_names,
     other_gguf_experts,
 )
-from lazulite.models.gguf_spelling import DECODER_NAMES, GGUFSpelling, refuse_biases, refuse_windows
-from lazulite.models.layers.feed_forward import require_activation
-from lazulite.models.layers.mixture import Mixture
-from lazulite.models.layers.rope import Rope
-from lazulite.models.layers.sizes import FULL, SLIDING, layer_types
-from lazulite.models.llama import Llama
-from lazulite.models.spelling import Rule, Tensors
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases, refuse_windows
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from lazulite.models.layers.experts import Router
 from lazulite.models.layers.feed_forward import Activation, read_activation
 from lazulite.models.layers.norms import OffsetNorm, widened
 from lazulite.models.layers.sizes import FULL
-from lazulite.models.multimodal import Wrapper
 from lazulite.models.qwen3_5 import GatedAttention, HybridBlock, Qwen35, Qwen35Config
 from lazulite.models.spelling import Rule
+from lazulite.models.spelling.multimodal import Wrapper
 from lazulite.models.state import BlockState, KVCache, RecurrentState
 
 # So many queries are scored at once, each with every head against every group of its sequence.

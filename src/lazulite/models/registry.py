@@ -12,8 +12,8 @@ from typing import TypeAlias
 
 from lazulite.formats import Settings, TokenizerData
 from lazulite.models.base import FAMILIES, LanguageModel
-from lazulite.models.gguf_spelling import GGUFSpelling
-from lazulite.models.multimodal import SHARED_WRAPPERS, Wrapper
+from lazulite.models.spelling.gguf import GGUFSpelling
+from lazulite.models.spelling.multimodal import SHARED_WRAPPERS, Wrapper
 
 Family: TypeAlias = type[LanguageModel]
 

@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Self
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
 from lazulite.models.decoder import Block, Decoder, DecoderConfig
-from lazulite.models.gguf_spelling import (
-    DECODER_NAMES,
-    GGUFSpelling,
-    refuse_biases,
-    refuse_windows,
-)
 from lazulite.models.layers.attention import interleaved
 from lazulite.models.layers.feed_forward import require_activation
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING, layer_types
 from lazulite.models.spelling import Rule
+from lazulite.models.spelling.gguf import (
+    DECODER_NAMES,
+    GGUFSpelling,
+    refuse_biases,
+    refuse_windows,
+)
 
 _USUAL_INTERVAL = 4
 

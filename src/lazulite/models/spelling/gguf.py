@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from lazulite.models.spelling.gguf_rope import read_rope, require_same_rope, rope_keys
+
 import lazulite.core as mx
 from lazulite.formats import Checkpoint, Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS, SIZE_KEYS, model_keys
@@ -11,7 +13,6 @@ from lazulite.formats.gguf.pooling import POOLING_KEY
 from lazulite.formats.pipeline import declares_pooling
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
-from lazulite.models.gguf_rope import read_rope, require_same_rope, rope_keys
 from lazulite.models.spelling import Rule, Tensors, read_by, written_by
 from lazulite.utils import tree_flatten
 

@@ -7,11 +7,12 @@ move columns, which belong to the other factor.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from lazulite.models.spelling.gguf import gguf_spelling
+
 import lazulite.core as mx
 from lazulite.formats.adapters import Adapter, LowRank
 from lazulite.formats.gguf.adapter import EMBEDDING
 from lazulite.models.base import LanguageModel
-from lazulite.models.gguf_spelling import gguf_spelling
 from lazulite.models.spelling import Changed, Permuted, Rule, Tensors, read_by, written_by
 
 
