@@ -1,7 +1,8 @@
 """A model and its tokenizer in one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import lazulite.core as mx
 from lazulite.formats import Checkpoint
@@ -10,6 +11,9 @@ from lazulite.models import LanguageModel
 from lazulite.models.loading import float_dtype, load_weights, read_model
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
+
+if TYPE_CHECKING:
+    from lazulite.formats.adapters import Adapter
 
 
 def load(
@@ -21,6 +25,7 @@ def load(
     adapter_path: Source | None = None,
     model_code: Source | None = None,
     progress: Callable[[int, int], None] | None = None,
+    max_damage: float | None = None,
 ) -> tuple[LanguageModel, Tokenizer]:
     """Load a model and its tokenizer from a Hugging Face name, a folder or a file.
 
@@ -34,8 +39,10 @@ def load(
         model_code: A Python file to run, which defines the model's architecture. No other code is
             run, and none from the model's folder.
         progress: Called while quantizing, with the number of values done and their total.
+        max_damage: The share of an adapter's or a fine-tune's effect that quantizing may lose.
+            Past it, the weights get more bits, with a warning. 1 quantizes as asked.
     """
-    fill = filler(dtype, quantize, adapter_path, progress)
+    fill = filler(dtype, quantize, adapter_path, progress, max_damage)
     network, checkpoint = read_model(model, tokenizer, model_code)
     fill(network, checkpoint)
     return network, open_tokenizer(checkpoint)
@@ -46,8 +53,13 @@ def filler(
     quantize: str | None,
     adapter_path: Source | None,
     progress: Callable[[int, int], None] | None,
+    max_damage: float | None = None,
+    apart: Sequence["Adapter"] = (),
 ) -> Callable[[LanguageModel, Checkpoint], None]:
-    """What gives the model of `read_model` its weights. It checks what it can before a download."""
+    """What gives the model of `read_model` its weights. It checks what it can before a download.
+
+    The weights are also to suit those of the adapters `apart` that fit the model.
+    """
     dtype, adapter = float_dtype(dtype), None
     if adapter_path is not None:
         from lazulite.formats.adapters import read_adapter
@@ -55,11 +67,14 @@ def filler(
         adapter = read_adapter(adapter_path)
 
     def fill(network: LanguageModel, checkpoint: Checkpoint) -> None:
-        if quantize is not None:
-            from lazulite.convert.recipe import Recipe
+        if quantize is not None or adapter is not None or apart:
+            from lazulite.convert.running import weights_to_run
 
-            quantized = Recipe(dtype=dtype, preset=quantize).apply(network, checkpoint, progress)
-            checkpoint = replace(checkpoint, tensors=dict(quantized))
+            adapters = [adapter] if adapter else apart
+            tensors = weights_to_run(
+                network, checkpoint, adapters, dtype, quantize, max_damage, progress
+            )
+            checkpoint = replace(checkpoint, tensors=tensors)
         load_weights(network, checkpoint, dtype)
         if adapter is not None:
             from lazulite.models.lora import apply_adapter

@@ -2,10 +2,12 @@
 
 import json
 import os
+import runpy
 import sys
 from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -43,9 +45,9 @@ def their_logits(reference, model, tokens=TOKENS):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
 
 
-def llama_cpp_logits(reference, file, tokens=TOKENS, context=64):
+def llama_cpp_logits(reference, file, tokens=TOKENS, context=64, **options):
     """With keys and values in float32."""
-    options = {"n_threads": 1, "n_threads_batch": 1, "type_k": 0, "type_v": 0, "verbose": False}
+    options |= {"n_threads": 1, "n_threads_batch": 1, "type_k": 0, "type_v": 0, "verbose": False}
     model = reference("llama_cpp").Llama(str(file), n_ctx=context, logits_all=True, **options)
     with closing(model):
         model.eval(tokens)
@@ -69,6 +71,13 @@ def convert_with_llama_cpp(reference, folder, file, *, with_tokenizer=False):
             converter.set_vocab = lambda: None
         converter.write()
     return file
+
+
+def run_llama_cpp_script(name, *arguments):
+    """In this process, which has imported PyTorch already."""
+    script = str(Path(llama_cpp_source(), name))
+    with _converter(), mock.patch("sys.argv", [script, *map(str, arguments)]):
+        runpy.run_path(script, run_name="__main__")
 
 
 def llama_cpp_source():

@@ -13,6 +13,7 @@ from lazulite.commands.flags import (
     compute_options,
     dtype_option,
     json_option,
+    max_damage_option,
     model_code_option,
     tokenizer_option,
     use_hardware,
@@ -29,6 +30,7 @@ Examples:
   lazulite convert HuggingFaceTB/SmolLM2-135M-Instruct smollm-q4 --quantize q4
   lazulite convert ./my-model/original model.gguf --quantize q4_k_m --calibrate text.txt
   lazulite convert model.gguf ./dense --dequantize --dtype bfloat16
+  lazulite convert ./adapter adapter.gguf
 """,
 )
 @click.argument("paths", nargs=-1, metavar="MODEL DEST")
@@ -68,7 +70,14 @@ Examples:
 )
 @click.option("--imatrix", metavar="FILE", help="Round by an importance matrix of llama.cpp's.")
 @click.option("--dequantize", "-d", is_flag=True, help="Expand quantized matrices.")
-@click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to fuse into the weights.")
+@click.option("--adapter-path", metavar="PATH", help="A LoRA adapter to fuse into the weights.")
+@max_damage_option("Past it, the model is calibrated, or q4 gets more bits, or nothing is written.")
+@click.option(
+    "--base",
+    metavar="MODEL",
+    show_default="the one that it names",
+    help="To write an adapter by itself as GGUF, the model that it goes with.",
+)
 @model_code_option
 @tokenizer_option
 @click.option("--force", "-f", is_flag=True, help="Replace a model at DEST.")
@@ -116,8 +125,9 @@ def convert(
     with _exiting_on_termination(), progress_bar("Converting") as progress:
         result = library.convert(given[0], given[1], progress=progress, **options)
     if as_json:
+        fields = {name: value for name, value in vars(result).items() if value is not None}
         print_json(
-            {**vars(result), "path": str(result.path), "peak_memory_mb": round(peak_memory_mb(), 1)}
+            {**fields, "path": str(result.path), "peak_memory_mb": round(peak_memory_mb(), 1)}
         )
     else:
         note(

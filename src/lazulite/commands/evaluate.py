@@ -5,7 +5,13 @@ from typing import Any
 
 import click
 
-from lazulite.commands.flags import compute_options, json_option, model_option, use_hardware
+from lazulite.commands.flags import (
+    compute_options,
+    json_option,
+    max_damage_option,
+    model_option,
+    use_hardware,
+)
 from lazulite.commands.help import Command
 from lazulite.commands.reporting import peak_memory_mb, print_json
 from lazulite.commands.train_llama import reading_options
@@ -48,6 +54,7 @@ Examples:
     help="Score only the start of a plain text.",
 )
 @reading_options
+@max_damage_option("Past it, the weights get more bits.")
 @click.option(
     "--target", metavar="COLUMN", show_default="as in training", help="A table's true values."
 )

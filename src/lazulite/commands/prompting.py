@@ -20,6 +20,7 @@ from lazulite.commands.flags import (
     compute_options,
     dtype_option,
     kv_bits_option,
+    max_damage_option,
     model_code_option,
     options,
     quantize_option,
@@ -200,9 +201,10 @@ prompting_options = options(
     tokenizer_option,
     dtype_option("The type of the weights and activations."),
     quantize_option("Quantize the weights as they load. `lazulite convert` does it once for all."),
+    max_damage_option("Past it, the weights get more bits."),
     activation_bits_option,
     kv_bits_option,
-    click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to apply."),
+    click.option("--adapter-path", metavar="PATH", help="A LoRA adapter to apply."),
     compute_options,
 )
 
@@ -238,6 +240,7 @@ class Request:
     tokenizer: str | None
     dtype: str | None
     quantize: str | None
+    max_damage: float | None
     kv_bits: int | None
     adapter_path: str | None
     threads: int | None
@@ -319,6 +322,7 @@ class Request:
                 tokenizer=self.tokenizer,
                 dtype=self.dtype,
                 quantize=self.quantize,
+                max_damage=self.max_damage,
                 adapter_path=self.adapter_path,
                 progress=progress,
             )

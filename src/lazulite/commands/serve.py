@@ -13,6 +13,7 @@ from lazulite.commands.flags import (
     compute_options,
     dtype_option,
     kv_bits_option,
+    max_damage_option,
     model_code_option,
     quantize_option,
     setting,
@@ -83,6 +84,7 @@ Example:
 @tokenizer_option
 @dtype_option("The type of the weights and activations.")
 @quantize_option("Quantize the weights as they load.")
+@max_damage_option("Past it, the weights get more bits.")
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), metavar="N", default=8080, help="0 takes a free one."

@@ -12,15 +12,17 @@ import lazulite.core as mx
 from lazulite.convert.budget import Budget
 from lazulite.convert.calibration import Calibration
 from lazulite.convert.fusing import Fuser
+from lazulite.convert.gguf_adapter import export_adapter
 from lazulite.convert.gguf_export import export_gguf
 from lazulite.convert.importance import read_importance
 from lazulite.convert.journal import Journal
 from lazulite.convert.recipe import Progress, Recipe
 from lazulite.convert.sensitivity import sample_text
+from lazulite.convert.survival import Guard, checked_max_damage
 from lazulite.files.staging import claimed, is_draft
 from lazulite.files.text import read_text
 from lazulite.formats import Checkpoint, Settings, Tensor, saving
-from lazulite.formats.adapters import read_adapter
+from lazulite.formats.adapters import is_adapter, read_adapter
 from lazulite.formats.folder import CONFIG, preferred_weights, weight_files
 from lazulite.formats.gguf import is_gguf
 from lazulite.formats.settings import read_settings
@@ -45,11 +47,17 @@ _NOT_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".npy", ".onnx")
 
 @dataclass(frozen=True)
 class Converted:
-    """What `convert` wrote. `bytes` counts the files of weights, `bits_per_weight` the tensors."""
+    """What `convert` wrote. `bytes` counts the files of weights, `bits_per_weight` the tensors.
+
+    If the training was checked, `kl_divergence` is that of the result from the trained model, and
+    `untrained_kl_divergence` is that of the model which the training began with.
+    """
 
     path: Path
     bytes: int
     bits_per_weight: float
+    kl_divergence: float | None = None
+    untrained_kl_divergence: float | None = None
 
 
 def convert(
@@ -65,6 +73,8 @@ def convert(
     imatrix: Source | None = None,
     dequantize: bool = False,
     adapter_path: Source | None = None,
+    max_damage: float | None = None,
+    base: Source | None = None,
     model_code: Source | None = None,
     tokenizer: Source | None = None,
     force: bool = False,
@@ -73,7 +83,7 @@ def convert(
     """Write a model in another format. The output appears whole or not at all.
 
     Args:
-        model: A Hugging Face name, a folder or a file.
+        model: A Hugging Face name, a folder or a file. An adapter is written by itself, as GGUF.
         dest: A folder, or a file that ends in .gguf or .npz.
         dtype: float32, float16 or bfloat16. By default each tensor keeps its type.
         quantize: "q4" or "q8". A GGUF file also takes llama.cpp's presets, such as "Q5_K_M", and
@@ -86,7 +96,11 @@ def convert(
         imatrix: An importance matrix from llama-imatrix, to guide the rounding in place of a text.
         dequantize: Expand quantized matrices.
         adapter_path: A LoRA adapter to fuse into the weights. By default they are widened as far
-            as its update needs. A `dtype` or a quantization that would lose it is refused.
+            as its update needs. A `dtype` that would lose it is refused.
+        max_damage: The share of an adapter's or a fine-tune's effect that quantizing may lose, by
+            default 0.01. Past it the model is calibrated, and "q4" then gets more bits. If that is
+            not enough, nothing is written. 1 quantizes as asked.
+        base: If `model` is an adapter, the model that it goes with. By default, the one it names.
         model_code: A Python file to run, which defines the model's architecture.
         tokenizer: Where to take the tokenizer from, if not from the model.
         force: Replace a model at `dest`.
@@ -104,7 +118,17 @@ def convert(
     if quantize is not None and dequantize:
         raise ValueError("A conversion either quantizes or dequantizes, not both.")
     path, dtype = _destination(dest, force), float_dtype(dtype)
-    suffix = path.suffix.lower()
+    suffix, share = path.suffix.lower(), checked_max_damage(max_damage)
+    if base is not None or is_adapter(model):
+        if suffix != ".gguf" or quantize or dequantize or adapter_path is not None:
+            raise ValueError(
+                f"An adapter by itself is written only as a .gguf file, unquantized. To fuse "
+                f"{model}, convert its model and give it as --adapter-path."
+            )
+        with claimed(path):
+            _destination(dest, force)
+            bits = export_adapter(model, path, base, dtype, model_code, tokenizer)
+        return Converted(path, path.stat().st_size, bits)
     text = None if calibrate is None else read_text(Path(calibrate).expanduser())
     adapter = None if adapter_path is None else read_adapter(adapter_path)
     recipe = Recipe(
@@ -131,6 +155,9 @@ def convert(
     if opened and bits_per_weight is not None:
         budget = Budget(bits_per_weight, tokens or opened.encode(sample_text()))
         recipe = replace(recipe, budget=budget)
+    guard = Guard.of(network, checkpoint, adapter, share)
+    if guard is not None and (fault := guard.settle_base()):
+        raise ValueError(f"{fault} --max-damage 1 fuses it all the same.")
     recipe = replace(
         recipe,
         unquantized=unquantized,
@@ -141,12 +168,19 @@ def convert(
     count = sum(tensor.size for tensor in checkpoint.tensors.values())
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        yield from recipe.apply(network, checkpoint, progress)
+        if survivor is not None:
+            yield from survivor.tensors.items()
+        else:
+            yield from recipe.apply(network, checkpoint, progress)
+            if recipe.fuser is not None:
+                recipe.fuser.require_kept("this quantization" if recipe.preset else dtype.name)
         # Another program may have put something there meanwhile.
         _destination(dest, force)
 
     with claimed(path):
         _destination(dest, force)
+        survivor = guard.for_a_file(recipe, progress) if guard and recipe.preset else None
+        recipe = recipe if survivor is None else survivor.recipe
         if opened and suffix == ".gguf":
             stored = export_gguf(path, network, checkpoint, opened, tensors(), recipe.file_type)
         elif suffix == ".npz":
@@ -158,7 +192,9 @@ def convert(
             journal.remove()
         files = weight_files(path) if path.is_dir() else [path]
         size = sum(file.stat().st_size for file in files)
-    return Converted(path, size, round(8 * stored / count, 3))
+    return Converted(
+        path, size, round(8 * stored / count, 3), *(survivor.damage if survivor else ())
+    )
 
 
 def save_model(

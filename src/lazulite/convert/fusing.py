@@ -18,7 +18,7 @@ class Fuser:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         # Sums of squares, over the matrices stored so far.
-        self._updates = self._undone = self._second_errors = 0.0
+        self._updates = self._undone = 0.0
 
     def __contains__(self, name: str) -> bool:
         """Whether the adapter changes the tensor of this name."""
@@ -72,22 +72,19 @@ class Fuser:
         self._updates += size
         # Errors across the update are the usual price of the type. Those along it undo it.
         self._undone += float((errors * update).sum()) ** 2 / (size or 1)
-        if _is_requantized(weight, stored):
-            self._second_errors += _squares(errors)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the tensors that were noted hold the update, if only on average."""
+        return self._undone <= _TOLERATED**2 * self._updates
 
     def require_kept(self, storage: str) -> None:
         """Raise if the tensors that were noted, stored as `storage`, have lost the adapter."""
-        remedy = "For a small model, keep the adapter apart, and give --adapter-path as you run it."
-        # An adapter has learned to fit one set of rounding errors, and not a second.
-        if self._second_errors > self._updates:
-            raise ValueError(
-                "Quantizing the model a second time would change its weights by more than the "
-                f"update in {self._adapter.path} does. Leave out the flags that quantize. {remedy}"
-            )
-        if not self._undone <= _TOLERATED**2 * self._updates:
+        if not self.is_kept:
             raise ValueError(
                 f"The update in {self._adapter.path} is too small to survive {storage}. Leave out "
-                f"--dtype and the flags that quantize. {remedy}"
+                "--dtype and the flags that quantize. For a small model, keep the adapter apart, "
+                "and give --adapter-path as you run it."
             )
 
     def _update(self, name: str) -> mx.array:
@@ -97,15 +94,6 @@ class Fuser:
 
 def _layer(name: str) -> str:
     return name.removesuffix(".weight")
-
-
-def _is_requantized(weight: Tensor, stored: Tensor) -> bool:
-    """Whether a quantized matrix has moved to another coarse grid."""
-    if isinstance(weight, mx.array) or not isinstance(stored, Quantized) or stored.bits == 8:
-        return False
-    if not isinstance(weight, Quantized):
-        return True
-    return not mx.array_equal(weight.scales.astype(stored.scales.dtype), stored.scales)
 
 
 def _squares(x: mx.array) -> float:

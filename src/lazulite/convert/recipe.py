@@ -121,9 +121,6 @@ class Recipe:
             done += tensor.size
             if progress:
                 progress(done, total)
-        if self.fuser is not None:
-            dense = self.dtype.name if self.dtype else "rounding"
-            self.fuser.require_kept("this quantization" if self.preset else dense)
 
     def _matrices(self, model: LanguageModel, checkpoint: Checkpoint) -> Shapes:
         """The weights that may be quantized. A router or a convolution's kernel is not one."""

@@ -49,7 +49,7 @@ def load_encoder(
     """
     if pooling not in (None, *POOLINGS):
         raise ValueError(f"The pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}.")
-    fill = filler(dtype, quantize, adapter_path, progress)
+    fill = filler(dtype, quantize, adapter_path, progress, max_damage=1)
     network, checkpoint = read_model(model, tokenizer, model_code, generates=False)
     pipeline = declared_pipeline(network, checkpoint)
     found = "embed" if pooling else _task(network, checkpoint)
@@ -75,7 +75,7 @@ def load_encoder(
 
 def encoder_task(model: Source, model_code: Source | None = None) -> Task | None:
     """What `load_encoder` would load a model for, or None if it is one for `load`."""
-    return _task(*read_model(model, None, model_code, generates=False))
+    return _task(*read_model(model, None, model_code, generates=False, reads_tokenizer=False))
 
 
 def embed(model: Source | Embedder, texts: Texts, **options: Any) -> mx.array:

@@ -12,11 +12,13 @@ from lazulite.embedding import Embedder, Reranker, encoder_task, load_encoder
 from lazulite.engine import Engine
 from lazulite.formats.adapters import Adapter, read_adapter
 from lazulite.formats.sources import Source
-from lazulite.loading import load
+from lazulite.loading import filler, load
 from lazulite.models import LanguageModel
+from lazulite.models.loading import read_model
 from lazulite.serve.errors import ApiError
 from lazulite.text import Tokenizer, check_draft
 from lazulite.text.dialects import Dialect
+from lazulite.text.loading import open_tokenizer
 
 Models: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]
 
@@ -86,19 +88,26 @@ def load_catalog(
     *,
     draft_model: Source | None,
     max_memory: int | None,
+    max_damage: float | None,
     loading: Mapping[str, Any],
     running: Mapping[str, Any],
 ) -> Catalog:
     """Load it all, with the keywords of `load` and of `Engine`."""
     if twice := adapters.keys() & sources.keys():
         raise ValueError(f"{min(twice)} is the name of both a model and an adapter.")
+    read = {name: read_adapter(path) for name, path in adapters.items()}
     models: dict[str, Served] = {}
     loaded: dict[str, tuple[LanguageModel, Tokenizer]] = {}
     for name, source in sources.items():
         if encoder_task(source, loading["model_code"]):
             models[name] = load_encoder(source, **loading)
         else:
-            loaded[name] = load(source, **loading)
+            fill = filler(
+                loading["dtype"], loading["quantize"], None, None, max_damage, [*read.values()]
+            )
+            model, checkpoint = read_model(source, loading["tokenizer"], loading["model_code"])
+            fill(model, checkpoint)
+            loaded[name] = model, open_tokenizer(checkpoint)
     if not loaded and (adapters or draft_model):
         raise ValueError("Adapters and a draft model need a model that generates text.")
 
@@ -107,8 +116,7 @@ def load_catalog(
         draft, draft_tokenizer = load(draft_model, **{**loading, "tokenizer": None})
         check_draft(next(iter(loaded.values()))[1], draft_tokenizer)
     adapters_of: dict[str, dict[str, Adapter]] = {name: {} for name in loaded}
-    for name, path in adapters.items():
-        adapter = read_adapter(path)
+    for name, adapter in read.items():
         adapters_of[_base_of(name, adapter, loaded)][name] = adapter
 
     share = (max_memory or _usual_memory()) // max(len(loaded), 1)

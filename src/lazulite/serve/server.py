@@ -53,7 +53,7 @@ class Server:
         draft_model: A small model that guesses tokens for the first model that generates.
         kv_bits: As for `stream_generate`.
         drain_seconds: How long replies may go on once the server is told to stop.
-        tokenizer, dtype, quantize, model_code: As for `load`.
+        tokenizer, dtype, quantize, max_damage, model_code: As for `load`.
 
     Attributes:
         url: Where it listens, once it does.
@@ -79,6 +79,7 @@ class Server:
         tokenizer: Source | None = None,
         dtype: mx.Dtype | str | None = None,
         quantize: str | None = None,
+        max_damage: float | None = None,
         model_code: Source | None = None,
     ) -> None:
         counts = {"parallel": (parallel, 1), "max_queue": (max_queue, 0), "port": (port, 0)}
@@ -102,6 +103,7 @@ class Server:
             adapters or {},
             draft_model=draft_model,
             max_memory=max_memory,
+            max_damage=max_damage,
             loading={**loading, "model_code": model_code},
             running={"max_rows": parallel, "speculate": speculate, "kv_bits": kv_bits},
         )

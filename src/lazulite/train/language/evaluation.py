@@ -46,6 +46,7 @@ def evaluate_llama(
     tokenizer: Source | None = None,
     quantize: str | None = None,
     dtype: str | None = None,
+    max_damage: float | None = None,
     reference: Source | None = None,
     reference_adapter_path: Source | None = None,
 ) -> dict[str, Any]:
@@ -73,6 +74,7 @@ def evaluate_llama(
         dtype=dtype,
         quantize=quantize,
         adapter_path=adapter_path,
+        max_damage=max_damage,
     )
     models = [network]
     if reference is not None:
@@ -111,7 +113,7 @@ def choose_context(model: LanguageModel, context: int | None, documents: Documen
 def _reference(
     source: Source, adapter_path: Source | None, model_code: Source | None, tokenizer: Tokenizer
 ) -> LanguageModel:
-    fill = filler(None, None, adapter_path, None)
+    fill = filler(None, None, adapter_path, None, max_damage=1)
     network, checkpoint = read_model(source, model_code=model_code)
     if checkpoint.tokenizer is not None:
         require_same_vocabulary(tokenizer, open_tokenizer(checkpoint), source)

@@ -11,6 +11,8 @@ from typing import Any, Unpack
 
 import lazulite.core as mx
 from lazulite.convert import save_model
+from lazulite.convert.probe import Probe
+from lazulite.convert.record import Record, weights_digest, write_record
 from lazulite.core.io.blocks import to_affine
 from lazulite.files.text import read_text
 from lazulite.formats import Blocks, Checkpoint, Quantized, TokenizerData, read_tokenizer
@@ -20,12 +22,13 @@ from lazulite.loading import load
 from lazulite.models import LanguageModel
 from lazulite.models.known_settings import refuse_for_training
 from lazulite.models.loading import model_tensors
-from lazulite.models.lora import adapter_of, add_lora, apply_adapter
+from lazulite.models.lora import adapter_of, add_lora, apply_adapter, switched_off
 from lazulite.text import Tokenizer
 from lazulite.train.checkpoints import saved_identity
 from lazulite.train.language.data import Examples, Tokenization
 from lazulite.train.language.documents import Documents, find_file
 from lazulite.train.language.evaluation import VALIDATION_NAMES, choose_context
+from lazulite.train.language.probing import calibration_tokens, probe_examples
 from lazulite.train.language.scratch import Architecture, new_model, train_tokenizer
 from lazulite.train.language.task import VALIDATION_BATCHES, LanguageTask
 from lazulite.train.run import Run
@@ -170,6 +173,7 @@ def train_llama(
         identity["validation_batches"] = validation_batches
 
         write = functools.partial(save_model, model=network, source=source, keep_settings=True)
+        base = weights_digest(model_tensors(network)) if lora else ""
         if adapter is not None:
             adapter = replace(adapter, dropout=adapting.get("dropout", adapter.dropout))
             apply_adapter(network, adapter)
@@ -192,7 +196,16 @@ def train_llama(
         task = LanguageTask(
             network, training, held_out, scored, checkpoint_activations, identity, write
         )
-        return run.fit(task) | {"trainable_parameters": trained}
+        summary = run.fit(task) | {"trainable_parameters": trained}
+        if model is not None and run.group.rank() == 0:
+            probe = Probe.of(network, probe_examples(held_out or training))
+            if lora:
+                with switched_off(network):
+                    probe = probe.against(network)
+            else:
+                probe = probe.against(load(model, model_code=model_code, tokenizer=tokenizer)[0])
+            write_record(run.folder, Record(probe, calibration_tokens(training), base, quantize))
+        return summary
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -331,7 +344,12 @@ def _pretrained(
     lora: bool,
 ) -> tuple[LanguageModel, Tokenizer, Checkpoint]:
     network, words = load(
-        model, model_code=model_code, tokenizer=tokenizer, dtype=dtype, quantize=quantize
+        model,
+        model_code=model_code,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        quantize=quantize,
+        max_damage=1,
     )
     refuse_for_training(network.settings)
     if not lora and not all(isinstance(t, mx.array) for t in model_tensors(network).values()):
