@@ -1,5 +1,6 @@
 """What the conformance test cannot see in the families with recurrent layers."""
 
+import json
 import logging
 from dataclasses import replace
 
@@ -73,6 +74,24 @@ def test_we_read_the_qwen_of_mlx_lm(name, reference, tmp_path, choose_bits):
     theirs, config = utils.load_model(folder)
     assert_we_read("dense", theirs, config)
     assert_we_read("quantized", *utils.quantize_model(theirs, config, 32, 4))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_mlx_lm_reads_our_quantized_qwen(name, reference, tmp_path, choose_bits):
+    choose_bits(16)
+    folder = families.write_model(tmp_path / "model", VARIANTS[name])
+    quantized = convert(folder, tmp_path / "q4", quantize="q4").path
+    theirs, _ = reference("mlx_lm.utils").load_model(quantized)
+    expected = np.array(theirs(reference("mlx.core").array([TOKENS]))[0])
+    assert_close(logits(load(quantized)[0]), expected, 3e-3)
+    dense = convert(quantized, tmp_path / "dense", dequantize=True).path
+    assert_close(peers.their_logits(reference, peers.reloaded(reference, dense)), expected, 3e-3)
+
+
+def test_mlx_lm_is_not_offered_a_qwen_that_it_would_run_otherwise(tmp_path):
+    folder = families.write_model(tmp_path / "a", VARIANTS["qwen3_5, attention first, with YaRN"])
+    quantized = convert(folder, tmp_path / "q4", quantize="q4").path
+    assert json.loads((quantized / "config.json").read_text())["model_type"] == "qwen3_5_text"
 
 
 def test_a_gguf_file_s_joined_matrices_and_prediction_layer(tmp_path):

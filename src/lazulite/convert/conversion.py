@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import lazulite.core as mx
 from lazulite.convert.budget import Budget
@@ -21,7 +20,7 @@ from lazulite.convert.sensitivity import sample_text
 from lazulite.convert.survival import Guard, checked_max_damage
 from lazulite.files.staging import claimed, is_draft
 from lazulite.files.text import read_text
-from lazulite.formats import Checkpoint, Settings, Tensor, saving
+from lazulite.formats import Checkpoint, Packed, Settings, Tensor, saving
 from lazulite.formats.adapters import is_adapter, read_adapter
 from lazulite.formats.folder import CONFIG, preferred_weights, weight_files
 from lazulite.formats.gguf import is_gguf
@@ -164,7 +163,9 @@ def convert(
         fuser=None if adapter is None else Fuser(fitted(adapter, network, checkpoint.tensors)),
     ).wide_enough_for(checkpoint)
     dtype = recipe.dtype or prevailing_dtype(checkpoint.tensors)
-    about = _described(network, checkpoint, opened, dtype)
+    is_packed = any(isinstance(tensor, Packed) for tensor in checkpoint.tensors.values())
+    is_quantized = quantize is not None or (is_packed and not dequantize)
+    about = _described(network, checkpoint, opened, dtype, is_quantized=is_quantized)
     count = sum(tensor.size for tensor in checkpoint.tensors.values())
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
@@ -286,10 +287,15 @@ def _refuse_strays(folder: Path) -> None:
 
 
 def _described(
-    model: LanguageModel, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: mx.Dtype
+    model: LanguageModel,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    dtype: mx.Dtype,
+    *,
+    is_quantized: bool = False,
 ) -> Checkpoint:
     """The checkpoint with all the settings that other tools look for."""
-    config: dict[str, Any] = dict(model.stored_settings())
+    config = dict(model.quantized_settings() if is_quantized else model.stored_settings())
     generation = dict(checkpoint.generation_config.values)
     # transformers reads the first name from version 4.56 on, and mlx-lm the second.
     config |= {"dtype": dtype.name, "torch_dtype": dtype.name}

@@ -179,6 +179,10 @@ class LanguageModel(nn.Module):
         values = self.settings.values
         return {name: value for name, value in values.items() if name not in CODE_SETTINGS}
 
+    def quantized_settings(self) -> dict[str, Any]:
+        """The same with quantized matrices, which mlx-lm reads and transformers does not."""
+        return self.stored_settings()
+
     @classmethod
     def from_consolidated(cls, stored: Checkpoint) -> Checkpoint:
         """A checkpoint with the tensor names of Meta's own code, under those of a folder."""

@@ -57,7 +57,7 @@ class Qwen35Config(Sizes):
     def from_settings(cls, config: Settings, **own: Any) -> Self:
         """Read config.json. A subclass passes its `own` fields."""
         sizes, interval = Sizes.read(config), config.integer("full_attention_interval", 4)
-        kinds = [LINEAR if (i + 1) % interval else FULL for i in range(sizes.num_hidden_layers)]
+        kinds = _periodic(interval, sizes.num_hidden_layers)
         return cls(
             **vars(sizes),
             layer_types=layer_types(config, kinds, LINEAR, *cls.attention_types),
@@ -69,6 +69,10 @@ class Qwen35Config(Sizes):
             tie_word_embeddings=config.flag("tie_word_embeddings", False),
             **own,
         )
+
+
+def _periodic(interval: int, layers: int) -> list[str]:
+    return [LINEAR if (layer + 1) % interval else FULL for layer in range(layers)]
 
 
 class GatedAttention(nn.Module):
@@ -280,6 +284,7 @@ class Qwen35(Decoder):
     # These concern the layers that guess ahead, which are not read.
     harmless_settings = names("mtp mtp_*")
     neutral_settings: ClassVar[Mapping[str, object]] = {"attn_output_gate": True}
+    stated_settings: ClassVar[tuple[str, ...]] = ("layer_types", "tie_word_embeddings")
     float32_weights = (".A_log",)
     gguf: ClassVar[GGUFSpelling | None] = Qwen35InGGUF()
 
@@ -315,3 +320,17 @@ class Qwen35(Decoder):
         """Without what is not written: tiled heads, and the layers that guess ahead."""
         lost = ("linear_value_heads_tiled", "mtp")
         return {k: v for k, v in super().stored_settings().items() if not k.startswith(lost)}
+
+    def quantized_settings(self) -> dict[str, Any]:
+        """mlx-lm knows only the wrapper's type. It gets that if it would run the model rightly."""
+        config, stored = self.config, self.stored_settings()
+        kinds = list(config.layer_types)
+        interval = [*kinds, FULL].index(FULL) + 1
+        if kinds != _periodic(interval, len(kinds)) or config.activation is not nn.silu:
+            return stored
+        rope = {name: stored.pop(name) for name in ("rope_theta", "partial_rotary_factor")}
+        return stored | {
+            "model_type": self.wrappers[0].model_type,
+            "full_attention_interval": interval,
+            "rope_parameters": stored.pop("rope_scaling", {"rope_type": "default"}) | rope,
+        }

@@ -97,6 +97,7 @@ class Qwen35Moe(Qwen35):
         "norm_topk_prob": True,
         "decoder_sparse_step": 1,
     }
+    stated_settings = (*Qwen35.stated_settings, *Qwen35MoeInGGUF.keys)
     gguf = Qwen35MoeInGGUF()
 
     @staticmethod

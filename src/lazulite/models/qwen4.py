@@ -245,3 +245,6 @@ class Qwen4(Qwen35):
     def other_spellings(self) -> Sequence[Rule]:
         """mlx-lm lacks the family."""
         return ()
+
+    def quantized_settings(self) -> dict[str, Any]:
+        return self.stored_settings()
