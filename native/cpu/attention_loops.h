@@ -68,6 +68,12 @@ struct CodedLoops {
   void (*weigh)(const PartialSoftmax<float>& part, const float* weights, const Scattered& values);
 };
 
+// One head of one sequence, in float32. Its rows are contiguous, and fill whole vectors.
+struct WholeHead {
+  Matrix result, queries, keys, values;
+  float scale;
+};
+
 // The loops of attention's forward pass. In each, a row's result has the same bits whatever the
 // other rows are, and keys of weight zero before or after its own change nothing.
 template <typename T>
@@ -86,8 +92,10 @@ struct AttentionLoops {
   void (*weigh)(const PartialSoftmax<T>& part, const T* weights, int64_t stride,
                 const Scattered& values);
   void (*merge)(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part);
-  // Null for double.
+  // Both are null for double.
   const CodedLoops* coded;
+  // All of the above, with no key hidden. `room` has two vectors for each feature and each key.
+  void (*attend_to_all)(const WholeHead& head, float* room) = nullptr;
 };
 
 }  // namespace lazulite::cpu

@@ -65,6 +65,7 @@ class Interpreter {
     while (block_ > 128 &&
            live_blocks * block_ * std::max<int64_t>(widest_element_, 4) > kCacheBytes)
       block_ /= 2;
+    if (!fetches_.empty()) fit_block_to_rows(fetches_[0].layout.shape.back());
   }
 
   void run() const {
@@ -85,6 +86,12 @@ class Interpreter {
   }
 
  private:
+  // A block that lies within one row of a broadcast input, such as a bias, needs no copy of it.
+  void fit_block_to_rows(int64_t length) {
+    const int64_t fitting = length / ceil_div(length, block_);
+    if (fitting >= block_ / 2 && fitting % 16 == 0 && length % fitting == 0) block_ = fitting;
+  }
+
   size_t input_count() const { return call_.inputs.size(); }
 
   Dtype dtype_of_value(size_t value) const {

@@ -402,7 +402,8 @@ void merge(const PartialSoftmax<T>& whole, const PartialSoftmax<T>& part) {
 
 template <typename T>
 constexpr AttentionLoops<T> loops_with(const CodedLoops* coded) {
-  return {kLanes<T>, score<T>, cap<T>, exponentiate<T>, weigh<T>, merge<T>, coded};
+  return {kLanes<T>, score<T>, cap<T>, exponentiate<T>,
+          weigh<T>,  merge<T>, coded,  std::is_same_v<T, float> ? attend_to_all : nullptr};
 }
 
 }  // namespace

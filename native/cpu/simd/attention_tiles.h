@@ -11,6 +11,7 @@
 namespace lazulite::cpu::LAZULITE_ISA::attending {
 
 extern const CodedLoops kCodedLoops;
+void attend_to_all(const WholeHead& head, float* room);
 
 inline constexpr int kTileRows = 6;
 // A panel of the right operand takes at most half of the first-level cache.

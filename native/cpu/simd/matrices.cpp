@@ -102,10 +102,13 @@ template <typename T>
 using Step = Vector<T> (*)(Vector<T>, Vector<T>, Vector<T>);
 
 // `Rows` rows of `a` times `Vectors` of a panel. The depth is `Chains` equal stretches, which are
-// summed apart.
-template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1, int Vectors = 2>
+// summed apart. Meanwhile, `Ahead` contiguous rows of `a` from `upcoming` on are prefetched.
+template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1, int Vectors = 2,
+          int Ahead = 0>
 [[gnu::noinline]] void multiply_tile(T* c, int64_t c_stride, const Matrix& a, const T* panel,
-                                     int64_t panel_stride, bool accumulate) {
+                                     int64_t panel_stride, bool accumulate,
+                                     const T* upcoming = nullptr) {
+  constexpr int kPerLine = 64 / sizeof(T);
   const T* column = a.as<T>();
   const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
   const int64_t length = a.columns / Chains;
@@ -114,18 +117,27 @@ template <typename T, int Rows, Step<T> step = multiply_add, int Chains = 1, int
 
   _Pragma("GCC unroll 1") for (int chain = 0; chain < Chains; ++chain, accumulate = true) {
     Vector<T> sums[Rows][Vectors] = {};
-    _Pragma("GCC unroll 4") for (int64_t k = length; k > 0;
-                                 --k, panel += panel_stride, column += column_stride) {
-      Vector<T> b[Vectors];
-      LAZULITE_UNROLL
-      for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kLanes<T>);
-      LAZULITE_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        const Vector<T> factor = splat(column[i * row_stride]);
+    const auto add_terms = [&](int64_t count) __attribute__((always_inline)) {
+      _Pragma("GCC unroll 4") for (int64_t k = count; k > 0;
+                                   --k, panel += panel_stride, column += column_stride) {
+        Vector<T> b[Vectors];
         LAZULITE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[i][v] = step(factor, b[v], sums[i][v]);
+        for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kLanes<T>);
+        LAZULITE_UNROLL
+        for (int i = 0; i < Rows; ++i) {
+          const Vector<T> factor = splat(column[i * row_stride]);
+          LAZULITE_UNROLL
+          for (int v = 0; v < Vectors; ++v) sums[i][v] = step(factor, b[v], sums[i][v]);
+        }
       }
+    };
+    int64_t left = length;
+    for (; Ahead > 0 && left >= kPerLine; left -= kPerLine, upcoming += kPerLine) {
+      LAZULITE_UNROLL
+      for (int i = 0; i < Ahead; ++i) __builtin_prefetch(upcoming + i * row_stride, 0, 2);
+      add_terms(kPerLine);
     }
+    add_terms(left);
     LAZULITE_UNROLL
     for (int i = 0; i < Rows; ++i) {
       LAZULITE_UNROLL
@@ -162,18 +174,29 @@ void compute_edge(const Matrix& c, int64_t j, bool accumulate, Compute compute) 
   for (int i = 0; i < Rows; ++i) copy_few<Width>(first + i * c.row_stride, edge[i], c.columns - j);
 }
 
+// The first tiles prefetch the `next` strip, which would otherwise hold up the first of its own.
 template <typename T, int Rows, Step<T> step, int Chains, int Vectors>
-void multiply_strip(const Matrix& c, const Matrix& a, const T* panels, bool accumulate) {
+void multiply_strip(const Matrix& c, const Matrix& a, const Matrix& next, const T* panels,
+                    bool accumulate) {
   constexpr int kWidth = Vectors * kLanes<T>, kEdgeWidth = std::bit_ceil(unsigned{kWidth});
   constexpr auto tile = multiply_tile<T, Rows, step, Chains, Vectors>;
   constexpr auto narrow_tile = multiply_tile<T, Rows, step, Chains, 2>;
   int64_t j = 0;
+  if constexpr (Rows == kTileRows && Chains == 1) {
+    constexpr int kAhead = 3;
+    const int64_t rows = a.column_stride == 1 ? next.rows : 0;
+    for (int64_t row = 0; row < rows && j + kWidth <= c.columns; row += kAhead, j += kWidth) {
+      multiply_tile<T, Rows, step, Chains, Vectors, kAhead>(
+          c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth, accumulate,
+          next.as<T>() + row * next.row_stride);
+    }
+  }
   for (; j + kWidth <= c.columns; j += kWidth)
-    tile(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth, accumulate);
+    tile(c.as<T>() + j, c.row_stride, a, panels + j * a.columns, kWidth, accumulate, nullptr);
   if (j == c.columns) return;
   compute_edge<T, Rows, kEdgeWidth>(c, j, accumulate, [&](T* edge) {
     const auto edge_tile = c.columns - j > 2 * kLanes<T> ? tile : narrow_tile;
-    edge_tile(edge, kEdgeWidth, a, panels + j * a.columns, kWidth, accumulate);
+    edge_tile(edge, kEdgeWidth, a, panels + j * a.columns, kWidth, accumulate, nullptr);
   });
 }
 
@@ -183,7 +206,8 @@ void multiply_packed(const Matrix& c, const Matrix& a, const T* panels, bool acc
   for (int64_t i = 0; i < a.rows; i += kTileRows) {
     dispatch_count<kTileRows>(a.rows - i, [&]<int Rows>() {
       multiply_strip<T, Rows, step, Chains, Vectors>(c.row_block(i, Rows), a.row_block(i, Rows),
-                                                     panels, accumulate);
+                                                     a.row_block(i + Rows, kTileRows), panels,
+                                                     accumulate);
     });
   }
 }
