@@ -108,7 +108,7 @@ def test_bfloat16_is_computed_in_only_if_it_is_asked_for(folders, tmp_path):
 
 def test_embed_prints_and_saves(folders, embedder, run, tmp_path):
     expected, model = np.array(embedder.embed(["dog", "", "the fox"])), ["--model", folders[0]]
-    (tmp_path / "a.txt").write_text("dog\r\n\r\nthe fox\r\n\r\n")
+    (tmp_path / "a.txt").write_text("dog\r\n\r\nthe fox\r\n  \r\n")
     done = run("embed", *model, "--texts-file", tmp_path / "a.txt", "--out", tmp_path / "a.npy")
     assert (done.exit_code, done.stdout) == (0, "")
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), expected)

@@ -113,6 +113,18 @@ def test_a_decoder_that_declares_pooling_embeds(tmp_path, reference):
             lazulite.load(path)
 
 
+def test_an_adapter_from_peft_applies(folder, tmp_path, reference):
+    torch, peft = reference("torch"), reference("peft")
+    settings = peft.LoraConfig(r=2, target_modules=["query", "value"], init_lora_weights=False)
+    plain = reference("transformers").AutoModel.from_pretrained(folder)
+    adapted = peft.get_peft_model(plain, settings).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    with torch.no_grad():
+        expected = adapted(torch.tensor([[2, 9, 30, 3]]))[0].mean(1).numpy()
+    ours = lazulite.load_encoder(folder, adapter_path=tmp_path / "adapter").embed([[2, 9, 30, 3]])
+    np.testing.assert_allclose(np.array(ours), expected, atol=1e-4)
+
+
 def test_gguf_keeps_prompts_length_and_normalization(folder, tmp_path):
     declare(folder, {"pooling_mode": "cls"}, encoder={"max_seq_length": 9}, **PROMPTS)
     file = convert(folder, tmp_path / "a.gguf").path

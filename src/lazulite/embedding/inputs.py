@@ -157,7 +157,8 @@ def parse_texts(contents: str, origin: str) -> list[str]:
     if not contents.strip():
         raise ValueError(f"{origin} holds no texts. Write one on each line.")
     if Path(origin).suffix.lower() not in _JSON_SUFFIXES:
-        return contents.rstrip("\n").split("\n")
+        # Blank lines at the end are no texts.
+        return contents.split("\n")[: contents.rstrip().count("\n") + 1]
     entries = parse_json(contents, origin)
     if len(entries) == 1 and isinstance(entries[0], list) and entries[0]:
         entries = entries[0]

@@ -93,7 +93,7 @@ def is_pipeline_part(path: Path) -> bool:
     return is_usual and all(file.name in _MODULE_FILES for file in path.iterdir())
 
 
-def read_pipeline_files(folder: Path) -> tuple[Path, dict[str, bytes]]:
+def read_pipeline_files(folder: Path) -> tuple[Path, Files]:
     """The folder that holds the model itself, and the files as they would lie beside it.
 
     A list of modules that makes no sense is left for `read_pipeline` to refuse.

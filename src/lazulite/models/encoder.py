@@ -72,7 +72,8 @@ def attend_within_texts(
     """Each token attends to all of its own text. Without `packing`, each text is a row."""
     if packing is not None:
         groups = zip(*(_unpacked(x, packing) for x in (queries, keys, values)), strict=True)
-        return mx.concatenate([attend_within_texts(*g, heads, None).flatten(0, 1) for g in groups])
+        mixed = (attend_within_texts(q, k, v, heads, None) for q, k, v in groups)
+        return mx.concatenate([x.flatten(0, 1) for x in mixed])
     head_dim = queries.shape[-1] // heads
     split = (split_heads(x, head_dim) for x in (queries, keys, values))
     return join_heads(mx.fast.scaled_dot_product_attention(*split, scale=head_dim**-0.5))
@@ -123,8 +124,10 @@ def require_generator(family: type[LanguageModel], origin: object, is_bare: bool
 
 def is_bare_decoder(stored: Checkpoint) -> bool:
     """Whether a generator's files hold only what its declared pooling needs, and no head."""
-    has_outer_names = any(name.startswith(("model.", "lm_head.")) for name in stored.tensors)
-    return declares_pooling(stored.pipeline) and not has_outer_names
+    if not declares_pooling(stored.pipeline):
+        return False
+    has_outer_names = any(name.startswith("model.") for name in stored.tensors)
+    return not has_outer_names or whole_model_settings(stored.config) is not stored.config
 
 
 def with_unused_head(checkpoint: Checkpoint) -> Checkpoint:
@@ -134,7 +137,11 @@ def with_unused_head(checkpoint: Checkpoint) -> Checkpoint:
     refuse_own_code(checkpoint.config)
     config = whole_model_settings(checkpoint.config)
     config = Settings(config.origin, {**config.values, "tie_word_embeddings": True})
-    tensors = {f"model.{name}": tensor for name, tensor in checkpoint.tensors.items()}
+    tensors = {
+        f"model.{name.removeprefix('model.')}": tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not name.startswith("lm_head.")
+    }
     return replace(checkpoint, config=config, tensors=tensors)
 
 

@@ -56,6 +56,7 @@ def read_model(
     model_code: ModelCode = None,
     *,
     generates: bool = True,
+    reads_tokenizer: bool = True,
 ) -> tuple[LanguageModel, Checkpoint]:
     """A model whose weights are not loaded yet, and a checkpoint of exactly its parameters.
 
@@ -71,7 +72,8 @@ def read_model(
         encoder.require_generator(family, source, is_bare)
     elif is_bare and family.generates:
         checkpoint = encoder.with_unused_head(checkpoint)
-    checkpoint = _with_tokenizer_of(with_tokenizer(stored, tokenizer), checkpoint)
+    if reads_tokenizer:
+        checkpoint = _with_tokenizer_of(with_tokenizer(stored, tokenizer), checkpoint)
     # GGUF's metadata holds the whole vocabulary, whose memory the model can use again.
     del stored
     return _built(checkpoint, gguf, own)

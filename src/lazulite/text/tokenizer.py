@@ -7,7 +7,7 @@ from typing import Any
 from lazulite.engine.sampling import Sampling
 from lazulite.formats import TokenizerData
 from lazulite.formats.tokenizer_config import USUAL_TOKENS, chat_templates
-from lazulite.text.library_errors import blaming
+from lazulite.text.library_errors import blaming, require_characters
 from lazulite.text.messages import Message
 from lazulite.text.vocabulary import open_vocabulary
 
@@ -81,13 +81,7 @@ class Tokenizer:
         return tokens if tokens[: len(leading)] == leading else leading + tokens
 
     def _encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"The text holds half of a character, {text[error.start]!a}, "
-                f"at position {error.start:,}."
-            ) from None
+        require_characters(text)
         with blaming(self._path):
             return self._vocabulary.encode(text)
 

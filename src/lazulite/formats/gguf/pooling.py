@@ -30,7 +30,7 @@ def read_pooling(metadata: Settings) -> dict[str, bytes]:
 def pooling_metadata(pipeline: Pipeline, architecture: str) -> dict[str, Any]:
     """The keys for `pipeline`, or an error if llama.cpp would give other embeddings."""
     kinds = [step.kind for step in pipeline.steps if step.kind != "Dropout"]
-    codes = {(mode,): code for code, mode in _POOLINGS.items()}
+    codes: dict[tuple[str, ...], int] = {(mode,): code for code, mode in _POOLINGS.items()}
     faults = {
         f"pooling by {' and '.join(pipeline.pooling)}": pipeline.pooling not in (*codes, ()),
         "a pooling that leaves out the prompt": not pipeline.pools_prompt,
