@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-from lazulite.formats import adapters, folder, gguf, hub_cache, meta, pipeline
+from lazulite.formats import folder, gguf, hub_cache, meta, pipeline
 from lazulite.formats.folder_tokenizer import (
     TEMPLATE_FOLDER,
     TOKENIZER_FILES,
@@ -71,6 +71,8 @@ def fetch_newest(name: HubName) -> Path:
 
 
 def _adapter_files(listing: Collection[str]) -> list[str]:
+    from lazulite.formats import adapters  # It would delay every model's first token.
+
     if adapters.CONFIG not in listing:
         return []
     return [
@@ -156,7 +158,7 @@ class _Download:
         """Whether the files hold an adapter, and no model."""
         listing = self._listing
         has_model = folder.CONFIG in listing and folder.preferred_weights(listing)
-        return adapters.CONFIG in listing and not has_model and not self._name.tag
+        return bool(_adapter_files(listing)) and not has_model and not self._name.tag
 
     def model(self, with_weights: bool, check: Check | None) -> Path:
         """The model's folder or its first GGUF file."""
@@ -168,6 +170,8 @@ class _Download:
 
     def adapter(self) -> Path:
         """The folder with an adapter's settings and weights."""
+        from lazulite.formats import adapters
+
         if len(files := _adapter_files(self._listing)) < 2:
             lacking = f"{adapters.PEFT_WEIGHTS} or {adapters.WEIGHTS}" if files else adapters.CONFIG
             raise FileNotFoundError(
