@@ -120,7 +120,7 @@ def test_feedback_is_optimal_brain_quantization():
     scales, biases = (np.array(part).repeat(32, 1) for part in packed.parts[1:])
     energy, errors = moments.diagonal(), w - dense(packed)
     moments = moments + np.diag(energy * 96 / 400 + 0.01 * energy.mean())
-    order = np.array(feedback.order)
+    order = np.argsort(-energy)
     for step, column in enumerate(order):
         done, rest = order[:step], order[step:]
         shifts = np.linalg.solve(moments[rest][:, rest], moments[rest][:, done] @ errors[:, done].T)
@@ -168,7 +168,7 @@ def test_calibration_refuses_short_texts_and_overflow(folder, tmp_path):
     with pytest.raises(ValueError, match="tokens, but needs 512"):
         convert(folder, tmp_path / "out", calibrate=text)
     text.write_text("ant bee " * 300)
-    name = "model.layers.1.mlp.up_proj.weight"
+    name = "model.layers.1.input_layernorm.weight"
     broken = tiny.write_model(
         tmp_path / "broken", WEIGHTS | {name: WEIGHTS[name] * np.inf}, **SIZES
     )

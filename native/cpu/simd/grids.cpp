@@ -184,8 +184,8 @@ class Block {
     const Reals size = read(job, row, column);
     units_ = {};
     groups_ == 1 ? fit_alone() : fit_steps();
-    // A weight that is not finite makes its block's unit NaN, which the caller looks for.
-    units_.scale += 0 * size;
+    // Weights that are too large or not finite make the unit NaN, which the caller looks for.
+    units_.scale += 0 * stored(size);
     write(job, row, column);
   }
 

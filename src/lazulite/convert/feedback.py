@@ -4,18 +4,14 @@ This is the method of GPTQ. Each step halves its problem, so that nearly all the
 matrix products.
 """
 
-import math
 from typing import NamedTuple
 
 import lazulite.core as mx
 from lazulite import _native
-from lazulite.convert.block_types import Fields
 from lazulite.convert.grids import AnyScheme, fit, grid_of, joined, packed
 from lazulite.formats import Packed
 
 _DAMPING = 0.01  # of the mean energy of a column
-_RIDGE = 1.0
-_SPAN = 256  # columns whose grids are fitted together: the largest block of any scheme
 _SMALL = 64  # columns that are not halved
 _VALUES_AT_ONCE = 2**23
 
@@ -24,36 +20,24 @@ class Feedback(NamedTuple):
     """How the columns of the matrices that share an input make up for each other's errors."""
 
     order: mx.array
-    """The columns in the order of their rounding."""
+    """The columns in the order of their rounding: those with the largest inputs go first."""
     shares: mx.array
     """Entry (i, j), for i > j, is the share of the jth column's error that the ith takes on."""
     costs: mx.array
-    """For each column in that order, the cost of the error that no other makes up."""
-
-    def solve(self, products: mx.array) -> mx.array:
-        """From `x.T @ y`, the matrix `m` for which `x @ m` comes nearest to `y`."""
-        halfway = _solved(self.shares.T, products[self.order], upper=True) / self.costs[:, None]
-        return _solved(self.shares, halfway, upper=False)[mx.argsort(self.order)]
-
-
-def _span(width: int) -> int:
-    return math.gcd(width, _SPAN) if _SPAN else width
+    """For each column, in the matrix's own order, the cost of the error that no other makes up."""
 
 
 def plan_feedback(moments: mx.array, count: int) -> Feedback:
     """Factor `moments`, the sum of `x.T @ x` over `count` inputs."""
     energy = moments.diagonal()
     # Correlations from few samples are partly chance, so they are trusted only so far.
-    ridge = energy * (_RIDGE * len(energy) / count) + (_DAMPING * energy.mean() + 1e-20)
-    # Spans with the largest inputs go first, and so do such columns within a span.
-    by_span = energy.reshape(-1, _span(len(energy)))
-    columns = mx.argsort(-by_span, -1) + by_span.shape[1] * mx.arange(len(by_span))[:, None]
-    order = columns[mx.argsort(-by_span.sum(-1))].flatten()
+    ridge = energy * (len(energy) / count) + (_DAMPING * energy.mean() + 1e-20)
+    order = mx.argsort(-energy)
     # As damped = factor.T @ factor, the squared error of the outputs is that of factor @ errors, in
     # which row i involves only the columns up to the ith.
     factor = _factored(mx.take((moments + mx.diag(ridge))[order], order, 1))
     pivots = mx.contiguous(factor.diagonal())
-    feedback = Feedback(order, factor / pivots[:, None], mx.square(pivots))
+    feedback = Feedback(order, factor / pivots[:, None], mx.square(pivots)[mx.argsort(order)])
     mx.eval(feedback)
     return feedback
 
@@ -64,7 +48,7 @@ def _factored(a: mx.array) -> mx.array:
         return mx.contiguous(mx.linalg.cholesky(a[::-1, ::-1], upper=True)[::-1, ::-1])
     half = len(a) // 2
     last = _factored(a[half:, half:])
-    across = _solved(last.T, a[half:, :half], upper=True)
+    across = _solved(last.T, a[half:, :half])
     first = _factored(a[:half, :half] - across.T @ across)
     top = mx.pad(first, ((0, 0), (0, len(last))))
     factor = mx.concatenate([top, mx.concatenate([across, last], 1)])
@@ -72,15 +56,14 @@ def _factored(a: mx.array) -> mx.array:
     return factor
 
 
-def _solved(triangle: mx.array, b: mx.array, *, upper: bool) -> mx.array:
-    if len(b) <= 2 * _SMALL:
-        return mx.linalg.solve_triangular(triangle, mx.eye(len(b)), upper=upper) @ b
-    now, later = slice(len(b) // 2), slice(len(b) // 2, None)
-    if upper:
-        now, later = later, now
-    known = _solved(triangle[now, now], b[now], upper=upper)
-    rest = _solved(triangle[later, later], b[later] - triangle[later, now] @ known, upper=upper)
-    return mx.concatenate([rest, known] if upper else [known, rest])
+def _solved(upper: mx.array, b: mx.array) -> mx.array:
+    """The `x` with `upper @ x == b`, for an upper triangular matrix."""
+    if len(b) <= _SMALL:
+        return mx.linalg.solve_triangular(upper, mx.eye(len(b)), upper=True) @ b
+    half = len(b) // 2
+    last = _solved(upper[half:, half:], b[half:])
+    first = _solved(upper[:half, :half], b[:half] - upper[:half, half:] @ last)
+    return mx.concatenate([first, last])
 
 
 def round_with_feedback(
@@ -89,52 +72,42 @@ def round_with_feedback(
     """Quantize the matrix `w`. Affine scales are of `dtype`, or else of the type of `w`."""
     step = max(_VALUES_AT_ONCE // w.shape[-1], 1)
     pieces = (w[start : start + step] for start in range(0, len(w), step))
-    return joined([_Rounding(p, feedback, scheme, dtype or w.dtype).run() for p in pieces])
+    return joined([_rounded(piece, feedback, scheme, dtype or w.dtype) for piece in pieces])
 
 
-class _Rounding:
-    """Its arrays have a row for each column of the matrix, in the order of their rounding."""
+def _rounded(w: mx.array, feedback: Feedback, scheme: AnyScheme, dtype: mx.Dtype) -> Packed:
+    """The grids are fitted beforehand, so that the columns can go in any order."""
+    fields = fit(w.astype(mx.float32), scheme, dtype, feedback.costs)
+    columns = mx.contiguous(w.T)[feedback.order].astype(mx.float32)
+    scales, biases = (mx.contiguous(part.T) for part in fields.scales_and_biases())
+    groups = feedback.order // (len(columns) // len(scales))
+    rounding = _Rounding(columns, scales, biases, groups, feedback.shares, grid_of(scheme, dtype))
+    codes, _ = rounding.starting_at(0, columns)
+    in_place = mx.contiguous(codes[mx.argsort(feedback.order)].T)
+    return packed(fields._replace(codes=in_place), scheme, dtype)
 
-    def __init__(self, w: mx.array, feedback: Feedback, scheme: AnyScheme, dtype: mx.Dtype) -> None:
-        self.feedback, self.scheme, self.dtype = feedback, scheme, dtype
-        self.columns = mx.contiguous(w.T)[feedback.order].astype(mx.float32)
-        self.span = _span(len(self.columns))
-        self.spans: list[Fields] = []
-        self.codes: list[mx.array] = []
 
-    def run(self) -> Packed:
-        self._round(0, self.columns)
-        order = self.feedback.order
-        in_place = [self.spans[i] for i in mx.argsort(order[:: self.span]).tolist()]
-        grids = [mx.concatenate(parts, 1) for parts in list(zip(*in_place, strict=True))[1:]]
-        codes = mx.contiguous(mx.concatenate(self.codes)[mx.argsort(order)].T)
-        return packed(Fields(codes, *grids), self.scheme, self.dtype)
+class _Rounding(NamedTuple):
+    """Its arrays have a row for each column, in the order of their rounding, or for each group."""
 
-    def _round(self, first: int, targets: mx.array) -> mx.array:
-        """Round as many columns as `targets` has, and return their errors."""
-        count, end, shares = len(targets), first + len(targets), self.feedback.shares
-        if count == self.span:
-            self._fit_span(slice(first, end), targets)
-        if count <= min(self.span, _SMALL):
-            own = slice(first % self.span, first % self.span + count)
-            codes, errors = _native.round_columns(
-                *(self.columns[first:end], targets, self.scales[own], self.biases[own]),
-                *(shares[first:end, first:end], grid_of(self.scheme, self.dtype)),
+    columns: mx.array
+    scales: mx.array
+    biases: mx.array
+    groups: mx.array
+    shares: mx.array
+    grid: _native.Grid
+
+    def starting_at(self, first: int, targets: mx.array) -> list[mx.array]:
+        """The codes and the errors of as many columns as `targets` has."""
+        half = len(targets) // 2
+        middle, end = first + half, first + len(targets)
+        if len(targets) <= _SMALL:
+            own = slice(first, end)
+            scales, biases = self.scales[self.groups[own]], self.biases[self.groups[own]]
+            return _native.round_columns(
+                self.columns[own], targets, scales, biases, self.shares[own, own], self.grid
             )
-            self.codes.append(codes)
-            return errors
-        half = count // 2 if count <= self.span else count // self.span // 2 * self.span
-        middle = first + half
-        errors = self._round(first, targets[:half])
-        rest = targets[half:] + shares[middle:end, first:middle] @ errors
-        return mx.concatenate([errors, self._round(middle, rest)])
-
-    def _fit_span(self, span: slice, targets: mx.array) -> None:
-        """Fit grids to the columns as the errors so far have moved them."""
-        places = self.feedback.order[span] % self.span
-        in_place = mx.argsort(places)
-        costs = self.feedback.costs[span][in_place]
-        fields = fit(targets[in_place].T, self.scheme, self.dtype, costs)
-        self.spans.append(fields)
-        groups = places // (self.span // fields.steps.shape[1])
-        self.scales, self.biases = (mx.contiguous(a.T)[groups] for a in fields.scales_and_biases())
+        codes, errors = self.starting_at(first, targets[:half])
+        rest = targets[half:] + self.shares[middle:end, first:middle] @ errors
+        more_codes, more_errors = self.starting_at(middle, rest)
+        return [mx.concatenate([codes, more_codes]), mx.concatenate([errors, more_errors])]

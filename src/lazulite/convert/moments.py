@@ -1,7 +1,5 @@
 """What a layer's inputs on the calibration text say about how to round its matrix."""
 
-from functools import cached_property
-
 import lazulite.core as mx
 from lazulite.convert.feedback import Feedback, plan_feedback
 
@@ -11,35 +9,14 @@ _ROWS_AT_ONCE = 2048
 _WIDE = 512
 
 
-class Inputs:
-    """The rows `x` that a layer is given in the quantized model, and `dense` in the dense one."""
+def feedback_for(x: mx.array) -> Feedback:
+    """The plan for rounding any matrix whose inputs are the vectors of `x`.
 
-    def __init__(self, x: mx.array, dense: mx.array | None = None) -> None:
-        self.x, self.dense = x, dense
-        self._dtype = mx.bfloat16 if x.shape[-1] >= _WIDE else mx.float32
-        self._factors = _taming(x)
-        self._tamed = (x * self._factors).astype(self._dtype)
-
-    @cached_property
-    def feedback(self) -> Feedback:
-        """The plan for rounding any matrix with these inputs."""
-        return plan_feedback(_moments(self._tamed), len(self.x))
-
-    def regression(self, wanted: mx.array) -> mx.array:
-        """The matrix `m` with which `x @ m` comes near `wanted`, on other text too."""
-        tamed = (wanted * mx.minimum(self._factors, _taming(wanted))).astype(self._dtype)
-        # With few rows for each column, much of what a regression finds is chance.
-        trust = 1 / (1 + _DOUBT * self.x.shape[1] / len(self.x))
-        return trust * self.feedback.solve(_products(self._tamed, tamed))
-
-    @cached_property
-    def repair(self) -> mx.array:
-        """The regression of what the inputs have lost."""
-        assert self.dense is not None
-        return self.regression(self.dense - self.x)
-
-
-_DOUBT = 1.0
+    It raises `OverflowError` if they are not finite.
+    """
+    x = x.flatten(0, -2)
+    tamed = (x * _taming(x)).astype(mx.bfloat16 if x.shape[1] >= _WIDE else mx.float32)
+    return plan_feedback(_moments(tamed), len(x))
 
 
 def _taming(x: mx.array) -> mx.array:
