@@ -22,9 +22,14 @@ from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, layer_types, periodic
 from lazulite.models.spelling import Changed, Rule
 from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases
+from lazulite.models.spelling.gguf_windows import (
+    WINDOW_KEY,
+    read_kinds,
+    read_window,
+    sliding_pattern,
+)
 from lazulite.models.state import KVCache
 
-PATTERN_KEY = "attention.sliding_window_pattern"
 _GELU = "gelu_pytorch_tanh"
 
 
@@ -153,35 +158,16 @@ class GemmaInGGUF(GGUFSpelling):
         config = super().read_settings(keys, tensors)
         if cap := keys.number("final_logit_softcapping", 0, zero=True):
             config["final_logit_softcapping"] = cap
-        if keys.get("attention.sliding_window"):
-            config["sliding_window"] = keys.integer("attention.sliding_window")
-        return config | {"layer_types": self.read_kinds(keys)}
-
-    def read_kinds(self, keys: Settings) -> list[str]:
-        """The kind of each layer."""
-        layers = keys.integer("block_count", most=1024)
-        if not isinstance(slides := keys.get(PATTERN_KEY), list):
-            return periodic(keys.integer(PATTERN_KEY, self.period or None), layers)
-        if len(slides) != layers:
-            raise keys.error(PATTERN_KEY, f"the model has {layers} layers")
-        return [SLIDING if layer else FULL for layer in slides]
+        return config | read_window(keys) | {"layer_types": read_kinds(keys, self.period)}
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
-        config, kinds = model.config, list(model.config.layer_types)
+        config = model.config
         require_activation(model.settings, _GELU, "hidden_activation")
         refuse_biases(model, "attention_bias")
-        keys = super().write_settings(model) | {"attention.sliding_window": config.sliding_window}
+        keys = super().write_settings(model) | {WINDOW_KEY: config.sliding_window}
         # Where this is left out, llama.cpp may assume a cap.
         keys["final_logit_softcapping"] = config.final_logit_softcapping
-        if not self.period or kinds != periodic(self.period, len(kinds)):
-            keys[PATTERN_KEY] = [kind == SLIDING for kind in kinds]
-        return keys
-
-
-def require_sliding_layers(model: LanguageModel) -> None:
-    """Raise for a model that has none, on which llama.cpp would abort."""
-    if SLIDING not in model.config.layer_types:
-        raise model.settings.error("layer_types", "llama.cpp needs a sliding layer in this family")
+        return keys | sliding_pattern(model, self.period)
 
 
 class EarlyGemmaInGGUF(GemmaInGGUF):

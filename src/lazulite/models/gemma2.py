@@ -10,10 +10,12 @@ from lazulite.models.gemma import (
     EarlyGemmaInGGUF,
     Gemma,
     GemmaConfig,
-    require_sliding_layers,
 )
 from lazulite.models.layers.rope import Rope, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes
+from lazulite.models.spelling.gguf_windows import (
+    require_sliding_layers,
+)
 
 _PERIOD = 2
 # For a config.json or a GGUF file that leaves them out. A null is no cap.

@@ -1,16 +1,23 @@
 """Gemma 3's text models. Most layers see a sliding window, with a RoPE of their own."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lazulite.formats import Settings, Tensor
 from lazulite.models.base import LanguageModel
-from lazulite.models.gemma import PATTERN_KEY, Block, EarlyGemmaInGGUF, Gemma, GemmaConfig
+from lazulite.models.gemma import Block, EarlyGemmaInGGUF, Gemma, GemmaConfig
 from lazulite.models.layers.rope import Rope, ropes_of, settings_by_kind, with_plain_rope
 from lazulite.models.layers.sizes import FULL, SLIDING, Sizes, periodic
+from lazulite.models.spelling.gguf_windows import (
+    PATTERN_KEY,
+    WINDOW_KEY,
+)
 from lazulite.models.spelling.multimodal import Wrapper
 
 _USUAL_PERIOD = 6
+
+_log = logging.getLogger(__name__)
 
 
 def _rope_settings(config: Settings) -> dict[str, Settings]:
@@ -36,7 +43,7 @@ class Gemma3InGGUF(EarlyGemmaInGGUF):
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         keys = super().write_settings(model)
         if SLIDING not in model.config.layer_types:
-            unused = ("attention.sliding_window", PATTERN_KEY)
+            unused = (WINDOW_KEY, PATTERN_KEY)
             return {key: value for key, value in keys.items() if key not in unused}
         _, local_scaling, local_theta = Rope.parameters(_rope_settings(model.settings)[SLIDING])
         # llama.cpp would give the sliding layers YaRN's gain too.
@@ -63,12 +70,16 @@ class Gemma3(Gemma):
         "query_pre_attn_scalar": 256,
     }
     harmless_settings = ("hidden_act",)  # Gemma 1's name for hidden_activation; nothing reads it.
-    # transformers ignores this one, so a model that sets it was made for some other program.
-    neutral_settings: ClassVar = {"attn_logit_softcapping": None}
     wrappers = (Wrapper("gemma3", "gemma3_text"),)
     gguf = Gemma3InGGUF()
 
     def __init__(self, settings: Settings) -> None:
+        if settings.number("attn_logit_softcapping", 0, zero=True):
+            _log.warning(
+                "%s has an attn_logit_softcapping, which transformers ignores in Gemma 3, and so "
+                "does Lazulite.",
+                settings.origin,
+            )
         config = GemmaConfig.read_with(
             settings,
             settings.integer("sliding_window_pattern", _USUAL_PERIOD),

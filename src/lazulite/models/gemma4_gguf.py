@@ -7,13 +7,18 @@ from typing import Any, ClassVar
 from lazulite.formats import Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS
 from lazulite.models.base import LanguageModel
-from lazulite.models.gemma import PATTERN_KEY, GemmaInGGUF, require_sliding_layers
+from lazulite.models.gemma import GemmaInGGUF
 from lazulite.models.gemma4_config import Gemma4Config, Heads, rope_settings
 from lazulite.models.layers.rope import Rope
 from lazulite.models.layers.sizes import FULL, SLIDING
 from lazulite.models.spelling import Dropped, Rule, Tensors
 from lazulite.models.spelling.experts import other_gguf_experts
 from lazulite.models.spelling.gguf_rope import read_proportional, slowdowns
+from lazulite.models.spelling.gguf_windows import (
+    PATTERN_KEY,
+    read_kinds,
+    require_sliding_layers,
+)
 
 _KV_HEADS = "attention.head_count_kv"
 _EXPERT_KEYS = {
@@ -50,12 +55,13 @@ class Gemma4InGGUF(GemmaInGGUF):
         ]
     }
     float32 = ("router.proj.weight",)
-    without_lora = ("per_layer_model_proj",)
+    # llama.cpp adds the second one's update after each expert's scale, and not before it.
+    without_lora = ("per_layer_model_proj", "ffn_down_exps")
     # Converters write them for a model that has no experts too.
     harmless_keys = tuple(_EXPERT_KEYS.values())
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        kinds = self.read_kinds(keys)
+        kinds = read_kinds(keys, self.period)
         if kinds[-1] != FULL:
             raise keys.error(PATTERN_KEY, "the last layer must see the whole context")
         shared = "attention.shared_kv_layers"

@@ -21,7 +21,14 @@ from lazulite.models.spelling.experts import (
     gguf_expert_names,
 )
 from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling
+from lazulite.models.spelling.gguf_windows import (
+    WINDOW_KEY,
+    read_kinds,
+    require_sliding_layers,
+    sliding_pattern,
+)
 
+_USUAL_PERIOD = 2
 _SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _YARN = {
     "rope_type": "yarn",
@@ -57,7 +64,9 @@ class GptOssConfig(DecoderConfig):
             **expert_counts(config, experts=128, per_token=4),
             swiglu_alpha=config.number("swiglu_alpha"),
             swiglu_limit=config.number("swiglu_limit"),
-            layer_types=layer_types(config, periodic(2, common.num_hidden_layers), FULL, SLIDING),
+            layer_types=layer_types(
+                config, periodic(_USUAL_PERIOD, common.num_hidden_layers), FULL, SLIDING
+            ),
             sliding_window=config.integer("sliding_window"),
             rope=Rope.from_settings(config, common.head_dim, long=True),
         )
@@ -149,7 +158,7 @@ class GptOssInGGUF(GGUFSpelling):
     architectures: ClassVar = {"gpt-oss": "gpt_oss"}
     keys: ClassVar = {
         **EXPERT_KEYS,
-        "sliding_window": "attention.sliding_window",
+        "sliding_window": WINDOW_KEY,
         "intermediate_size": "expert_feed_forward_length",
     }
     names: ClassVar = {
@@ -168,11 +177,7 @@ class GptOssInGGUF(GGUFSpelling):
             scaling["truncate"] = keys.flag(_TRUNCATE, not is_published)
         if keys.get("rope.freq_base_swa", config["rope_theta"]) != config["rope_theta"]:
             raise keys.error("rope.freq_base_swa", "all layers must have the same RoPE")
-        pattern, layers = "attention.sliding_window_pattern", config["num_hidden_layers"]
-        if isinstance(slides := keys.get(pattern), list):
-            return config | {"layer_types": [SLIDING if layer else FULL for layer in slides]}
-        # A count past the limit is refused when the model is built.
-        return config | {"layer_types": periodic(keys.integer(pattern, 2), min(layers, 2**11))}
+        return config | {"layer_types": read_kinds(keys, _USUAL_PERIOD)}
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config, settings = model.config, model.settings
@@ -180,13 +185,12 @@ class GptOssInGGUF(GGUFSpelling):
         for name, value in fixed.items():
             if getattr(config, name) != value:
                 raise settings.error(name, f"llama.cpp would take it to be {str(value).lower()}")
+        require_sliding_layers(model)
         keys = super().write_settings(model)
         scaling, kind, _ = Rope.parameters(settings)
         if kind == "yarn":
             keys[_TRUNCATE] = scaling.flag("truncate", True)
-        if list(config.layer_types) != periodic(2, config.num_hidden_layers):
-            keys["attention.sliding_window_pattern"] = [k == SLIDING for k in config.layer_types]
-        return keys
+        return keys | sliding_pattern(model, _USUAL_PERIOD)
 
     def rope_settings(self, model: LanguageModel) -> Settings:
         """llama.cpp cuts the ramp whatever the key says, as it does for the published models."""

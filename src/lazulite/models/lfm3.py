@@ -19,6 +19,11 @@ from lazulite.models.lfm2 import CONVOLUTION, Block, LiquidConfig, LiquidInGGUF
 from lazulite.models.spelling import Renamed, Rule
 from lazulite.models.spelling.gguf import DECODER_NAMES, refuse_biases
 from lazulite.models.spelling.gguf_rope import slowdowns
+from lazulite.models.spelling.gguf_windows import (
+    PATTERN_KEY,
+    WINDOW_KEY,
+    sliding_pattern,
+)
 from lazulite.models.spelling.multimodal import Wrapper
 from lazulite.models.spelling.recurrences import taps_in_mlx
 from lazulite.models.state import BlockState, KVCache
@@ -147,16 +152,16 @@ class Lfm3InGGUF(LiquidInGGUF):
     }
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        config, pattern = super().read_settings(keys, tensors), "attention.sliding_window_pattern"
-        slides, kinds = keys.get(pattern), config.get("layer_types", [])
+        config = super().read_settings(keys, tensors)
+        slides, kinds = keys.get(PATTERN_KEY), config.get("layer_types", [])
         if not isinstance(slides, list) or len(slides) != len(kinds):
-            raise keys.error(pattern, "it and attention.head_count_kv must list every block")
+            raise keys.error(PATTERN_KEY, "it and attention.head_count_kv must list every block")
         full = {"rope_theta": config.pop("rope_theta"), **config.pop("rope_scaling", {})}
         sliding = {"rope_theta": keys.number("rope.freq_base_swa")}
         return config | {
             "layer_types": [SLIDING if s else kind for s, kind in zip(slides, kinds, strict=True)],
             "rope_parameters": {FULL: full, SLIDING: sliding},
-            "sliding_window": keys.integer("attention.sliding_window"),
+            "sliding_window": keys.integer(WINDOW_KEY),
             "use_sandwich_norm": "blk.0.post_attention_norm.weight" in tensors,
         }
 
@@ -173,8 +178,8 @@ class Lfm3InGGUF(LiquidInGGUF):
         if local_scaling != "default" or scaling not in ("default", "proportional"):
             raise settings.error("rope_parameters", "llama.cpp's LFM3 cannot scale RoPE so")
         return super().write_settings(model) | {
-            "attention.sliding_window": config.sliding_window,
-            "attention.sliding_window_pattern": [kind == SLIDING for kind in config.layer_types],
+            WINDOW_KEY: config.sliding_window,
+            **sliding_pattern(model),
             "rope.freq_base_swa": local_theta,
         }
 

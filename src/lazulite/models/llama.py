@@ -20,10 +20,14 @@ from lazulite.models.spelling import Rule
 from lazulite.models.spelling.gguf import (
     DECODER_NAMES,
     GGUFSpelling,
-    refuse_windows,
     require_full_width,
 )
 from lazulite.models.spelling.gguf_rope import rope_factors
+from lazulite.models.spelling.gguf_windows import (
+    PATTERN_KEY,
+    read_window,
+    refuse_windows,
+)
 from lazulite.utils import tree_flatten
 
 # The tensors show these, and are checked.
@@ -119,7 +123,7 @@ class LlamaInGGUF(GGUFSpelling):
     names: ClassVar = DECODER_NAMES
     harmless_keys = (
         *("use_parallel_residual", "attention.layer_norm_epsilon", "expert_used_count"),
-        "attention.sliding_window_pattern",
+        PATTERN_KEY,
     )
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -130,17 +134,16 @@ class LlamaInGGUF(GGUFSpelling):
             config["attention_bias"] = True
         if "blk.0.ffn_up.bias" in tensors:
             config["mlp_bias"] = True
-        # llama.cpp ignores a window, but the program that wrote one means it.
-        if keys.get("attention.sliding_window"):
-            config["sliding_window"] = keys.integer("attention.sliding_window")
-            pattern = keys.get("attention.sliding_window_pattern")
+        if window := read_window(keys):
+            config |= window
+            pattern = keys.get(PATTERN_KEY)
             if config["model_type"] == "llama" and pattern is None:
                 config["model_type"] = "mistral"
             elif config["model_type"] != "llama" and isinstance(pattern, list):
-                kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+                kinds = [SLIDING if slides else FULL for slides in pattern]
                 config |= {"use_sliding_window": True, "layer_types": kinds}
             elif pattern is not None:
-                raise keys.error("attention.sliding_window_pattern", "that is not supported")
+                raise keys.error(PATTERN_KEY, "that is not supported")
         return config
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:

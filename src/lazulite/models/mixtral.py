@@ -23,8 +23,12 @@ from lazulite.models.spelling.experts import (
     gguf_expert_names,
     other_gguf_experts,
 )
-from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_windows
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling
 from lazulite.models.spelling.gguf_rope import rope_factors
+from lazulite.models.spelling.gguf_windows import (
+    read_window,
+    refuse_windows,
+)
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,7 @@ class MixtralInGGUF(GGUFSpelling):
     float32 = (".gate.weight",)
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        config = super().read_settings(keys, tensors)
-        # llama.cpp ignores a window, but the program that wrote one means it.
-        if keys.get("attention.sliding_window"):
-            config["sliding_window"] = keys.integer("attention.sliding_window")
-        return config
+        return super().read_settings(keys, tensors) | read_window(keys)
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         require_activation(model.settings, "silu")

@@ -20,6 +20,12 @@ from lazulite.models.spelling.gguf import (
     refuse_biases,
     require_full_width,
 )
+from lazulite.models.spelling.gguf_windows import (
+    WINDOW_KEY,
+    read_kinds,
+    read_window,
+    sliding_pattern,
+)
 from lazulite.models.state import KVCache
 
 _USUAL_PERIOD = 4
@@ -93,19 +99,11 @@ class Olmo3InGGUF(GGUFSpelling):
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         config = super().read_settings(keys, tensors)
-        layers, pattern = config["num_hidden_layers"], "attention.sliding_window_pattern"
-        if isinstance(slides := keys.get(pattern), list):
-            kinds = [SLIDING if layer else FULL for layer in slides]
-        else:
-            kinds = periodic(keys.integer(pattern, _USUAL_PERIOD), layers)
+        kinds = read_kinds(keys, _USUAL_PERIOD)
         local = {"rope_theta": keys.number("rope.freq_base_swa", config["rope_theta"])}
-        if not keys.get("attention.sliding_window"):
-            return config | {"layer_types": [FULL] * layers}
-        return config | {
-            "layer_types": kinds,
-            "sliding_window": keys.integer("attention.sliding_window"),
-            "rope_parameters": {SLIDING: local},
-        }
+        if not (window := read_window(keys)):
+            return config | {"layer_types": [FULL] * len(kinds)}
+        return config | window | {"layer_types": kinds, "rope_parameters": {SLIDING: local}}
 
     def write_settings(self, model: LanguageModel) -> dict[str, Any]:
         config, settings = model.config, model.settings
@@ -120,10 +118,7 @@ class Olmo3InGGUF(GGUFSpelling):
             raise settings.error(
                 "rope_parameters", "llama.cpp gives the sliding layers the others' theta, unscaled"
             )
-        return keys | {
-            "attention.sliding_window": config.sliding_window,
-            "attention.sliding_window_pattern": [kind == SLIDING for kind in config.layer_types],
-        }
+        return keys | {WINDOW_KEY: config.sliding_window} | sliding_pattern(model)
 
     def rope_settings(self, model: LanguageModel) -> Settings:
         return _rope_settings(model.settings)[FULL]

@@ -18,8 +18,12 @@ from lazulite.models.spelling.gguf import (
     DECODER_NAMES,
     GGUFSpelling,
     refuse_biases,
-    refuse_windows,
     require_full_width,
+)
+from lazulite.models.spelling.gguf_windows import (
+    WINDOW_KEY,
+    read_window,
+    refuse_windows,
 )
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -77,12 +81,9 @@ class Phi3InGGUF(GGUFSpelling):
     partial_rope = True
 
     def read_settings(self, keys: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        config = super().read_settings(keys, tensors)
+        config = super().read_settings(keys, tensors) | read_window(keys)
         context = config["max_position_embeddings"]
         config[_ORIGINAL] = keys.integer("rope.scaling.original_context_length", context)
-        # llama.cpp ignores a window, but the program that wrote one means it.
-        if keys.get("attention.sliding_window"):
-            config["sliding_window"] = keys.integer("attention.sliding_window")
         factors = {
             setting: tensor.reshape(-1).tolist()
             for setting, name in _FACTORS.items()
@@ -102,7 +103,7 @@ class Phi3InGGUF(GGUFSpelling):
         refuse_biases(model, "attention_bias", "mlp_bias")
         refuse_windows(model, [config.sliding_window])
         # Older releases of llama.cpp guess a window if none is stated.
-        return super().write_settings(model) | {"attention.sliding_window": 0}
+        return super().write_settings(model) | {WINDOW_KEY: 0}
 
     def metadata_of(self, model: LanguageModel) -> dict[str, Any]:
         metadata, rope = super().metadata_of(model), model.config.rope

@@ -24,7 +24,10 @@ from lazulite.models.spelling.experts import (
     gguf_expert_names,
     other_gguf_experts,
 )
-from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases, refuse_windows
+from lazulite.models.spelling.gguf import DECODER_NAMES, GGUFSpelling, refuse_biases
+from lazulite.models.spelling.gguf_windows import (
+    refuse_windows,
+)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from lazulite.models.spelling.gguf import (
     DECODER_NAMES,
     GGUFSpelling,
     refuse_biases,
+)
+from lazulite.models.spelling.gguf_windows import (
     refuse_windows,
 )
 

@@ -30,6 +30,7 @@ VARIANTS = {
     | {
         "num_hidden_layers": 3,
         "layer_types": [FULL, SLIDING, SLIDING],
+        "attn_logit_softcapping": 0.5,
         "final_logit_softcapping": 2.0,
         "tie_word_embeddings": False,
     },
@@ -47,7 +48,6 @@ VARIANTS = {
     },
 }
 REFUSED = [
-    (GEMMA, "attn_logit_softcapping", 50.0),
     (GEMMA, "use_bidirectional_attention", True),
     (GEMMA, "hidden_activation", "prelu"),
     (GEMMA, "layer_types", [FULL]),

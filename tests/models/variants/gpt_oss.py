@@ -43,8 +43,12 @@ VARIANTS = {
         "swiglu_limit": 0.9,
         "tie_word_embeddings": True,
     },
+    "gpt_oss, no windows": OSS | {"layer_types": [FULL, FULL]},
 }
-NOT_IN_GGUF = {"gpt_oss, other gates and the default YaRN": "swiglu_alpha .* take it to be 1.702"}
+NOT_IN_GGUF = {
+    "gpt_oss, no windows": "needs a sliding layer",
+    "gpt_oss, other gates and the default YaRN": "swiglu_alpha .* take it to be 1.702",
+}
 NOT_CONVERTED = {"gpt_oss, other windows and plain RoPE": "It does not write layer_types."}
 NOT_IN_MLX_LM = {
     "gpt_oss": "It cannot read the dense experts of transformers. See test_experts.py."

@@ -4,8 +4,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from lazulite.models.spelling.gguf_rope import read_rope, require_same_rope, rope_keys
-
 import lazulite.core as mx
 from lazulite.formats import Checkpoint, Settings, Tensor
 from lazulite.formats.gguf.keys import ROPE_FACTORS, SIZE_KEYS, model_keys
@@ -14,6 +12,7 @@ from lazulite.formats.pipeline import declares_pooling
 from lazulite.formats.settings import names
 from lazulite.models.base import LanguageModel
 from lazulite.models.spelling import Rule, Tensors, read_by, written_by
+from lazulite.models.spelling.gguf_rope import read_rope, require_same_rope, rope_keys
 from lazulite.utils import tree_flatten
 
 # Converters write these, and llama.cpp does not use them, or not with the others that a file has.
@@ -63,7 +62,7 @@ class GGUFSpelling:
         names: GGUF's name for each path that the `gguf` package does not map, or maps wrongly.
             `{}` stands for the number of the block.
         float32: How the names of the matrices end that llama.cpp takes only in float32.
-        without_lora: GGUF's names, in any block, of layers whose adapter llama.cpp would ignore.
+        without_lora: GGUF's names, in any block, of layers that llama.cpp cannot adapt.
         epsilon: The setting and the key of the norms' epsilon.
         needs_output: Whether llama.cpp wants an output matrix even if it is the embedding.
         partial_rope: Whether RoPE may turn only the first features of a head.
@@ -240,16 +239,6 @@ def refuse_biases(model: LanguageModel, *settings: str) -> None:
     for name in settings:
         if getattr(model.config, name):
             raise model.settings.error(name, "llama.cpp has no such biases in this family")
-
-
-def refuse_windows(model: LanguageModel, windows: Iterable[int]) -> None:
-    """Raise if one of the layers' `windows` is not 0, for an architecture that ignores them."""
-    if window := min(filter(None, windows), default=0):
-        raise ValueError(
-            f"llama.cpp ignores the sliding window of {model.settings.origin}, so its results "
-            f"would differ past {window:,} tokens. Convert to a folder instead, or set "
-            f"max_position_embeddings to {window} to export a model with that context."
-        )
 
 
 def require_full_width(model: LanguageModel) -> None:

@@ -7,13 +7,12 @@ move columns, which belong to the other factor.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from lazulite.models.spelling.gguf import gguf_spelling
-
 import lazulite.core as mx
 from lazulite.formats.adapters import Adapter, LowRank
 from lazulite.formats.gguf.adapter import EMBEDDING
 from lazulite.models.base import LanguageModel
 from lazulite.models.spelling import Changed, Permuted, Rule, Tensors, read_by, written_by
+from lazulite.models.spelling.gguf import gguf_spelling
 
 
 def to_gguf(adapter: Adapter, model: LanguageModel) -> Adapter:
@@ -28,7 +27,7 @@ def to_gguf(adapter: Adapter, model: LanguageModel) -> Adapter:
         is_table = path in adapter.embeddings and (name != EMBEDDING or path == paths.output)
         if not name or is_table or name.rpartition(".")[2] in spelling.without_lora:
             raise ValueError(
-                f"{adapter.path} adapts {path}, to which llama.cpp applies no adapter. Fuse it "
+                f"{adapter.path} adapts {path}, which llama.cpp cannot adapt. Fuse the adapter "
                 "instead, with --adapter-path, or train it with other --lora-targets."
             )
         named[name] = update

@@ -265,9 +265,9 @@ def _permuted(tensor: Tensor, orders: dict[str, mx.array], name: str, axis: int)
 
     if isinstance(tensor, mx.array):
         return moved(tensor)
-    if axis and isinstance(tensor, Reordered):
-        if mx.array_equal(tensor.order, moved(mx.arange(tensor.shape[axis]))):
-            return tensor.matrix
+    places = mx.arange(tensor.shape[axis])
+    if axis and isinstance(tensor, Reordered) and mx.array_equal(tensor.order, moved(places)):
+        return tensor.matrix
     run = tensor.shape[axis] // len(order)
     # Columns that share a scale can only move together.
     if axis == 0 or (isinstance(tensor, Quantized) and run % tensor.group_size == 0):
