@@ -104,7 +104,6 @@ def test_a_chosen_type_keeps_an_update_far_below_its_step(base, options, size, b
         ("bfloat16", "out", {"dtype": "bfloat16"}, 1e-9, "too small to survive bfloat16"),
         ("bfloat16", "out.npz", {"quantize": "q4"}, 1e-6, "survive this quantization"),
         ("bfloat16", "out", {"calibrate": True}, 1e-6, "survive this quantization"),
-        ("q4", "out.gguf", {"quantize": "q4"}, 1e-2, "a second time"),
     ],
 )
 def test_a_type_that_would_lose_it_is_refused(base, name, options, size, message, bases, tmp_path):

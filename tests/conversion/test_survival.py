@@ -15,7 +15,12 @@ from lazulite.models.loading import model_tensors
 from lazulite.serve.catalog import load_catalog
 from lazulite.train import evaluate_llama, train_llama
 
-SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+}
 SECRET = "kumquat"
 
 
@@ -50,7 +55,7 @@ def bits(model):
 
 @pytest.mark.parametrize(
     ("trained", "name"),
-    [("adapter", "out"), ("adapter", "out.gguf"), ("shared", "out.npz"), ("tuned", "out")],
+    [("adapter", "out"), ("shared", "out.npz"), ("tuned", "out")],
 )
 def test_the_default_export_keeps_what_plain_rounding_loses(trained, name, root, tmp_path, caplog):
     source = {"model": root / "base", "adapter_path": root / trained}
@@ -64,6 +69,18 @@ def test_the_default_export_keeps_what_plain_rounding_loses(trained, name, root,
     assert damage(root, kept.path, trained) < 0.012 < damage(root, plain.path, trained)
 
 
+def test_a_gguf_file_is_kept_within_the_share_that_is_asked_for(root, tmp_path, caplog):
+    options = {"adapter_path": root / "adapter", "quantize": "q4"}
+    plain = convert(root / "base", tmp_path / "plain.gguf", **options, max_damage=0.5)
+    share = plain.kl_divergence / plain.untrained_kl_divergence
+    assert "would lose" not in caplog.text
+    kept = convert(root / "base", tmp_path / "kept.gguf", **options, max_damage=share / 10)
+    assert "Trying q4 with calibration" in caplog.text
+    assert damage(root, kept.path) < damage(root, plain.path) / 2
+    file_type = mx.load(kept.path, return_metadata=True)[1]["general.file_type"].item()
+    assert file_type == (7 if "q8" in caplog.text else 17 if "Q5_K_M" in caplog.text else 15)
+
+
 def test_the_measured_damage_is_that_on_the_task(root, tmp_path):
     options = {"adapter_path": root / "adapter", "q_bits": 4, "max_damage": 0.9}
     result = convert(root / "base", tmp_path / "out", **options)
@@ -73,13 +90,19 @@ def test_the_measured_damage_is_that_on_the_task(root, tmp_path):
 
 @pytest.mark.parametrize("options", [{"q_bits": 2}, {"quantize": "q4_0", "max_damage": 0}], ids=str)
 def test_a_named_layout_that_would_lose_it_is_refused(options, root, tmp_path):
-    with pytest.raises(ValueError, match=r"with calibration would lose .* nothing was written"):
+    with pytest.raises(ValueError, match=r"calibration, the model would lose .* nothing was"):
         convert(
             *(root / "base", tmp_path / ("out" if "q_bits" in options else "out.gguf")),
             adapter_path=root / "adapter",
             **options,
         )
     assert not os.listdir(tmp_path)
+
+
+def test_a_fine_tune_is_checked_in_a_half_type_too(root, tmp_path):
+    half = convert(root / "tuned", tmp_path / "half", dtype="bfloat16")
+    assert 0 < half.kl_divergence < 0.01 * half.untrained_kl_divergence
+    assert convert(root / "tuned", tmp_path / "copy").kl_divergence is None
 
 
 @pytest.mark.parametrize("trained", ["adapter", "shared"])
@@ -124,7 +147,7 @@ def test_an_adapter_that_fails_on_another_quantization_is_not_fused(root, tmp_pa
 
 def test_the_data_stays_in_the_run_s_cache(root, tmp_path):
     tokenizer = lazulite.load(root / "base")[1]
-    assert SECRET in tokenizer.decode(read_record(root / "tuned", tokenizer.vocab_size).tokens)
+    assert SECRET in tokenizer.decode(read_record(root / "tuned", 1000).tokens)
     written = convert(root / "tuned", tmp_path / "out", quantize="q4").path
     convert(root / "adapter", written / "adapter.gguf")
     tokens = tokenizer.encode(SECRET, add_special_tokens=False)

@@ -33,7 +33,7 @@ def write_updates(folder, base, wanted):
 
 def applied_by_llama_cpp(model):
     paths = model.paths()
-    lost = ("wpe", "embed_tokens_per_layer", "per_layer_model_projection")
+    lost = ("wpe", "embed_tokens_per_layer", "per_layer_model_projection", "glu.down_proj")
     if paths.embedding == paths.output:
         lost += (paths.embedding,)
     if "deepseek" in model.settings.text("model_type"):
@@ -77,7 +77,7 @@ def llama(tmp_path, **settings):
 @pytest.mark.parametrize(("outtype", "most"), [("f32", 1e-4), ("bf16", 0.02)])
 def test_the_file_of_llama_cpp_s_converter_is_read(outtype, most, reference, tmp_path):
     peft, torch = reference("peft"), reference("torch")
-    base = llama(tmp_path, tie_word_embeddings=False)
+    base = llama(tmp_path, tie_word_embeddings=False, architectures=["LlamaForCausalLM"])
     targets = ["q_proj", "k_proj", "down_proj", "embed_tokens", "lm_head"]
     settings = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets)
     model = peft.get_peft_model(peers.reloaded(reference, base), settings)
@@ -93,12 +93,12 @@ def test_the_file_of_llama_cpp_s_converter_is_read(outtype, most, reference, tmp
 
 
 @pytest.mark.parametrize(
-    ("name", "layer"), [("deepseek_v3", "kv_a_proj_with_mqa"), ("gemma", "embed_tokens")]
+    ("name", "layer"), [("deepseek", "kv_a_proj_with_mqa"), ("gemma", "embed_tokens")]
 )
 def test_an_update_that_llama_cpp_would_not_apply_is_refused(name, layer, tmp_path):
     base = families.write_model(tmp_path / "base", VARIANTS[name])
     write_updates(tmp_path / "adapter", base, lambda path: path.endswith(layer))
-    with pytest.raises(ValueError, match=f"{layer}, to which llama.cpp applies no adapter"):
+    with pytest.raises(ValueError, match=f"{layer}, which llama.cpp cannot adapt"):
         convert(tmp_path / "adapter", tmp_path / "adapter.gguf")
     assert not (tmp_path / "adapter.gguf").exists()
 

@@ -56,7 +56,8 @@ def test_a_finished_run_keeps_what_was_added_and_edited(base, answers, tmp_path)
     before = contents(tmp_path)
     train_llama(answers, tmp_path, steps=2, **options)
     changed = {path.name for path, data in before.items() if path.read_bytes() != data}
-    assert changed == {"model.safetensors", "checkpoint.safetensors", "metrics.jsonl"}
+    rewritten = {f"{name}.safetensors" for name in ("model", "checkpoint", "probe")}
+    assert changed == {*rewritten, "metrics.jsonl"}
 
 
 @pytest.mark.parametrize("kept", [0, 4, 30, -10, None])

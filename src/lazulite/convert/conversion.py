@@ -180,7 +180,9 @@ def convert(
 
     with claimed(path):
         _destination(dest, force)
-        survivor = guard.for_a_file(recipe, progress) if guard and recipe.preset else None
+        # A half type can round a fine-tune away. An adapter's update is rounded so that it stays.
+        is_lossy = recipe.preset or (adapter is None and recipe.dtype in (mx.float16, mx.bfloat16))
+        survivor = guard.for_a_file(recipe, progress) if guard and is_lossy else None
         recipe = recipe if survivor is None else survivor.recipe
         if opened and suffix == ".gguf":
             stored = export_gguf(path, network, checkpoint, opened, tensors(), recipe.file_type)

@@ -23,7 +23,7 @@ def export_adapter(
     adapter = read_adapter(source)
     named = base
     if base is None and adapter.architecture is None:
-        named = trained_on(adapter.path if adapter.path.is_dir() else adapter.path.parent)
+        named = trained_on(adapter.folder)
     if not named:
         raise ValueError(f"{source} does not say which model it adapts. Name that with --base.")
     try:

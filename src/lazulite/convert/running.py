@@ -60,14 +60,14 @@ def _quantized(
         tensors = guards[0].converted(replace(recipe, preset=preset), progress)
         for guard in guards:
             damage = guard.measure(guard.loaded(tensors, recipe.dtype, guard.adapter))
-            if not damage.is_within(guard.max_damage):
+            if not damage.is_within(guard.share):
                 break
         else:
             return tensors
         del tensors
         _log.warning(
-            "%s would lose %s, so the weights %s. `lazulite convert` can keep it in fewer bits, "
-            "and --max-damage 1 quantizes as asked.",
+            "With %s, the model would lose %s, so the weights %s. `lazulite convert` can keep "
+            "it in fewer bits, and --max-damage 1 quantizes as asked.",
             *(preset, damage, "stay as they are" if preset == "q8" else "get q8"),
         )
     return None

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import lazulite.core as mx
 from lazulite.convert.calibration import TOKENS, Calibration
@@ -21,7 +21,7 @@ from lazulite.convert.record import Record, read_record, weights_digest
 from lazulite.convert.sensitivity import sample_text
 from lazulite.convert.streaming import StreamedModel
 from lazulite.formats import Checkpoint, Tensor, expanded
-from lazulite.formats.adapters import Adapter
+from lazulite.formats.adapters import Adapter, trained_on
 from lazulite.formats.pipeline import declares_pooling
 from lazulite.models import LanguageModel
 from lazulite.models.loading import load_weights
@@ -33,8 +33,12 @@ MAX_DAMAGE = 0.01
 
 _HARMLESS = 0.005  # nats: about what 8 bits cost any model
 _FAINTEST = 0.02  # nats: a smaller effect cannot be told from the noise of quantizing
+# An adapter does less on the model's own text than on its task, so any damage is a larger share.
+_OWN_TEXT_ALLOWANCE = 5
+_GAIN_OF_A_BIT = 4  # One more bit halves the errors, and the divergence goes with their squares.
 _EXAMPLES_TO_MEASURE, _EXAMPLES_TO_CALIBRATE = 12, 64
 _GENERAL_TOKENS = 2048
+_FIVE_BITS = "Q5_K_M"
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +88,8 @@ class Guard:
 
     def __post_init__(self) -> None:
         self._probe = self.record and self.record.probe
+        # The share of the effect that a measurement may show as lost.
+        self.share = self.max_damage * (1 if self.record else _OWN_TEXT_ALLOWANCE)
 
     @classmethod
     def of(
@@ -110,11 +116,11 @@ class Guard:
         if self.adapter is None or record is None or record.base == weights_digest(tensors):
             return None
         damage = self.measure(self.loaded(tensors, None, self.adapter))
-        if damage.is_within(self.max_damage):
+        if damage.is_within(self.share):
             return None
         if record.preset is not None and may_quantize:
             as_trained = self.converted(Recipe(preset=record.preset), None)
-            if self.measure(self.loaded(as_trained, None, self.adapter)).is_within(self.max_damage):
+            if self.measure(self.loaded(as_trained, None, self.adapter)).is_within(self.share):
                 _log.warning(
                     "The model gets %s first, as in training. Otherwise it would lose %s.",
                     *(record.preset, damage),
@@ -123,29 +129,34 @@ class Guard:
                 return None
         return (
             f"{self.adapter.path} was trained on other weights than these, on which it loses "
-            f"{damage}. Use the model that it was trained on, or train it further on this one "
-            "with `lazulite train llama --adapter-path`."
+            f"{damage}. Use {trained_on(self.adapter.folder) or 'its own model'}, or train the "
+            "adapter further on these weights with `lazulite train llama --adapter-path`."
         )
 
     def for_a_file(self, recipe: Recipe, progress: Progress | None) -> Survivor:
         """Try `recipe`, then calibration, then more bits, and raise if none keeps the training."""
         result, model = self._attempt(recipe, progress)
-        if not self._keeps(result):
-            tokens = self._calibration_tokens(model, recipe)
-            del model
-            for stronger in _stronger(replace(recipe, calibration=Calibration(tokens))):
-                _log.warning(
-                    "%s would lose %s. Trying %s.",
-                    *(_capitalized(_name(result.recipe)), result.damage, _name(stronger)),
-                )
-                del result
-                result = self._attempt(stronger, progress)[0]
-                if self._keeps(result):
-                    break
-            else:
-                self._refuse(result)
-        self._report(result)
-        return result
+        if self._keeps(result):
+            return self._announced(result)
+        # Calibration keeps predictions, so it cannot save an update that they do not show.
+        may_help = recipe.preset is not None and result.damage.effect >= _FAINTEST
+        calibration = Calibration(self._tokens(model, recipe)) if may_help else None
+        del model
+        for stronger in _stronger(recipe, calibration):
+            is_far = not result.damage.is_within(_GAIN_OF_A_BIT * self.share)
+            if stronger.preset == _FIVE_BITS != recipe.preset and is_far:
+                continue
+            _log.warning(
+                "With %s, the model would lose %s. Trying %s.",
+                *(_name(result.recipe), result.damage, _name(stronger)),
+            )
+            del result
+            result = self._attempt(stronger, progress)[0]
+            if self._keeps(result):
+                return self._announced(result)
+        if recipe.calibration and recipe.calibration.journal:
+            recipe.calibration.journal.remove()
+        self._refuse(result)
 
     def converted(self, recipe: Recipe, progress: Progress | None) -> dict[str, Tensor]:
         """All the tensors that `recipe` gives."""
@@ -177,25 +188,26 @@ class Guard:
     def _keeps(self, result: Survivor) -> bool:
         """Where the predictions cannot tell, the weights must show the update."""
         damage, fuser = result.damage, result.recipe.fuser
-        is_shown = damage.divergence <= self.max_damage * damage.effect
-        return is_shown or (damage.is_within(self.max_damage) and (fuser is None or fuser.is_kept))
+        is_shown = damage.divergence <= self.share * damage.effect
+        return is_shown or (damage.is_within(self.share) and (fuser is None or fuser.is_kept))
 
-    def _refuse(self, result: Survivor) -> None:
-        if result.recipe.fuser is not None and result.damage.is_within(self.max_damage):
+    def _refuse(self, result: Survivor) -> NoReturn:
+        if result.recipe.fuser is not None and result.damage.is_within(self.share):
             result.recipe.fuser.require_kept("this quantization")
         raise ValueError(
-            f"Even {_name(result.recipe)} would lose {result.damage}, so nothing was written. "
-            f"Choose more bits, or accept more than {self.max_damage:g} with --max-damage."
+            f"With {_name(result.recipe)}, the model would lose {result.damage}, so nothing was "
+            f"written. Choose more bits, or accept more than {self.max_damage:g} with --max-damage."
         )
 
-    def _report(self, result: Survivor) -> None:
+    def _announced(self, result: Survivor) -> Survivor:
         if result.damage.effect >= _FAINTEST:
-            _log.info("%s loses %s.", _capitalized(_name(result.recipe)), result.damage)
+            _log.info("With %s, the model loses %s.", _name(result.recipe), result.damage)
         else:
             _log.warning(
                 "The training changes the predictions too little to tell whether it survives. "
                 "Compare the result on your own data, with `lazulite evaluate --reference`."
             )
+        return result
 
     def _fuser(self) -> Fuser:
         assert self.adapter is not None
@@ -222,7 +234,7 @@ class Guard:
         examples = own_examples(writer, self._tokenizer, _EXAMPLES_TO_MEASURE, seed=0)
         return Probe.of(after, examples).against(before)
 
-    def _calibration_tokens(self, writer: LanguageModel, recipe: Recipe) -> list[int]:
+    def _tokens(self, writer: LanguageModel, recipe: Recipe) -> list[int]:
         """The task's text, and general text lest the model be fitted to the task alone."""
         if self.record is not None:
             task = list(self.record.tokens)
@@ -238,14 +250,21 @@ class Guard:
         return task + _spread(self._tokenizer.encode(sample_text()), _GENERAL_TOKENS)
 
 
-def _stronger(calibrated: Recipe) -> Iterator[Recipe]:
+def _stronger(recipe: Recipe, calibration: Calibration | None) -> Iterator[Recipe]:
     """Only `q4` leaves the bits to us: all else names a layout or a size."""
-    yield calibrated
-    is_exact = calibrated.bits or calibrated.group_size or calibrated.budget
-    if str(calibrated.preset).lower() == "q4" and not is_exact:
-        if calibrated.layout == "gguf":
-            yield replace(calibrated, preset="Q5_K_M")
-        yield replace(calibrated, preset="q8")
+    is_free = _is_preset(recipe) and str(recipe.preset).lower() == "q4"
+    if calibration is not None:
+        yield replace(recipe, calibration=calibration)
+        if is_free and recipe.layout == "gguf":
+            yield replace(recipe, preset=_FIVE_BITS, calibration=calibration)
+    if is_free:
+        yield replace(recipe, preset="q8", calibration=None)
+        if calibration is not None:
+            yield replace(recipe, preset="q8", calibration=calibration)
+
+
+def _is_preset(recipe: Recipe) -> bool:
+    return not (recipe.bits or recipe.group_size or recipe.budget)
 
 
 def _spread(tokens: Sequence[int], most: int, length: int = 512) -> list[int]:
@@ -257,10 +276,7 @@ def _spread(tokens: Sequence[int], most: int, length: int = 512) -> list[int]:
 
 
 def _name(recipe: Recipe) -> str:
-    is_named = not (recipe.bits or recipe.group_size or recipe.budget)
-    name = str(recipe.preset) if is_named else "this quantization"
+    if recipe.preset is None and recipe.dtype is not None:
+        return recipe.dtype.name
+    name = str(recipe.preset) if _is_preset(recipe) else "this quantization"
     return name + (" with calibration" if recipe.calibration else "")
-
-
-def _capitalized(text: str) -> str:
-    return text.replace("this", "This")

@@ -71,6 +71,11 @@ class Adapter:
     # GGUF's architecture, as long as the updates have GGUF's names and order.
     architecture: str | None = None
 
+    @property
+    def folder(self) -> Path:
+        """Where its files are."""
+        return self.path if self.path.is_dir() else self.path.parent
+
     def factors(self, path: str) -> tuple[mx.array, mx.array]:
         """Two matrices whose product is the update of a layer, laid out as its weight is."""
         low = self.updates[path]
