@@ -12,7 +12,7 @@ from lazulite.convert.budget import Budget
 from lazulite.convert.calibration import Calibration
 from lazulite.convert.fusing import Fuser
 from lazulite.convert.gguf_adapter import export_adapter
-from lazulite.convert.gguf_export import export_gguf
+from lazulite.convert.gguf_export import export_gguf, gguf_metadata
 from lazulite.convert.importance import read_importance
 from lazulite.convert.journal import Journal
 from lazulite.convert.recipe import Progress, Recipe
@@ -126,7 +126,7 @@ def convert(
             )
         with claimed(path):
             _destination(dest, force)
-            bits = export_adapter(model, path, base, dtype, model_code, tokenizer)
+            bits = export_adapter(model, path, base, dtype, model_code, tokenizer, share)
         return Converted(path, path.stat().st_size, bits)
     text = None if calibrate is None else read_text(Path(calibrate).expanduser())
     adapter = None if adapter_path is None else read_adapter(adapter_path)
@@ -182,8 +182,12 @@ def convert(
         _destination(dest, force)
         # A half type can round a fine-tune away. An adapter's update is rounded so that it stays.
         is_lossy = recipe.preset or (adapter is None and recipe.dtype in (mx.float16, mx.bfloat16))
-        survivor = guard.for_a_file(recipe, progress) if guard and is_lossy else None
-        recipe = recipe if survivor is None else survivor.recipe
+        survivor = None
+        if guard and is_lossy:
+            if opened and suffix == ".gguf":
+                gguf_metadata(path, network, checkpoint, opened)  # It refuses before the slow work.
+            survivor = guard.for_a_file(recipe, progress)
+            recipe = survivor.recipe
         if opened and suffix == ".gguf":
             stored = export_gguf(path, network, checkpoint, opened, tensors(), recipe.file_type)
         elif suffix == ".npz":

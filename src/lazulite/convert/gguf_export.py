@@ -35,12 +35,23 @@ def export_gguf(
 
     `file_type` is GGUF's number for the preset that they follow, if they follow one.
     """
+    spelling, metadata = gguf_spelling(model), gguf_metadata(path, model, checkpoint, tokenizer)
+    # The tensors are lazy, so their shapes cost nothing.
+    planned = spelling.write_tensors(model, checkpoint.tensors.items())
+    shapes = {name: tensor.shape for name, tensor in planned}
+    written = spelling.write_tensors(model, tensors)
+    return write_gguf(path, metadata, shapes, written, file_type or checkpoint.file_type)
+
+
+def gguf_metadata(
+    path: Path, model: LanguageModel, checkpoint: Checkpoint, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """The file's metadata, or an error if GGUF cannot hold the model."""
     assert checkpoint.tokenizer is not None
-    spelling = gguf_spelling(model)
-    settings = spelling.metadata_of(model)
+    settings = gguf_spelling(model).metadata_of(model)
     architecture = settings["general.architecture"]
     sampling = _sampling(tokenizer.default_sampling, checkpoint.generation_config)
-    metadata = {
+    return {
         # Readers look for it in the first bytes.
         "general.architecture": architecture,
         "general.type": "model",
@@ -52,11 +63,6 @@ def export_gguf(
             checkpoint.tokenizer, tokenizer, model.config.vocab_size, path.stem, architecture
         ),
     }
-    # The tensors are lazy, so their shapes cost nothing.
-    planned = spelling.write_tensors(model, checkpoint.tensors.items())
-    shapes = {name: tensor.shape for name, tensor in planned}
-    written = spelling.write_tensors(model, tensors)
-    return write_gguf(path, metadata, shapes, written, file_type or checkpoint.file_type)
 
 
 def _pooling(
