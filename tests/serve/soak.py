@@ -137,7 +137,7 @@ def main():
         models, adapters = write_models(folder)
         flags = [f"--model={name}={path}" for name, path in models.items()]
         flags += [f"--adapter={name}={path}" for name, path in adapters.items()]
-        with command(*flags, "--dtype=bfloat16") as (process, url):
+        with command(*flags, "--dtype=bfloat16", "--threads=1") as (process, url):
             cases, outcomes, resident = cases_for(url, folder, count=270), Counter(), []
             started = time.monotonic()
             for seed in range(_ROUNDS):
@@ -145,7 +145,9 @@ def main():
                 wait_until(lambda: not metric(url, "lazulite_requests_running"))
                 resident.append(metric(url, "process_resident_memory_bytes") / 1e6)
                 seconds = time.monotonic() - started
-                print(f"{seconds:4.0f} s  {resident[-1]:6.1f} MB  {dict(outcomes)}", flush=True)
+                cache = metric(url, "lazulite_cache_bytes") / 1e6
+                memory = f"{resident[-1]:.1f} MB, of which {cache:.1f} of cache"
+                print(f"{seconds:4.0f} s  {memory}  {dict(outcomes)}", flush=True)
             process.terminate()
             errors = process.stderr.readlines()[1:]
     print("".join(errors), end="")
