@@ -41,7 +41,7 @@ _model_options = flags.options(
     ),
     flags.quantize_option("Quantize the weights as they load."),
     flags.activation_bits_option,
-    click.option("--adapter-path", metavar="DIR", help="A LoRA adapter to use with the model."),
+    click.option("--adapter-path", metavar="PATH", help="A LoRA adapter to use with the model."),
     flags.tokenizer_option,
     flags.model_code_option,
     flags.compute_options,

@@ -9,8 +9,6 @@ from lazulite.text import Tokenizer, stream_batch
 _QUESTION_TOKENS = 32
 _REPLY_TOKENS = 32
 _MARK = "QUESTION"
-# Whatever the model's own settings are.
-_UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def own_examples(
@@ -61,13 +59,19 @@ def _continued(
     """The tokens that follow each prompt, with the one that ends them."""
     following: list[list[int]] = [[] for _ in prompts]
     for index, piece in stream_batch(
-        *(model, tokenizer, prompts),
+        model,
+        tokenizer,
+        prompts,
         batch_size=32,
         max_tokens=most,
         temp=temp,
         seed=seed,
         speculate="off",
-        **_UNFILTERED,
+        # Whatever the model's own settings are.
+        top_k=0,
+        top_p=1.0,
+        min_p=0.0,
+        repetition_penalty=1.0,
     ):
         following[index].append(piece.token)
     return following

@@ -26,7 +26,7 @@ def weights_to_run(
 ) -> dict[str, Tensor]:
     """The checkpoint's tensors under `preset`, or in as many bits as the training needs."""
     recipe, share = Recipe(dtype=dtype, preset=preset), checked_max_damage(max_damage)
-    fitting = [adapter for adapter in adapters if _fits(adapter, model, checkpoint)]
+    fitting: list[Adapter | None] = [each for each in adapters if _fits(each, model, checkpoint)]
     guards = [
         guard
         for adapter in fitting or [None]
