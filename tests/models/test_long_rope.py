@@ -54,6 +54,13 @@ def test_transformers_on_both_sides(name, reference, tmp_path):
         assert_close(peers.their_logits(reference, again, tokens), expected)
 
 
+def test_transformers_finds_it_in_our_gemma(reference, tmp_path):
+    scaling = long_rope(16) | SWITCHING | {"factor": 4.0}
+    folder = families.write_model(tmp_path / "model", VARIANTS["gemma"] | {"rope_scaling": scaling})
+    theirs = peers.reloaded(reference, convert(folder, tmp_path / "ours").path)
+    assert_close(logits(load(folder)[0]), peers.their_logits(reference, theirs))
+
+
 def test_both_sets_of_factors_pass_through_gguf(reference, tmp_path):
     folder = families.write_model(tmp_path / "model", MODELS["phi3"])
     expected, ours = logits(load(folder)[0]), convert(folder, tmp_path / "ours.gguf").path

@@ -156,8 +156,8 @@ class Decoder(LanguageModel):
     @property
     def _rope(self) -> Rope | None:
         """That of the layers which see the whole context."""
-        ropes = getattr(self.config, "ropes", None) or {FULL: getattr(self.config, "rope", None)}
-        return ropes[FULL]
+        ropes: Mapping[str, Rope] = getattr(self.config, "ropes", {})
+        return ropes[FULL] if ropes else getattr(self.config, "rope", None)
 
     @property
     def context_length(self) -> int:

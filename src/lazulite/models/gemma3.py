@@ -100,4 +100,7 @@ class Gemma3(Gemma):
         if local_scaling == "default":
             stored.pop("rope_parameters", None)
             stored |= with_plain_rope(ropes[FULL]) | {"rope_local_base_freq": local_theta}
+            if scaling := stored.get("rope_scaling"):
+                # In this family, transformers 5 overlooks a kind that is stated only as `type`.
+                stored["rope_scaling"] = scaling | {"rope_type": Rope.parameters(ropes[FULL])[1]}
         return stored
