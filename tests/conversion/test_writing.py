@@ -80,7 +80,9 @@ def matrices(path):
 def test_quantized_round_trips_keep_the_logits(preset, folder, tmp_path, expected, choose_bits):
     choose_bits(16)
     for first in ("q", "q.gguf"):
-        path = convert(folder, tmp_path / first, quantize=preset).path
+        # GGUF gets back from a folder only the types that hold an affine matrix exactly.
+        named = f"{preset}_0" if first == "q.gguf" else preset
+        path = convert(folder, tmp_path / first, quantize=named).path
         quantized, values = logits(path), matrices(path)
         assert 1e-4 < relative_error(quantized, expected) < {"q4": 0.35, "q8": 0.03}[preset]
         for name in ("a.npz", "b", "c.gguf")[: 3 if first == "q.gguf" else 2]:
@@ -156,7 +158,8 @@ def test_llama_3s_settings_are_recovered_from_its_factors(folder, tmp_path):
         ({"dtype": "bfloat16"}, "BF16", 2e-2),
         # llama.cpp rounds the activations to 8 bits.
         ({"quantize": "q8"}, "Q8_0", 3e-2),
-        ({"quantize": "q4"}, "Q4_0", 3e-2),
+        ({"q_bits": 4}, "Q4_0", 3e-2),
+        ({"quantize": "q5_1"}, "Q5_1", 3e-2),
     ],
 )
 def test_llama_cpp_runs_each_type(options, kind, tolerance, folder, tmp_path, reference):
@@ -283,7 +286,7 @@ def test_a_width_that_no_group_divides_stays_dense_and_is_reported(tmp_path, cap
         path = convert(source, tmp_path / name, quantize="q8").path
         left = [t.name for t in inspect(path).tensors if t.type == dense and len(t.shape) == 2]
         assert len(left) == 2 and all("down" in name for name in left)
-        assert "down_proj" in caplog.text
+        assert left[0] in caplog.text or left[1] in caplog.text
         assert relative_error(logits(path), logits(source)) < 0.03
 
 

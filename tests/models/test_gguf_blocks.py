@@ -218,7 +218,7 @@ def test_affine_types_reach_a_folder_exactly_and_the_others_with_a_warning(llama
         ("Q4_K", {}, "MOSTLY_Q4_K_S"),
         ("Q4_K", {"dtype": "float16"}, "MOSTLY_Q4_K_S"),
         ("Q4_K", {"quantize": "q8"}, "MOSTLY_Q8_0"),
-        ("IQ4_NL", {"quantize": "q4"}, "MOSTLY_Q4_0"),
+        ("IQ4_NL", {"quantize": "q4"}, "MOSTLY_Q4_K_M"),
         ("Q4_K", {"dequantize": True}, "ALL_F32"),
     ],
 )

@@ -1,5 +1,6 @@
 """llama.cpp's presets, such as Q4_K_M: a GGUF type for each matrix, by its role and its depth."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -35,6 +36,8 @@ _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 # Small matrices whose errors choose other tokens or scale whole streams.
 _LEFT_DENSE = re.compile(r"ffn_gate_inp|per_layer_model_proj|indexer\.[qk]_proj")
 
+_log = logging.getLogger(__name__)
+
 
 def mixture_named(preset: str) -> str:
     """The name in `MIXTURES` that `preset` stands for, in any case of letters."""
@@ -66,7 +69,7 @@ class Mixture(NamedTuple):
     def types(self, widths: Mapping[str, int], output: str | None) -> dict[str, BlockType]:
         """The types of the matrices with these GGUF names and widths. One left out stays dense."""
         values = sorted((name for name in widths if _role(name) in _VALUES), key=_layer)
-        types = {}
+        types, widened, dense = {}, [], []
         for name, width in widths.items():
             if name == output:
                 wanted = "Q8_0" if self.name == "Q8_0" else "Q6_K"
@@ -75,10 +78,21 @@ class Mixture(NamedTuple):
             else:
                 wanted = self._for_others(_role(name), _layer(name))
             kind = wanted or MIXTURES[self.name][1]
-            if width % BLOCK_TYPES[kind].group_size:
-                kind = _NARROWER.get(kind, kind)
-            if not (width % BLOCK_TYPES[kind].group_size or _LEFT_DENSE.search(name)):
+            if _LEFT_DENSE.search(name):
+                continue
+            if width % BLOCK_TYPES[kind].group_size == 0:
                 types[name] = BLOCK_TYPES[kind]
+            elif width % BLOCK_TYPES["Q8_0"].group_size == 0:
+                types[name] = BLOCK_TYPES[_NARROWER[kind]]
+                widened.append(name)
+            else:
+                dense.append(name)
+        for names, size, outcome in [(widened, 256, "got more bits"), (dense, 32, "stayed dense")]:
+            if names:
+                more = f" and {len(names) - 1} more" if names[1:] else ""
+                _log.warning(
+                    "%s%s %s: %d does not divide the width.", names[0], more, outcome, size
+                )
         return types
 
     def _for_values(self, index: int, count: int) -> str:
