@@ -14,6 +14,7 @@ PACKAGE = Path(__file__).parents[1] / "src/lazulite"
 ANYWHERE = {
     r"\b(train|evaluate)_llama\b|\btrain llama\b": "the released functions and command",
     r"\bllama(\.cpp|-imatrix)\b": "the program that GGUF comes from, and its tool",
+    r"\bOllama\b": "another program that runs GGUF",
 }
 IN_ONE_FILE = {
     "commands/train_llama.py": {r"def llama\(": "the command takes its name from this function"},
