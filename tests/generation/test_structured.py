@@ -114,6 +114,15 @@ def test_expressions_and_grammars_hold_with_every_tokenizer(pair, option, source
         assert last.finish_reason == "stop"
 
 
+def test_no_reply_has_a_day_that_the_calendar_lacks(loaded):
+    mask = GrammarMask(loaded[1], f"start: {embedded_schema({'format': 'date'})}")
+    days = [f"{year:04}-02-29" for year in range(2401)]
+    days += [f"2023-{month:02}-{day:02}" for month in range(14) for day in range(33)]
+    for day in days:
+        is_real = jsonschema.FormatChecker().conforms(day, "date")
+        assert mask.is_whole([], json.dumps(day).encode()) == is_real, day
+
+
 def test_a_model_that_loves_whitespace_still_ends(loaded):
     spaces = {token: 50.0 for space in " \n\t" for token in loaded[1].encode(space, False)}
     for text, last in replies(loaded, json_schema=PERSON, logit_bias=spaces, max_tokens=400):
@@ -126,6 +135,13 @@ def test_a_model_that_loves_whitespace_still_ends(loaded):
     [
         ({"properties": {"a": {"type": "integer"}}}, r'{"a": 1, "b": "\n"}', r'{"\u0061": "x"}'),
         ({"type": "integer", "maximum": 2**63 - 1}, "123456789", str(2**63)),
+        ({"exclusiveMaximum": 1}, "0.999", "0." + "9" * 20),
+        ({"exclusiveMinimum": 0, "multipleOf": 0.25}, "0.25", "0.3"),
+        ({"exclusiveMinimum": 0}, "0.001", "0." + "0" * 400 + "1"),
+        ({"format": "date"}, '"2000-02-29"', '"1900-02-29"'),
+        ({"format": "date-time"}, '"2024-02-29T10:00:00Z"', '"2023-02-29T10:00:00Z"'),
+        ({"pattern": r"^\D[\W]$"}, '"é+"', '"éé"'),
+        ({"pattern": r"^[\w\W][^\d]$"}, '"éé"', '"é٣"'),
         ({"uniqueItems": False, "maxItems": 2}, "[1,\n  1]", "[1, 1, 1]"),
     ],
 )
@@ -168,6 +184,9 @@ def test_a_grammar_names_special_tokens_and_embeds_schemas(loaded):
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"$ref": "#"}}, "cannot be enforced"),
+        ({"json_schema": {"multipleOf": 0.1}}, "multipleOf 0.1"),
+        ({"json_schema": {"pattern": "[[:alpha:]]"}}, "do not agree"),
+        ({"json_schema": {"required": list(map(str, range(28_000)))}}, "within 2 seconds"),
         ({"json_schema": False}, "Unsatisfiable"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": "[]"}, "must be an object"),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from lazulite.files.text import parse_json
+from lazulite.text.schema_margins import narrow
 from lazulite.utils import leaves
 
 Schema: TypeAlias = Mapping[str, Any] | bool | str
@@ -117,6 +118,7 @@ def _enforceable(schema: Any, depth: int) -> Any:
             # A $ref may point into any other keyword.
             copy[key] = _enforceable(value, depth + 1)
     _require_simple_object(copy)
+    narrow(copy)
     return copy
 
 

@@ -1,9 +1,13 @@
 """Which tokens a grammar allows next, by llguidance."""
 
+import functools
 import re
+import subprocess
+import sys
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,12 +20,14 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance follows references by recursion, which in a long grammar can overflow a usual stack.
 _SHORT_GRAMMAR = 2048  # characters
 _LARGE_STACK = 256 * 2**20
+_COMPILE_SECONDS = 2  # of the CPU
 # Forced text is tokenized at every step, during which all the rows wait.
 _MOST_FORCED_BYTES = 16_384
 # llguidance takes a token that starts with this byte for a special one. UTF-8 never has it.
 _SPECIAL_MARK = b"\xff"
 
 _SCHEMA_PLACE = re.compile(r"at \d+\(\d+\): failed to compile JSON schema: ")
+_OWN_OPTION = re.compile(r" Enable 'coerce_one_of'.*")  # Users cannot set it.
 
 _tables: WeakKeyDictionary[Tokenizer, tuple[set[int], LLTokenizer]] = WeakKeyDictionary()
 _tables_lock, _stack_lock = threading.Lock(), threading.Lock()
@@ -44,7 +50,7 @@ class GrammarMask:
     ) -> None:
         self._table = _table(tokenizer)
         self._stop_tokens, self._ignore_eos = list(stop_tokens), ignore_eos
-        self._matcher = matcher = _compiled(self._table, lark)
+        self._matcher = matcher = _compiled(self._table, lark).deep_copy()
         # A warning tells of something that would be ignored.
         faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         if faults:
@@ -164,12 +170,16 @@ class _Spellings:
         return tokens
 
 
+@functools.lru_cache(maxsize=8)
 def _compiled(table: LLTokenizer, lark: str) -> LLMatcher:
+    """A matcher to copy. A request's choices, and an agent's turns, repeat a grammar."""
+
     def matcher() -> LLMatcher:
         return LLMatcher(table, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
 
     if len(lark) <= _SHORT_GRAMMAR:
         return matcher()
+    _require_quick(lark)
     with ThreadPoolExecutor(1) as executor, _stack_lock:
         usual = threading.stack_size(_LARGE_STACK)
         try:
@@ -177,6 +187,20 @@ def _compiled(table: LLTokenizer, lark: str) -> LLMatcher:
         finally:
             threading.stack_size(usual)
     return compiling.result()
+
+
+def _require_quick(lark: str) -> None:
+    script = Path(__file__).with_name("grammar_trial.py")
+    command = [sys.executable, "-P", str(script), str(_COMPILE_SECONDS), str(_LARGE_STACK)]
+    # In a session of its own, it does not take the Ctrl-C that drains a server.
+    trial = subprocess.run(
+        command, input=lark.encode(), capture_output=True, start_new_session=True
+    )
+    if trial.returncode < 0:
+        raise ValueError(
+            f"The reply's format cannot be enforced: it does not compile within "
+            f"{_COMPILE_SECONDS} seconds. Make it smaller."
+        )
 
 
 def _table(tokenizer: Tokenizer) -> LLTokenizer:
@@ -192,7 +216,7 @@ def _table(tokenizer: Tokenizer) -> LLTokenizer:
 
 def _brief(fault: str) -> str:
     """One line, without the listing of the grammar, which for a schema is not the user's text."""
-    lines = [line.strip() for line in fault.splitlines()]
+    lines = [line.strip() for line in _OWN_OPTION.sub("", fault).splitlines()]
     listing = next((at for at, line in enumerate(lines) if line.partition(" |")[0].isdigit()), None)
     words = " ".join(
         line for line in lines[:listing] if line.strip("^") and line != "<non-verbose/>"
