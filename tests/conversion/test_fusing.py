@@ -115,6 +115,8 @@ def test_a_type_that_would_lose_it_is_refused(base, name, options, size, message
     with pytest.raises(ValueError, match=message):
         convert(bases / base, tmp_path / name, adapter_path=tmp_path, **options)
     assert sorted(os.listdir(tmp_path)) == before
+    if "calibrate" not in options:
+        convert(bases / base, tmp_path / name, adapter_path=tmp_path, **options, max_damage=1)
 
 
 @pytest.mark.parametrize("base", ["bfloat16", "q4"])

@@ -58,7 +58,7 @@ def dtype_option(meaning: str) -> Decorator:
 def max_damage_option(remedy: str) -> Decorator:
     """`--max-damage`, with what this command does past it."""
     meaning = "The share of an adapter's or a fine-tune's effect that quantizing may lose."
-    return setting("--max-damage", Number(0, 1), "0.01", f"{meaning} {remedy}")
+    return setting("--max-damage", Number(0, 1), "0.005", f"{meaning} {remedy}")
 
 
 def quantize_option(meaning: str) -> Decorator:

@@ -97,7 +97,7 @@ def convert(
         adapter_path: A LoRA adapter to fuse into the weights. By default they are widened as far
             as its update needs. A `dtype` that would lose it is refused.
         max_damage: The share of an adapter's or a fine-tune's effect that quantizing may lose, by
-            default 0.01. Past it the model is calibrated, and "q4" then gets more bits. If that is
+            default 0.005. Past it the model is calibrated, and "q4" then gets more bits. If that is
             not enough, nothing is written. 1 quantizes as asked.
         base: If `model` is an adapter, the model that it goes with. By default, the one it names.
         model_code: A Python file to run, which defines the model's architecture.
@@ -173,7 +173,7 @@ def convert(
             yield from survivor.tensors.items()
         else:
             yield from recipe.apply(network, checkpoint, progress)
-            if recipe.fuser is not None:
+            if recipe.fuser is not None and share < 1:
                 recipe.fuser.require_kept("this quantization" if recipe.preset else dtype.name)
         # Another program may have put something there meanwhile.
         _destination(dest, force)

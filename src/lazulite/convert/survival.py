@@ -29,7 +29,7 @@ from lazulite.models.lora import apply_adapter, fitted
 from lazulite.text import Tokenizer
 from lazulite.text.loading import open_tokenizer
 
-MAX_DAMAGE = 0.01
+MAX_DAMAGE = 0.005
 
 _HARMLESS = 0.005  # nats: about what 8 bits cost any model
 _FAINTEST = 0.02  # nats: a smaller effect cannot be told from the noise of quantizing
