@@ -57,6 +57,16 @@ def test_thinking_comes_first_and_a_stop_sequence_is_named(create):
     assert create("thinker").stop_reason == "end_turn"
 
 
+def test_a_model_that_does_not_reason_cannot_be_made_to(create):
+    assert create("tiny", thinking={"type": "adaptive"}, output_config={"effort": "high"}).content
+    for asked in (
+        {"thinking": {"type": "enabled", "budget_tokens": 3}},
+        {"output_config": {"effort": "low"}},
+    ):
+        with pytest.raises(anthropic.BadRequestError, match="tiny does not reason"):
+            create("tiny", **asked)
+
+
 def test_thinking_ends_at_its_budget(create):
     message = create("thinker", thinking={"type": "enabled", "budget_tokens": 3})
     thought, text = message.content

@@ -200,6 +200,12 @@ class MessageBody(CountBody, GenerationBody):
     stop_sequences: StopStrings = []
 
     def writer(self, model: Generator) -> "_MessageWriter":
+        if model.dialect.thinking is None:
+            if self.thinking is not None and self.thinking.type == "enabled":
+                raise ValueError(f"{model.name} does not reason, so thinking cannot be enabled.")
+            # The protocol defines "high" as the same as leaving it out.
+            if self.output_config.effort not in (None, "high"):
+                raise ValueError(f"{model.name} does not reason, so it has no effort to set.")
         options = self.options(self.max_tokens, self.stop_sequences)
         plan = plan_chat(model, self.conversation(), 1, options, stream=self.stream)
         return _MessageWriter(plan, self)
