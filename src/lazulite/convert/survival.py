@@ -142,7 +142,8 @@ class Guard:
         may_help = recipe.preset is not None and result.damage.effect >= _FAINTEST
         calibration = Calibration(self._tokens(model, recipe)) if may_help else None
         del model
-        for stronger in _stronger(recipe, calibration):
+        is_dense = all(isinstance(t, mx.array) for t in self.checkpoint.tensors.values())
+        for stronger in _stronger(recipe, calibration, is_dense):
             is_far = not result.damage.is_within(_GAIN_OF_A_BIT * self.share)
             if stronger.preset == _FIVE_BITS != recipe.preset and is_far:
                 continue
@@ -250,17 +251,19 @@ class Guard:
         return task + _spread(self._tokenizer.encode(sample_text()), _GENERAL_TOKENS)
 
 
-def _stronger(recipe: Recipe, calibration: Calibration | None) -> Iterator[Recipe]:
+def _stronger(recipe: Recipe, calibration: Calibration | None, is_dense: bool) -> Iterator[Recipe]:
     """Only `q4` leaves the bits to us: all else names a layout or a size."""
-    is_free = _is_preset(recipe) and str(recipe.preset).lower() == "q4"
     if calibration is not None:
         yield replace(recipe, calibration=calibration)
-        if is_free and recipe.layout == "gguf":
-            yield replace(recipe, preset=_FIVE_BITS, calibration=calibration)
-    if is_free:
+    if not _is_preset(recipe) or str(recipe.preset).lower() != "q4":
+        return
+    # A finer grid can line up with that of quantized weights, and then rounds the update away.
+    if is_dense and calibration is not None and recipe.layout == "gguf":
+        yield replace(recipe, preset=_FIVE_BITS, calibration=calibration)
+    if is_dense or calibration is None:
         yield replace(recipe, preset="q8", calibration=None)
-        if calibration is not None:
-            yield replace(recipe, preset="q8", calibration=calibration)
+    if calibration is not None:
+        yield replace(recipe, preset="q8", calibration=calibration)
 
 
 def _is_preset(recipe: Recipe) -> bool:
