@@ -305,7 +305,7 @@ def test_what_llama_cpp_quantized_stays_quantized(
     ("edit", "message"),
     [
         (lambda w: w.add_string("general.architecture", "gemma"), '"gemma", but only .*llama'),
-        (lambda w: w.add_expert_count(8), "mixtures of experts"),
+        (lambda w: w.add_expert_count(8), "lacks the setting llama.expert_used_count"),
         (lambda w: w.add_rope_dimension_count(8), "only the head size, 16"),
         (lambda w: w.add_string("llama.rope.scaling.type", "longrope"), '"longrope"'),
         (lambda w: w.add_tensor("rope_freqs.weight", np.float32([2, 1] * 4)), "not LLaMA 3's"),

@@ -88,12 +88,12 @@ def test_the_type_of_most_weights_is_the_models(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type to "gpt2", but only .*llama.*--model-code'),
+        ({"model_type": "bloom"}, 'model_type to "bloom", but only .*llama.*--model-code'),
         ({"model_type": None}, "lacks the setting model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, 'rope_type to "longrope"'),
+        ({"hidden_act": "xielu"}, 'hidden_act to "xielu"'),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor.*a list of 4 numbers"),
         ({"rope_parameters": {"rope_type": "novel"}}, 'rope_type to "novel"'),
         ({"rope_scaling": {"type": "linear"}}, "lacks the setting factor"),
         ({"rope_scaling": {"factor": 2}}, "factor to 2, but default RoPE has no such setting"),
