@@ -643,7 +643,6 @@ def cross_entropy(logits: array, targets: array) -> array:
     """ "cross_entropy" [logits (..., V), integer targets (...)]: float32, or float64 for it."""
 
 def cross_entropy_backward(logits: array, targets: array, cotangent: array) -> array: ...
-
 def recurrence(
     q: array, k: array, v: array, decay: array, state: array, rate: array | None
 ) -> list[array]:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from conversion import packers
 from generation import tiny
-from lazulite.models.spelling.multimodal import SHARED_WRAPPERS
 from models import families, peers
 from models.families import TOKENS, VARIANTS, assert_close, load, logits
 
@@ -15,6 +14,7 @@ import lazulite.core as mx
 from lazulite.convert import convert, inspect, save_model
 from lazulite.formats import read_checkpoint
 from lazulite.models.registry import built_in_families
+from lazulite.models.spelling.multimodal import SHARED_WRAPPERS
 from lazulite.train import train_llama
 
 PREFIXES = {

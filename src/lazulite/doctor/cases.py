@@ -96,8 +96,12 @@ def _gathered(x: mx.array, stack: mx.array) -> mx.array:
 
 
 def _gathered_quantized(x: mx.array, stack: mx.array) -> mx.array:
-    parts, chosen = mx.quantize(stack, 32, 4, stream=mx.cpu), _classes(len(x)) % len(stack)
-    products = (mx.gather_qmm(x[:n], *parts, None, chosen[:n], True, 32) for n in (len(x), 2))
+    words, scales, biases = mx.quantize(stack, 32, 4, stream=mx.cpu)
+    chosen = _classes(len(x)) % len(stack)
+    products = (
+        mx.gather_qmm(x[:n], words, scales, biases, None, chosen[:n], group_size=32)
+        for n in (len(x), 2)
+    )
     return _at_unit_peak([mx.concatenate(list(products))])
 
 

@@ -43,8 +43,10 @@ def _with_operands(node: Node, x: array, parts: list[array], index: array) -> li
     """The node's product of other operands, whose index may have a wider dtype."""
     if node.op == "gather_mm":
         return [gather_mm(x, parts[0], index)]
-    product = native.quantized_matmul if node.op == "gather_qmm" else native.block_matmul
-    return [product(x, *parts, **node.attributes, index=index)]  # type: ignore[arg-type]
+    if node.op == "gather_block_mm":
+        return [native.block_matmul(x, parts[0], index=index, **node.attributes)]
+    words, scales, biases = parts
+    return [native.quantized_matmul(x, words, scales, biases, index=index, **node.attributes)]
 
 
 def gathered_vmap(node: Node, inputs: list[array], batched: list[bool]) -> list[array]:
