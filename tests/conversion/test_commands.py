@@ -14,6 +14,7 @@ from generation import tiny
 
 import lazulite.core as mx
 from lazulite.convert import convert, inspect
+from lazulite.convert.presets import MIXTURES
 from lazulite.files import staging
 from lazulite.formats import read_checkpoint
 
@@ -270,3 +271,11 @@ def test_calibration_reaches_folders_and_gguf(folder, tmp_path, run):
             relative_error(logits(path, tokens), expected) for path in (tmp_path / name, plain)
         ]
         assert errors[0] < errors[1]
+
+
+def test_quantize_takes_every_preset_in_any_case(run, folder, tmp_path):
+    refused = run("convert", folder, tmp_path / "a.gguf", "--quantize", "q7")
+    assert refused.exit_code == 2
+    assert all(f"'{name.lower()}'" in refused.output for name in MIXTURES)
+    assert run("convert", folder, tmp_path / "a.gguf", "--quantize", "IQ4_nl").exit_code == 0
+    assert "IQ4_NL" in {tensor.type for tensor in inspect(tmp_path / "a.gguf").tensors}

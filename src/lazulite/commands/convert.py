@@ -22,6 +22,11 @@ from lazulite.commands.help import Command
 from lazulite.commands.progress import progress_bar
 from lazulite.commands.reporting import note, peak_memory_mb, print_json
 
+_PRESETS = (
+    *("q4", "q8", "q2_k", "q3_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_1"),
+    *("q4_k", "q4_k_s", "q4_k_m", "q5_0", "q5_1", "q5_k", "q5_k_s", "q5_k_m", "q6_k", "q8_0"),
+)
+
 
 @click.command(
     cls=Command,
@@ -37,6 +42,7 @@ Examples:
 @dtype_option("The type of the weights that are not quantized, and of the scales.")
 @click.option(
     "--quantize",
+    type=click.Choice(_PRESETS, case_sensitive=False),
     metavar="PRESET",
     is_flag=False,
     flag_value="q4",
@@ -114,13 +120,8 @@ def convert(
         raise click.UsageError("A GGUF file takes only --q-bits 4 or 8, and --q-group-size 32.")
 
     from lazulite import convert as library
-    from lazulite.convert.presets import mixture_named
     from lazulite.files.errors import format_size
 
-    try:
-        mixture_named("q4" if options["quantize"] is None else options["quantize"])
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="'--quantize'") from None
     use_hardware(threads, device)
     with _exiting_on_termination(), progress_bar("Converting") as progress:
         result = library.convert(given[0], given[1], progress=progress, **options)

@@ -12,7 +12,7 @@ from typing import Any
 
 import lazulite.core as mx
 from lazulite import nn
-from lazulite.convert.feedback import Feedback, round_with_feedback
+from lazulite.convert.feedback import DAMPING, Feedback, round_with_feedback
 from lazulite.convert.grids import AnyScheme, joined, quantize_matrix
 from lazulite.convert.journal import Journal
 from lazulite.convert.moments import feedback_for
@@ -102,7 +102,10 @@ def _output_matrix(
     with streamed.ends() as model, intercepted(model, [name.removesuffix(".weight")], listen):
         model.head(state)
         for x in heard[:1]:
-            yield name, round_with_feedback(streamed.weight(name), feedback_for(x), scheme)
+            # A tied matrix is also looked up, and there no error makes up for another.
+            is_tied = streamed.paths.output == streamed.paths.embedding
+            feedback = feedback_for(x, 1.0 if is_tied else DAMPING)
+            yield name, round_with_feedback(streamed.weight(name), feedback, scheme)
 
 
 @dataclass

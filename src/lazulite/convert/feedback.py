@@ -7,11 +7,11 @@ matrix products.
 from typing import NamedTuple
 
 import lazulite.core as mx
-from lazulite import _native
 from lazulite.convert.grids import AnyScheme, fit, grid_of, joined, packed
+from lazulite.core.ops.grids import Grid, round_columns
 from lazulite.formats import Packed
 
-_DAMPING = 0.01  # of the mean energy of a column
+DAMPING = 0.01
 _SMALL = 64  # columns that are not halved
 _VALUES_AT_ONCE = 2**23
 
@@ -27,11 +27,14 @@ class Feedback(NamedTuple):
     """For each column, in the matrix's own order, the cost of the error that no other makes up."""
 
 
-def plan_feedback(moments: mx.array, count: int) -> Feedback:
-    """Factor `moments`, the sum of `x.T @ x` over `count` inputs."""
+def plan_feedback(moments: mx.array, count: int, damping: float = DAMPING) -> Feedback:
+    """Factor `moments`, the sum of `x.T @ x` over `count` inputs.
+
+    Each weight's own error counts too, as under an input with `damping` times the mean energy.
+    """
     energy = moments.diagonal()
     # Correlations from few samples are partly chance, so they are trusted only so far.
-    ridge = energy * (len(energy) / count) + (_DAMPING * energy.mean() + 1e-20)
+    ridge = energy * (len(energy) / count) + (damping * energy.mean() + 1e-20)
     order = mx.argsort(-energy)
     # As damped = factor.T @ factor, the squared error of the outputs is that of factor @ errors, in
     # which row i involves only the columns up to the ith.
@@ -95,7 +98,7 @@ class _Rounding(NamedTuple):
     biases: mx.array
     groups: mx.array
     shares: mx.array
-    grid: _native.Grid
+    grid: Grid
 
     def starting_at(self, first: int, targets: mx.array) -> list[mx.array]:
         """The codes and the errors of as many columns as `targets` has."""
@@ -104,7 +107,7 @@ class _Rounding(NamedTuple):
         if len(targets) <= _SMALL:
             own = slice(first, end)
             scales, biases = self.scales[self.groups[own]], self.biases[self.groups[own]]
-            return _native.round_columns(
+            return round_columns(
                 self.columns[own], targets, scales, biases, self.shares[own, own], self.grid
             )
         codes, errors = self.starting_at(first, targets[:half])

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import lazulite.core as mx
-from lazulite import _native
 from lazulite.convert.block_types import WRITABLE, Fields
 from lazulite.core.ops.block_types import BlockType
+from lazulite.core.ops.grids import Grid, fit_grids
 from lazulite.core.ops.packing import pack_bits
 from lazulite.formats import Blocks, Packed, Quantized, Tensor, expanded
 
@@ -35,17 +35,15 @@ def bits_of(scheme: AnyScheme, dtype: mx.Dtype = mx.bfloat16) -> float:
     return scheme.bits + 2 * 8 * dtype.size / scheme.group_size
 
 
-def grid_of(scheme: AnyScheme, dtype: mx.Dtype) -> _native.Grid:
+def grid_of(scheme: AnyScheme, dtype: mx.Dtype) -> Grid:
     """The values that a scheme can hold, as the native search wants them described."""
     size = scheme.group_size
     if isinstance(scheme, Scheme):
-        return _native.Grid(size, size, 0, 2**scheme.bits - 1, False, 1, 1, True, dtype)
+        return Grid(size, size, 0, 2**scheme.bits - 1, False, 1, 1, True, dtype)
     kind = WRITABLE[scheme.mode]
     is_uneven = scheme.mode.startswith("IQ4")
     has_bias = kind.levels[0] == 0
-    return _native.Grid(
-        kind.group, size, *kind.levels, is_uneven, *kind.steps, has_bias, mx.float16
-    )
+    return Grid(kind.group, size, *kind.levels, is_uneven, *kind.steps, has_bias, mx.float16)
 
 
 def fit(
@@ -60,7 +58,7 @@ def fit(
     else:
         # No column counts for nothing, since other inputs may use it.
         weights, emphasis = importance / (importance.mean() + 1e-30) + 1e-4, 0.0
-    return Fields(*_native.fit_grids(w, weights, mx.array(emphasis), grid_of(scheme, dtype)))
+    return Fields(*fit_grids(w, weights, mx.array(emphasis), grid_of(scheme, dtype)))
 
 
 def packed(fields: Fields, scheme: AnyScheme, dtype: mx.Dtype) -> Packed:

@@ -1,7 +1,7 @@
 """What a layer's inputs on the calibration text say about how to round its matrix."""
 
 import lazulite.core as mx
-from lazulite.convert.feedback import Feedback, plan_feedback
+from lazulite.convert.feedback import DAMPING, Feedback, plan_feedback
 
 _LONGEST = 8  # times the median length of a row
 _ROWS_AT_ONCE = 2048
@@ -9,14 +9,14 @@ _ROWS_AT_ONCE = 2048
 _WIDE = 512
 
 
-def feedback_for(x: mx.array) -> Feedback:
+def feedback_for(x: mx.array, damping: float = DAMPING) -> Feedback:
     """The plan for rounding any matrix whose inputs are the vectors of `x`.
 
     It raises `OverflowError` if they are not finite.
     """
     x = x.flatten(0, -2)
     tamed = (x * _taming(x)).astype(mx.bfloat16 if x.shape[1] >= _WIDE else mx.float32)
-    return plan_feedback(_moments(tamed), len(x))
+    return plan_feedback(_moments(tamed), len(x), damping)
 
 
 def _taming(x: mx.array) -> mx.array:
