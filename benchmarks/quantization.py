@@ -205,6 +205,7 @@ def draw_chart(shop: Workshop, entries: list[Entry], path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure((6.4, 4), layout="constrained").subplots()
+    ticks = {}
     for is_ours, is_calibrated, label in [
         (False, False, "llama-quantize"),
         (True, False, "Lazulite"),
@@ -222,11 +223,8 @@ def draw_chart(shop: Workshop, entries: list[Entry], path: Path) -> None:
             style = {"color": "C0" if is_ours else "C1", "label": label}
             line = "o-" if is_calibrated else "s--"
             axes.plot(*zip(*sorted(points.values()), strict=True), line, **style)
-        if not (is_ours or is_calibrated):
-            axes.set_xticks(
-                [size for size, _ in points.values()],
-                [f"{size:,.0f}\n{name}" for name, (size, _) in points.items()],
-            )
+        ticks |= {round(size): name for name, (size, _) in points.items()}
+    axes.set_xticks(list(ticks), [f"{size:,}\n{name}" for size, name in ticks.items()])
     axes.set(title="SmolLM2-1.7B-Instruct", xlabel="File size, MB", ylim=0)
     axes.set(ylabel="KL divergence on WikiText-2 (lower is better)")
     axes.grid(alpha=0.3)
