@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 import pytest
 
 import lazulite
-from lazulite.formats.hub import fetch
+from lazulite.formats.sources import locate_model
 
 pytestmark = pytest.mark.real_model
 
@@ -49,7 +49,7 @@ def test_generate(mlx_lm):
 def test_convert_and_lora(mlx_lm, reference, tmp_path):
     mlx_lm("convert", "--hf-path", MODEL, "--mlx-path", "q4", "-q")
     mlx, name = reference("mlx.core"), "model.layers.7.mlp.down_proj"
-    dense = mlx.load(str(fetch(MODEL, with_weights=True) / "model.safetensors"))[f"{name}.weight"]
+    dense = mlx.load(str(locate_model(MODEL) / "model.safetensors"))[f"{name}.weight"]
     written = mlx.load(str(tmp_path / "q4/model.safetensors"))
     for part, expected in zip(("weight", "scales", "biases"), mlx.quantize(dense), strict=True):
         assert mlx.array_equal(written[f"{name}.{part}"], expected)

@@ -21,7 +21,8 @@ R = TypeVar("R")
 _FIRST_DISCRETE_INPUT = {
     **dict.fromkeys(("gather", "dynamic_slice", "cross_entropy", "quantized_matmul"), 1),
     **dict.fromkeys(("scatter", "scatter_add", "scatter_prod", "scatter_max", "scatter_min"), 2),
-    "dynamic_slice_update": 2,
+    **dict.fromkeys(("block_matmul", "gather_qmm", "gather_block_mm"), 1),
+    **dict.fromkeys(("dynamic_slice_update", "gather_mm"), 2),
 }
 
 
