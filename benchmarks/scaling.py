@@ -60,7 +60,9 @@ def prompt(size, model, work):
 
 def reply(size, model, work):
     network, tokenizer = lazulite.load(model)
-    return lambda: lazulite.generate(network, tokenizer, "a", max_tokens=size, ignore_eos=True)
+    return lambda: lazulite.generate(
+        network, tokenizer, "a", max_tokens=size, ignore_eos=True, speculate="off"
+    )
 
 
 def conversation(size, model, work):

@@ -18,7 +18,8 @@ import lazulite
 import lazulite.core as mx
 from lazulite.text import PromptCache
 
-GREEDY = {"temp": 0, "ignore_eos": True}
+# Random prompts get replies that repeat themselves, which speculation would hurry through.
+GREEDY = {"temp": 0, "ignore_eos": True, "speculate": "off"}
 _QUESTION = "Why is the sky blue?"
 
 # What a user of llama-cpp-python would write to get a streamed answer.
