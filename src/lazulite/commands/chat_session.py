@@ -12,8 +12,7 @@ from lazulite.commands.replies import print_reply
 from lazulite.commands.reporting import note
 from lazulite.files.atomic import atomic_write
 from lazulite.text import Chat, Tokenizer
-from lazulite.text.chat import is_instruction
-from lazulite.text.messages import Message, read_messages, variables_of
+from lazulite.text.messages import Message, is_instruction, read_messages, variables_of
 
 FAREWELLS = ("/bye", "/exit", "/quit")
 

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from lazulite.models import LanguageModel
 from lazulite.text.generation import Options, Piece, PromptCache, stream_generate
-from lazulite.text.messages import Message, variables_of
+from lazulite.text.messages import Message, is_instruction, variables_of
 from lazulite.text.reply import USUAL_MAX_TOKENS
 from lazulite.text.tokenizer import Tokenizer
 
@@ -91,8 +91,3 @@ class Chat:
 
     def _prompt(self, messages: Sequence[Message]) -> list[int]:
         return self._tokenizer.apply_chat_template(messages, **self.template_variables)
-
-
-def is_instruction(message: Message) -> bool:
-    """Whether a message is the system's or the developer's, and so no part of a turn."""
-    return message["role"] in ("system", "developer")

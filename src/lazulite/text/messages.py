@@ -40,6 +40,11 @@ def variables_of(messages: object) -> dict[str, Any]:
     return messages.variables if isinstance(messages, Conversation) else {}
 
 
+def is_instruction(message: Message) -> bool:
+    """Whether a message is the system's or the developer's, and so no part of a turn."""
+    return message["role"] in ("system", "developer")
+
+
 def read_messages(path: str | os.PathLike[str]) -> list[Message]:
     """The conversation in a file: a JSON list, an object with "messages", or one to a line."""
     return parse_messages(read_text(Path(path).expanduser()), os.fspath(path))
@@ -81,7 +86,7 @@ def conversation(messages: list[Message], fields: Mapping[str, Any], where: str)
     for name in SYSTEM_FIELDS:
         if not (system := text_field(fields, name, where)).strip():
             continue
-        if not messages or messages[0]["role"] not in ("system", "developer"):
+        if not messages or not is_instruction(messages[0]):
             messages = [{"role": "system", "content": system}, *messages]
         elif messages[0]["content"].strip() != system.strip():
             raise ValueError(f'"{name}" at {where} differs from its system message. Keep one.')

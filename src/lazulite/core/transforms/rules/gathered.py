@@ -11,11 +11,11 @@ from lazulite.core.transforms.building import (
     batch_size,
     broadcast_to,
     iota,
-    total,
     unbroadcast,
 )
 from lazulite.core.transforms.registry import Tangents, register
 from lazulite.core.transforms.rules.matrices import is_transposed
+from lazulite.core.transforms.rules.patterns import bilinear
 
 
 def pooled(left: array, right: array, index: array, like: array) -> array:
@@ -60,12 +60,6 @@ def gathered_vmap(node: Node, inputs: list[array], batched: list[bool]) -> list[
     return _with_operands(node, x, parts, index)
 
 
-def _bilinear(node: Node, tangents: list[Any]) -> Tangents:
-    (a, b, index), (da, db, _) = node.inputs, tangents
-    terms = [] if da is None else node.with_inputs([da, b, index])
-    return [total(terms + ([] if db is None else node.with_inputs([a, db, index])))]
-
-
 def _vjp(node: Node, cotangents: list[Any], needed: list[bool]) -> Tangents:
     (x, stack, index), (g,) = node.inputs, cotangents
     dx = unbroadcast(gather_mm(g, stack.swapaxes(1, 2), index), x) if needed[0] else None
@@ -94,5 +88,5 @@ def _backward_vmap(node: Node, inputs: list[array], batched: list[bool]) -> list
     return [native.unflatten(sums, 0, (size, count))]
 
 
-register("gather_mm", vjp=_vjp, jvp=_bilinear, vmap=gathered_vmap)
-register("gather_mm_backward", vjp=_backward_vjp, jvp=_bilinear, vmap=_backward_vmap)
+register("gather_mm", vjp=_vjp, jvp=bilinear, vmap=gathered_vmap)
+register("gather_mm_backward", vjp=_backward_vjp, jvp=bilinear, vmap=_backward_vmap)

@@ -21,10 +21,10 @@ def linear(count: int | None = 1) -> JvpRule:
 
 
 def bilinear(node: Node, tangents: list[Any]) -> Tangents:
-    """The product rule."""
-    (a, b), (da, db) = node.inputs, tangents
-    pairs = ([left, right] for left, right in ((da, b), (a, db)))
-    return [total(node.with_inputs(p)[0] for p in pairs if all(x is not None for x in p))]
+    """The product rule for the first two inputs. Any others are indices."""
+    (a, b, *rest), (da, db, *_) = node.inputs, tangents
+    pairs = (pair for pair in ((da, b), (a, db)) if all(x is not None for x in pair))
+    return [total(node.with_inputs([*pair, *rest])[0] for pair in pairs)]
 
 
 def broadcasting(node: Node, inputs: list[array], batched: list[bool]) -> list[array]:
